@@ -1,0 +1,94 @@
+// A caching allocator for memory that streams use asynchronously: device or pinned.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "allocator/block_map.h"
+#include "allocator/memory_source.h"
+#include "allocator/stats.h"
+
+namespace pinion {
+
+class OutOfMemory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Thread-safe. Never waits, allocates or deallocates through the source while it holds its lock.
+class Pool {
+ public:
+  static constexpr size_t kAlignment = 256;
+  static constexpr size_t kNoLimit = SIZE_MAX;
+
+  // `name` stands in error messages. The pool never holds more than `limit` from the source, which
+  // must outlive it.
+  Pool(std::string name, MemorySource& source, size_t limit = kNoLimit);
+  // Returns idle memory to the source. Blocks that are still live are leaked.
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  // Memory that work queued on `stream` from now on may use. Never null, even for 0 bytes.
+  // Throws OutOfMemory if releasing all cached memory does not make room.
+  void* allocate(size_t bytes, StreamId stream = kHostStream);
+
+  // Returns false, and does nothing, unless `address` is a live result of allocate().
+  bool deallocate(void* address) noexcept;
+
+  // Delays reuse of the block that holds `address` until `stream` has finished the work it has at
+  // deallocate(). Returns false if no live block holds the address.
+  bool record_use(const void* address, StreamId stream);
+
+  // Whether a live block holds `address`. Does not call the source.
+  bool owns(const void* address);
+
+  // Waits for streams that may still use freed blocks, and returns idle segments to the source.
+  void trim();
+
+  [[nodiscard]] size_t limit() const { return limit_; }
+  PoolStats stats();
+  void reset_peaks();
+  void reset_totals();
+
+  // Held across fork(), so that the child does not inherit a lock that no thread will release.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  struct Wait {
+    Block* block;
+    std::shared_ptr<Fence> fence;  // null if making it failed; reclaim() then tries again
+  };
+  enum class Patience : uint8_t { kSkipBusy, kWait };
+
+  void* take(size_t bytes, size_t size, StreamId stream);
+  void* grow(size_t bytes, size_t size, StreamId stream);
+  void release_idle(Patience patience);
+  [[noreturn]] void fail(size_t bytes);
+
+  // These need mutex_.
+  void* take_locked(size_t bytes, size_t size, StreamId stream);
+  bool must_wait(Block& block, StreamId stream) noexcept;
+  void reclaim();
+  void make_idle(Block& block);
+
+  const std::string name_;
+  MemorySource& source_;
+  const size_t limit_;
+
+  std::mutex mutex_;  // guards all below
+  BlockMap blocks_;
+  // A queue for each stream, so that a stalled one holds back only its own blocks.
+  std::map<StreamId, std::deque<Wait>> waits_;
+  size_t promised_ = 0;  // being fetched from the source, and counted against the limit
+  PoolStats stats_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,149 @@
+/* The C interface between Pinion and an accelerator.
+ *
+ * A driver is a shared library that exports one function, pinion_driver().
+ *
+ * - Versions. Fields are only ever appended. Every struct that may grow starts with its size, and
+ *   a reader treats what lies beyond that size as zero.
+ * - Threads. Any function but open() may be called from several threads at once. No function is
+ *   called in a forked child.
+ * - Errors. A call that fails returns a status and leaves a message for last_error(). No exception
+ *   may leave a driver.
+ * - Streams. Work given to a stream runs in order, and may outlive the call. With a NULL stream
+ *   the work is ordered against no stream, and is finished when the call returns.
+ * - Addresses. Device addresses are unique across devices and can be offset.
+ */
+#ifndef PINION_DRIVER_H
+#define PINION_DRIVER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PINION_ABI_MAJOR 1
+#define PINION_ABI_MINOR 0
+
+/* Every allocation starts at a multiple of this. */
+#define PINION_ALIGNMENT 256
+
+typedef int32_t PinionStatus;
+enum {
+  PINION_OK = 0,
+  PINION_ERROR = 1, /* any failure without a status of its own */
+  PINION_INVALID_ARGUMENT = 2,
+  PINION_OUT_OF_MEMORY = 3,
+  PINION_DEVICE_LOST = 4,
+  PINION_UNSUPPORTED = 5
+};
+
+typedef int32_t PinionMemoryKind;
+enum { PINION_MEMORY_DEVICE = 0, PINION_MEMORY_PINNED = 1 };
+
+typedef int32_t PinionCopyKind;
+enum { PINION_COPY_TO_DEVICE = 0, PINION_COPY_TO_HOST = 1, PINION_COPY_ON_DEVICE = 2 };
+
+/* Bits of PinionDeviceInfo.flags. */
+enum { PINION_DEVICE_CPU_ADDRESSABLE = 1 /* the CPU may dereference device addresses */ };
+
+/* Bits that allocate() reports. */
+enum { PINION_ALLOCATION_UNLOCKED = 1 /* pinned memory that works, but may be paged out */ };
+
+/* Bits given to event_create(). */
+enum { PINION_EVENT_TIMING = 1 };
+
+typedef struct PinionStream PinionStream;
+typedef struct PinionEvent PinionEvent;
+
+/* The application's compute threads, lent to a driver so that it need not start its own. */
+typedef struct PinionThreads {
+  /* How many tasks can run at once for the calling thread. At least 1. */
+  int32_t (*count)(void);
+  /* Calls task(context, i) once for each i in [0, tasks), and returns when all have ended. Tasks
+   * may run one after another, so they must not wait for each other. */
+  void (*run)(int32_t tasks, void (*task)(void* context, int32_t index), void* context);
+} PinionThreads;
+
+typedef struct PinionOption {
+  const char* name;
+  const char* value;
+} PinionOption;
+
+typedef struct PinionConfig {
+  size_t struct_size;
+  int32_t devices;             /* how many devices the user asked for; 0 leaves it to the driver */
+  const PinionOption* options; /* the driver's own options, valid during open() only */
+  size_t option_count;
+  PinionThreads threads; /* valid for the life of the process */
+} PinionConfig;
+
+/* The caller zeroes this and sets struct_size; the driver fills in the rest. */
+typedef struct PinionDeviceInfo {
+  size_t struct_size;
+  char name[64];
+  uint64_t total_bytes; /* 0 if unknown */
+  uint32_t flags;
+} PinionDeviceInfo;
+
+typedef struct PinionDriver {
+  size_t struct_size;
+  uint32_t abi_major; /* must equal the loader's */
+  uint32_t abi_minor; /* may differ from the loader's */
+  const char* name;
+
+  /* Required. */
+
+  /* Called before any other function, and again if the application starts over. Refuses an option
+   * that it does not know with PINION_INVALID_ARGUMENT. */
+  PinionStatus (*open)(const PinionConfig* config, int32_t* device_count);
+  PinionStatus (*describe_device)(int32_t device, PinionDeviceInfo* info);
+  /* `bytes` is never 0, and `*flags` is 0 on entry. Pinned memory serves every device. Pinion
+   * caches what it gets, so this may be slow. */
+  PinionStatus (*allocate)(int32_t device, PinionMemoryKind kind, size_t bytes, void** address,
+                           uint32_t* flags);
+  /* Gets the arguments and result of one allocate() call, after all work on it has finished. */
+  PinionStatus (*deallocate)(int32_t device, PinionMemoryKind kind, size_t bytes, void* address);
+  /* The ranges do not overlap. With a stream, the host side is pinned memory. */
+  PinionStatus (*copy)(int32_t device, PinionStream* stream, PinionCopyKind kind, void* to,
+                       const void* from, size_t bytes);
+  /* Why the calling thread's last failed call failed. Valid until that thread's next call. */
+  const char* (*last_error)(void);
+  /* The named extension's table, valid for the life of the process, or NULL. */
+  const void* (*get_extension)(const char* name);
+
+  /* Asynchronous: all or none. Without them every stream is NULL. */
+
+  PinionStatus (*stream_create)(int32_t device, PinionStream** stream);
+  /* Finishes the stream's work first. Events that were recorded on it stay valid. */
+  PinionStatus (*stream_destroy)(int32_t device, PinionStream* stream);
+  /* Sets `*done` to 1 if all work given so far has finished, else to 0. Never blocks. */
+  PinionStatus (*stream_query)(int32_t device, PinionStream* stream, int32_t* done);
+  PinionStatus (*stream_synchronize)(int32_t device, PinionStream* stream);
+  /* Holds back later work until the event's latest record, as of this call, is reached. The event
+   * may belong to another device. Never blocks. */
+  PinionStatus (*stream_wait_event)(int32_t device, PinionStream* stream, PinionEvent* event);
+  /* An event that was never recorded counts as reached. */
+  PinionStatus (*event_create)(int32_t device, uint32_t flags, PinionEvent** event);
+  /* Never blocks, and does not disturb a stream that waits for the event. */
+  PinionStatus (*event_destroy)(int32_t device, PinionEvent* event);
+  /* Marks the end of the work given to the stream so far, replacing an earlier mark. */
+  PinionStatus (*event_record)(int32_t device, PinionEvent* event, PinionStream* stream);
+  PinionStatus (*event_query)(int32_t device, PinionEvent* event, int32_t* done);
+  PinionStatus (*event_synchronize)(int32_t device, PinionEvent* event);
+
+  /* Optional. */
+
+  /* The time between two reached PINION_EVENT_TIMING events. Default: timing is an error. */
+  PinionStatus (*event_elapsed)(int32_t device, PinionEvent* start, PinionEvent* end,
+                                double* milliseconds);
+} PinionDriver;
+
+/* The driver's one export. The table is valid for the life of the process. */
+__attribute__((visibility("default"))) const PinionDriver* pinion_driver(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* PINION_DRIVER_H */

@@ -1,0 +1,90 @@
+// The table format and the rules for probing it: one source for every device.
+//
+// A table is a Header and then buckets, each one cache line. A key lives in its home bucket, or in
+// the first later one (wrapping round) that had room. A zeroed bucket is empty, and no key value
+// is reserved.
+#pragma once
+
+#include <pinion/hash_extension.h>
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define PINION_HOST_DEVICE __host__ __device__
+#else
+#define PINION_HOST_DEVICE
+#endif
+
+namespace pinion::hash {
+
+inline constexpr uint64_t kLineBytes = 64;
+inline constexpr uint32_t kSlots = 5;
+inline constexpr uint32_t kAllSlots = (1U << kSlots) - 1;
+inline constexpr uint64_t kMaxKeys = UINT32_MAX;
+inline constexpr uint64_t kMagic = 0x54484E4F494E4950;  // "PINIONHT", little-endian
+
+struct Header {
+  uint64_t magic;
+  uint64_t version;
+  uint64_t seed;
+  uint64_t reserved[5];  // zero
+};
+
+struct Bucket {
+  uint64_t keys[kSlots];
+  uint32_t rows[kSlots];
+  // Bits 0 to 4: the slots in use. Bits 16 to 31: the overflow_bit() of every key that found this
+  // bucket full, so that most misses end here even when it is.
+  uint32_t state;
+};
+
+static_assert(sizeof(Header) == kLineBytes && sizeof(Bucket) == kLineBytes);
+
+PINION_HOST_DEVICE inline Bucket* buckets_of(void* table) {
+  return static_cast<Bucket*>(table) + 1;
+}
+
+PINION_HOST_DEVICE inline const Bucket* buckets_of(const void* table) {
+  return static_cast<const Bucket*>(table) + 1;
+}
+
+// Fills 65% of the slots: 19.7 bytes a key, with about 7% of keys away from home.
+PINION_HOST_DEVICE constexpr uint64_t bucket_count_for(uint64_t keys) {
+  return (keys * 4 / 13) + 1;
+}
+
+PINION_HOST_DEVICE inline uint64_t multiply_high(uint64_t a, uint64_t b) {
+  return static_cast<uint64_t>((static_cast<__uint128_t>(a) * b) >> 64U);
+}
+
+// Folding the 128-bit product brings the key's high bits down. The second product then carries
+// every bit up to where home_bucket() reads, which evenly spaced keys need.
+PINION_HOST_DEVICE inline uint64_t hash_key(uint64_t key, uint64_t seed) {
+  const __uint128_t product = static_cast<__uint128_t>(key ^ seed) * 0x9E3779B97F4A7C15;
+  return (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64U)) *
+         0xD1342543DE82EF95;
+}
+
+PINION_HOST_DEVICE inline uint64_t home_bucket(uint64_t hash, uint64_t bucket_count) {
+  return multiply_high(hash, bucket_count);
+}
+
+PINION_HOST_DEVICE inline uint64_t next_bucket(uint64_t bucket, uint64_t bucket_count) {
+  return bucket + 1 == bucket_count ? 0 : bucket + 1;
+}
+
+// Drawn from bits below those that choose the home bucket, even in the largest table.
+PINION_HOST_DEVICE inline uint32_t overflow_bit(uint64_t hash) {
+  return 0x10000U << ((hash >> 24U) & 15U);
+}
+
+// One bit for each used slot that holds `key`.
+PINION_HOST_DEVICE inline uint32_t matching_slots(const Bucket& bucket, uint64_t key) {
+  uint32_t slots = 0;
+  for (uint32_t slot = 0; slot < kSlots; ++slot) {
+    slots |= static_cast<uint32_t>(bucket.keys[slot] == key) << slot;
+  }
+  return slots & bucket.state;
+}
+
+}  // namespace pinion::hash

@@ -1,0 +1,66 @@
+// Compiles a CPU kernel once for each instruction set, and chooses between them at run time.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/hash/layout.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace pinion::hash {
+
+enum class VectorPath : uint8_t { kPortable, kAvx2 };
+
+inline VectorPath best_vector_path() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("bmi2")) {
+    return VectorPath::kAvx2;
+  }
+#endif
+  return VectorPath::kPortable;
+}
+
+struct PortableMatcher {
+  static uint32_t match(const Bucket& bucket, uint64_t key) { return matching_slots(bucket, key); }
+};
+
+template <class Kernel>
+[[gnu::flatten]] void run_portable(const Kernel& kernel) {
+  kernel(PortableMatcher{});
+}
+
+#ifdef __x86_64__
+struct Avx2Matcher {
+  [[gnu::target("avx2,bmi,bmi2")]] static uint32_t match(const Bucket& bucket, uint64_t key) {
+    const __m256i first_four = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bucket.keys));
+    const __m256i equal =
+        _mm256_cmpeq_epi64(first_four, _mm256_set1_epi64x(static_cast<int64_t>(key)));
+    const auto slots = static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(equal)));
+    return (slots | (static_cast<uint32_t>(bucket.keys[4] == key) << 4U)) & bucket.state;
+  }
+};
+
+// Attributes, not a file built with -mavx2: that would let the linker pick an AVX2 copy of an
+// inline function for portable callers too.
+template <class Kernel>
+[[gnu::target("avx2,bmi,bmi2"), gnu::flatten]] void run_avx2(const Kernel& kernel) {
+  kernel(Avx2Matcher{});
+}
+#endif
+
+// Calls kernel(matcher), with all that it calls inlined and compiled for `path`.
+template <class Kernel>
+void run_on([[maybe_unused]] VectorPath path, const Kernel& kernel) {
+#ifdef __x86_64__
+  if (path == VectorPath::kAvx2) {
+    run_avx2(kernel);
+    return;
+  }
+#endif
+  run_portable(kernel);
+}
+
+}  // namespace pinion::hash

@@ -1,0 +1,56 @@
+#include "backend/runtime/device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace pinion {
+
+Device::Device(const Driver& driver, int32_t index, size_t memory_limit)
+    : driver_(driver),
+      index_(index),
+      memory_(driver, index, PINION_MEMORY_DEVICE),
+      pool_("Pinion device " + std::to_string(index), memory_, memory_limit) {
+  info_.struct_size = sizeof(info_);
+  driver_.check(driver_.api().describe_device(index_, &info_), "describe_device");
+}
+
+std::string Device::name() const {
+  return {info_.name, strnlen(info_.name, sizeof(info_.name))};
+}
+
+size_t Device::usable_bytes() const {
+  if (info_.total_bytes == 0) {
+    return pool_.limit() == Pool::kNoLimit ? 0 : pool_.limit();
+  }
+  return std::min<size_t>(info_.total_bytes, pool_.limit());
+}
+
+const Stream& Device::stream(int64_t id) {
+  if (id < 0 || id > kSideStreams) {
+    throw std::invalid_argument("Pinion has no stream with id " + std::to_string(id));
+  }
+  if (const Stream* stream = streams_[id].load(std::memory_order_acquire)) {
+    return *stream;
+  }
+  const std::scoped_lock lock(mutex_);
+  if (!owned_[id]) {
+    owned_[id] = std::make_unique<Stream>(driver_, index_);
+    streams_[id].store(owned_[id].get(), std::memory_order_release);
+  }
+  return *owned_[id];
+}
+
+int64_t Device::next_side_stream() {
+  return 1 + (side_streams_given_++ % kSideStreams);
+}
+
+void Device::synchronize() {
+  for (const auto& slot : streams_) {
+    if (const Stream* stream = slot.load(std::memory_order_acquire)) {
+      stream->synchronize();
+    }
+  }
+}
+
+}  // namespace pinion

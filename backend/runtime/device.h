@@ -1,0 +1,55 @@
+// One of a driver's devices, with its streams and its memory pool.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "allocator/pool.h"
+#include "backend/runtime/driver.h"
+#include "backend/runtime/driver_memory.h"
+#include "backend/runtime/stream.h"
+
+namespace pinion {
+
+class Device {
+ public:
+  static constexpr int64_t kDefaultStream = 0;
+  // PyTorch never says when it is done with a stream, so a fixed set is handed out in turn.
+  static constexpr int64_t kSideStreams = 32;
+
+  Device(const Driver& driver, int32_t index, size_t memory_limit);
+
+  [[nodiscard]] std::string name() const;
+  [[nodiscard]] bool cpu_addressable() const {
+    return (info_.flags & PINION_DEVICE_CPU_ADDRESSABLE) != 0;
+  }
+  // The smaller of the device's size and the limit; 0 if neither is known.
+  [[nodiscard]] size_t usable_bytes() const;
+
+  Pool& pool() { return pool_; }
+
+  // Creates the stream on first use. It lives as long as the device.
+  const Stream& stream(int64_t id);
+  int64_t next_side_stream();
+  void synchronize();
+
+ private:
+  const Driver& driver_;
+  int32_t index_;
+  PinionDeviceInfo info_{};
+
+  std::mutex mutex_;  // guards owned_, and changes to streams_
+  std::array<std::unique_ptr<Stream>, 1 + kSideStreams> owned_;
+  std::array<std::atomic<const Stream*>, 1 + kSideStreams> streams_{};
+  std::atomic<int64_t> side_streams_given_ = 0;
+
+  DriverMemory memory_;
+  Pool pool_;  // last, as it waits for the streams when destroyed
+};
+
+}  // namespace pinion

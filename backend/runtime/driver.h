@@ -1,0 +1,51 @@
+// Finds, loads and checks a driver library, and turns its statuses into exceptions.
+#pragma once
+
+#include <pinion/driver.h>
+#include <pinion/hash_extension.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace pinion {
+
+class DriverError : public std::runtime_error {
+ public:
+  DriverError(PinionStatus status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  [[nodiscard]] PinionStatus status() const { return status_; }
+
+ private:
+  PinionStatus status_;
+};
+
+class Driver {
+ public:
+  // Takes a built-in driver's name, or a library's path. The library is never unloaded.
+  static Driver load(const std::string& name_or_path);
+
+  // Checks a table's version and completeness. `origin` stands in error messages.
+  Driver(const PinionDriver* table, const std::string& origin);
+
+  // The functions, with null for any that the driver is too old to have.
+  [[nodiscard]] const PinionDriver& api() const { return api_; }
+  [[nodiscard]] bool asynchronous() const { return api_.stream_create != nullptr; }
+
+  // Null unless the driver has the extension for our table layout. Call after open().
+  [[nodiscard]] const PinionHashExtension* hash_extension() const;
+
+  // Throws OutOfMemory or DriverError, with the driver's message, unless `status` is PINION_OK.
+  void check(PinionStatus status, const char* call) const {
+    if (status != PINION_OK) {
+      fail(status, call);
+    }
+  }
+
+ private:
+  [[noreturn]] void fail(PinionStatus status, const char* call) const;
+
+  PinionDriver api_{};
+};
+
+}  // namespace pinion

@@ -1,0 +1,94 @@
+#include "backend/runtime/stream.h"
+
+#include <string>
+
+namespace pinion {
+
+Stream::Stream(const Driver& driver, int32_t device) : driver_(driver), device_(device) {
+  if (driver_.asynchronous()) {
+    driver_.check(driver_.api().stream_create(device_, &handle_), "stream_create");
+  }
+}
+
+Stream::~Stream() {
+  if (handle_ != nullptr) {
+    driver_.api().stream_destroy(device_, handle_);
+  }
+}
+
+bool Stream::idle() const {
+  int32_t done = 1;
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().stream_query(device_, handle_, &done), "stream_query");
+  }
+  return done != 0;
+}
+
+void Stream::synchronize() const {
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().stream_synchronize(device_, handle_), "stream_synchronize");
+  }
+}
+
+void Stream::wait(const Event& event) const {
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().stream_wait_event(device_, handle_, event.handle()),
+                  "stream_wait_event");
+  }
+}
+
+void Stream::copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const {
+  driver_.check(driver_.api().copy(device_, handle_, kind, to, from, bytes), "copy");
+}
+
+void Stream::copy_now(PinionCopyKind kind, void* to, const void* from, size_t bytes) const {
+  synchronize();
+  driver_.check(driver_.api().copy(device_, nullptr, kind, to, from, bytes), "copy");
+}
+
+Event::Event(const Driver& driver, int32_t device, bool timed) : driver_(driver), device_(device) {
+  if (driver_.asynchronous()) {
+    const uint32_t flags = timed ? uint32_t{PINION_EVENT_TIMING} : 0;
+    driver_.check(driver_.api().event_create(device_, flags, &handle_), "event_create");
+  }
+}
+
+Event::~Event() {
+  if (handle_ != nullptr) {
+    driver_.api().event_destroy(device_, handle_);
+  }
+}
+
+void Event::record(const Stream& stream) {
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().event_record(device_, handle_, stream.handle()), "event_record");
+  }
+}
+
+bool Event::reached() const {
+  int32_t done = 1;
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().event_query(device_, handle_, &done), "event_query");
+  }
+  return done != 0;
+}
+
+void Event::wait() const {
+  if (handle_ != nullptr) {
+    driver_.check(driver_.api().event_synchronize(device_, handle_), "event_synchronize");
+  }
+}
+
+double Event::milliseconds_until(const Event& end) const {
+  if (handle_ == nullptr || driver_.api().event_elapsed == nullptr) {
+    throw DriverError(PINION_UNSUPPORTED,
+                      "driver '" + std::string(driver_.api().name) +
+                          "' cannot time events; synchronize and use a host clock");
+  }
+  double milliseconds = 0;
+  driver_.check(driver_.api().event_elapsed(device_, handle_, end.handle_, &milliseconds),
+                "event_elapsed");
+  return milliseconds;
+}
+
+}  // namespace pinion

@@ -1,0 +1,60 @@
+// Streams and events that own a driver's. With a synchronous driver they are always finished.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "allocator/memory_source.h"
+#include "backend/runtime/driver.h"
+
+namespace pinion {
+
+class Event;
+
+class Stream {
+ public:
+  Stream(const Driver& driver, int32_t device);
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] int32_t device() const { return device_; }
+  [[nodiscard]] PinionStream* handle() const { return handle_; }
+
+  [[nodiscard]] bool idle() const;
+  void synchronize() const;
+  // Holds back later work until the event is reached.
+  void wait(const Event& event) const;
+  // Queues a copy. Its host side must be pinned, and stay allocated until the copy is done.
+  void copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;
+  // Waits for the stream and then copies. The host side may be any memory.
+  void copy_now(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;
+
+ private:
+  const Driver& driver_;
+  int32_t device_;
+  PinionStream* handle_ = nullptr;
+};
+
+class Event final : public Fence {
+ public:
+  Event(const Driver& driver, int32_t device, bool timed = false);
+  ~Event() override;
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  [[nodiscard]] PinionEvent* handle() const { return handle_; }
+
+  void record(const Stream& stream);
+  [[nodiscard]] bool reached() const override;
+  void wait() const override;
+  [[nodiscard]] double milliseconds_until(const Event& end) const;
+
+ private:
+  const Driver& driver_;
+  int32_t device_;
+  PinionEvent* handle_ = nullptr;
+};
+
+}  // namespace pinion

@@ -1,0 +1,87 @@
+// Every use of PyTorch's private C++ API, and every difference between its versions.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceType.h>
+#include <c10/core/StorageImpl.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <utility>
+
+namespace pinion {
+
+inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+
+inline bool is_pinion(const at::TensorBase& tensor) {
+  return tensor.device().type() == kDeviceType;
+}
+
+namespace compat {
+
+// Older versions have BACKEND_DEFAULT where newer ones have the TIMING bit. Both are 1.
+inline bool wants_timing(c10::EventFlag flag) {
+  return (static_cast<unsigned>(flag) & 1U) != 0;
+}
+
+inline c10::Storage make_storage(size_t bytes, c10::DataPtr data, c10::Allocator* allocator,
+                                 bool resizable) {
+  return c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(),
+                                               static_cast<int64_t>(bytes), std::move(data),
+                                               allocator, resizable);
+}
+
+// A tensor that reads `storage`, on that storage's device, as `like` reads its own.
+inline at::TensorBase view_storage_like(c10::Storage storage, const at::TensorBase& like) {
+  const c10::DispatchKeySet keys(storage.device_type() == kDeviceType
+                                     ? c10::DispatchKey::PrivateUse1
+                                     : c10::DispatchKey::CPU);
+  auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, like.dtype());
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  if (like.is_conj() || like.is_neg()) {
+    impl._set_conj(like.is_conj());
+    impl._set_neg(like.is_neg());
+  }
+  if (like.unsafeGetTensorImpl()->is_wrapped_number()) {
+    impl.set_wrapped_number(true);
+  }
+  return tensor;
+}
+
+// Makes an existing tensor read `storage`. The caller has checked the bounds.
+inline void point_at(const at::TensorBase& tensor, c10::Storage storage, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides, int64_t offset) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_storage_keep_dtype(std::move(storage));
+  impl.set_sizes_and_strides(sizes, strides, offset);
+}
+
+inline void restride(const at::TensorBase& tensor, c10::MemoryFormat format) {
+  tensor.unsafeGetTensorImpl()->empty_tensor_restride(format);
+}
+
+inline void set_conj(const at::TensorBase& tensor, bool conjugate) {
+  tensor.unsafeGetTensorImpl()->_set_conj(conjugate);
+}
+
+// Whether the tensor takes part in forward-mode differentiation.
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor._fw_grad(/*level=*/0).defined();
+}
+
+// Tells autograd that a kernel wrote to the tensor.
+inline void mark_written(const at::TensorBase& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+// Takes the memory out of a storage that nobody else holds.
+inline c10::DataPtr take_data(const c10::Storage& storage, c10::Device device) {
+  c10::DataPtr data = storage.set_data_ptr(c10::DataPtr());
+  data.unsafe_set_device(device);
+  return data;
+}
+
+}  // namespace compat
+}  // namespace pinion

@@ -1,0 +1,116 @@
+#include "backend/torch/device_allocator.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/pool_adapter.h"
+#include "backend/torch/process_state.h"
+
+namespace pinion {
+namespace {
+
+void free_device_memory(void* address) {
+  try_free_device_memory(address);
+}
+
+Device& device_at(c10::DeviceIndex index) {
+  return runtime().device(resolve_device(index).index());
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(resolve_device(), bytes); }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return free_device_memory; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    current_stream(resolve_device()).copy_now(PINION_COPY_ON_DEVICE, to, from, bytes);
+  }
+
+  bool initialized() override { return true; }
+
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    for (const auto& device : runtime().devices()) {
+      device->pool().trim();
+    }
+  }
+
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    device_at(data.device().index()).pool().record_use(data.get(), &to_stream(stream));
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const PoolStats pool = device_at(index).pool().stats();
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocation[kAll] = to_stat(pool.allocations);
+    stats.segment[kAll] = to_stat(pool.segments);
+    stats.requested_bytes[kAll] = to_stat(pool.requested_bytes);
+    stats.allocated_bytes[kAll] = to_stat(pool.allocated_bytes);
+    stats.active_bytes[kAll] = to_stat(pool.active_bytes);
+    stats.reserved_bytes[kAll] = to_stat(pool.reserved_bytes);
+    stats.num_alloc_retries = static_cast<int64_t>(pool.retries);
+    stats.num_ooms = static_cast<int64_t>(pool.failures);
+    stats.num_device_alloc = static_cast<int64_t>(pool.segments.added);
+    stats.num_device_free = static_cast<int64_t>(pool.segments.removed);
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    device_at(index).pool().reset_totals();
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override { device_at(index).pool().reset_peaks(); }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    Device& device = device_at(index);
+    const size_t total = device.usable_bytes();
+    return {total - std::min(total, device.pool().stats().reserved_bytes.current), total};
+  }
+};
+
+}  // namespace
+
+c10::DataPtr allocate_on(c10::Device device, size_t bytes) {
+  const Stream& stream = current_stream(device);
+  void* address = nullptr;
+  if (bytes > 0) {
+    address = translating_out_of_memory(
+        [&] { return runtime().device(device.index()).pool().allocate(bytes, &stream); });
+  }
+  return {address, address, free_device_memory, device};
+}
+
+bool is_device_memory(const c10::DataPtr& data) {
+  return data.get_deleter() == free_device_memory;
+}
+
+bool try_free_device_memory(void* address) noexcept {
+  for (const auto& device : installed_runtime()->devices()) {
+    // A forked child must not reach the driver, so it leaves its copy of the memory alone.
+    if (in_forked_child() ? device->pool().owns(address) : device->pool().deallocate(address)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DataPtr data = allocate_on(storage.device(), bytes);
+  if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0 && storage.data() != nullptr) {
+    current_stream(storage.device()).copy_now(PINION_COPY_ON_DEVICE, data.get(), storage.data(), kept);
+  }
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+}
+
+void install_device_allocator() {
+  c10::SetAllocator(kDeviceType, new DeviceAllocator);
+}
+
+}  // namespace pinion

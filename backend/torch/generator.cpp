@@ -1,0 +1,95 @@
+#include "backend/torch/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/process_state.h"
+
+namespace pinion {
+namespace {
+
+// Kernels lock the inner generator and PyTorch locks the outer one, so each method takes the inner
+// lock itself.
+class GeneratorImpl final : public c10::GeneratorImpl {
+ public:
+  GeneratorImpl(c10::Device device, at::Generator inner)
+      : c10::GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        inner_(std::move(inner)) {}
+
+  [[nodiscard]] const at::Generator& inner() const { return inner_; }
+
+  void set_current_seed(uint64_t seed) override {
+    const std::scoped_lock lock(engine().mutex_);
+    engine().set_current_seed(seed);
+  }
+
+  [[nodiscard]] uint64_t current_seed() const override {
+    const std::scoped_lock lock(engine().mutex_);
+    return engine().current_seed();
+  }
+
+  uint64_t seed() override {
+    const std::scoped_lock lock(engine().mutex_);
+    return engine().seed();
+  }
+
+  void set_state(const c10::TensorImpl& state) override {
+    const std::scoped_lock lock(engine().mutex_);
+    engine().set_state(state);
+  }
+
+  [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const std::scoped_lock lock(engine().mutex_);
+    return engine().get_state();
+  }
+
+  // The engine has no offset. PyTorch still pickles one for every generator that is not the CPU's.
+  [[nodiscard]] uint64_t get_offset() const override { return 0; }
+
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset == 0, "Generator.set_offset: generators of ", device_,
+                " have no offset; use get_state() and set_state()");
+  }
+
+ private:
+  [[nodiscard]] c10::GeneratorImpl& engine() const { return *inner_.unsafeGetGeneratorImpl(); }
+
+  [[nodiscard]] GeneratorImpl* clone_impl() const override {
+    const std::scoped_lock lock(engine().mutex_);
+    return new GeneratorImpl(device_, inner_.clone());
+  }
+
+  at::Generator inner_;
+};
+
+// By device index. Never destroyed, as autograd's threads may outlive static destructors.
+const std::vector<at::Generator>* default_generators = nullptr;
+
+}  // namespace
+
+at::Generator make_generator(c10::Device device) {
+  return at::make_generator<GeneratorImpl>(device, at::detail::createCPUGenerator());
+}
+
+const at::Generator& default_generator(c10::Device device) {
+  return default_generators->at(device.index());
+}
+
+const at::Generator& cpu_generator_of(const at::Generator& generator) {
+  return generator.get<GeneratorImpl>()->inner();
+}
+
+void install_default_generators() {
+  auto* generators = new std::vector<at::Generator>;
+  default_generators = generators;
+  for (int32_t index = 0; index < runtime().device_count(); ++index) {
+    generators->push_back(make_generator({kDeviceType, static_cast<c10::DeviceIndex>(index)}));
+    generators->back().set_current_seed(at::detail::getDefaultCPUGenerator().current_seed());
+  }
+}
+
+}  // namespace pinion

@@ -1,0 +1,19 @@
+// Random generators for the device. Each wraps a CPU generator, which the CPU kernels draw from.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <c10/core/Device.h>
+
+namespace pinion {
+
+at::Generator make_generator(c10::Device device);
+
+const at::Generator& default_generator(c10::Device device);
+
+// The CPU generator inside one of the device's.
+const at::Generator& cpu_generator_of(const at::Generator& generator);
+
+// Seeds the default generators as the CPU's is, so that an earlier manual_seed() covers them.
+void install_default_generators();
+
+}  // namespace pinion

@@ -1,0 +1,163 @@
+#include "backend/torch/guard.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <utility>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/process_state.h"
+
+namespace pinion {
+namespace {
+
+thread_local c10::DeviceIndex current_device = 0;
+thread_local std::array<c10::StreamId, Runtime::kMaxDevices> current_streams{};
+
+c10::Stream make_stream(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, device, id);
+}
+
+// PyTorch's events are null until first recorded.
+const Event& to_event(void* event) {
+  runtime();  // refuses a forked child, where waiting would never end
+  return *static_cast<const Event*>(event);
+}
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  [[nodiscard]] c10::DeviceType type() const override { return kDeviceType; }
+
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(installed_runtime()->device_count());
+  }
+
+  [[nodiscard]] c10::Device getDevice() const override { return {kDeviceType, current_device}; }
+
+  void setDevice(c10::Device device) const override {
+    current_device = resolve_device(device.index()).index();
+  }
+
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < deviceCount()) {
+      current_device = device.index();
+    }
+  }
+
+  [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  [[nodiscard]] c10::Stream getStream(c10::Device device) const override {
+    device = resolve_device(device.index());
+    return make_stream(device, current_streams[device.index()]);
+  }
+
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device device) const override {
+    return make_stream(resolve_device(device.index()), Device::kDefaultStream);
+  }
+
+  [[nodiscard]] c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    device = resolve_device(device.index());
+    return make_stream(device, runtime().device(device.index()).next_side_stream());
+  }
+
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device,
+                                                    bool /*high_priority*/) const override {
+    return getNewStream(device, 0);
+  }
+
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Device device = resolve_device(stream.device_index());
+    return make_stream(device, std::exchange(current_streams[device.index()], stream.id()));
+  }
+
+  [[nodiscard]] bool queryStream(const c10::Stream& stream) const override {
+    return to_stream(stream).idle();
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    to_stream(stream).synchronize();
+  }
+
+  void synchronizeDevice(const c10::DeviceIndex index) const override {
+    runtime().device(resolve_device(index).index()).synchronize();
+  }
+
+  void record(void** event, const c10::Stream& stream, const c10::DeviceIndex event_device,
+              const c10::EventFlag flag) const override {
+    TORCH_CHECK(event_device == -1 || event_device == stream.device_index(),
+                "Event.record: the event belongs to device ", static_cast<int>(event_device),
+                " and the stream to ", stream.device(), "; use one event for each device");
+    const Stream& target = to_stream(stream);
+    if (*event == nullptr) {
+      *event = new Event(target.driver(), target.device(), compat::wants_timing(flag));
+    }
+    static_cast<Event*>(*event)->record(target);
+  }
+
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) {
+      to_stream(stream).wait(to_event(event));
+    }
+  }
+
+  bool queryEvent(void* event) const override {
+    return event == nullptr || to_event(event).reached();
+  }
+
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) {
+      to_event(event).wait();
+    }
+  }
+
+  double elapsedTime(void* start, void* end, const c10::DeviceIndex /*index*/) const override {
+    TORCH_CHECK(start != nullptr && end != nullptr,
+                "Event.elapsed_time: record both events first");
+    return to_event(start).milliseconds_until(to_event(end));
+  }
+
+  void destroyEvent(void* event, const c10::DeviceIndex /*index*/) const noexcept override {
+    if (!in_forked_child()) {
+      delete static_cast<Event*>(event);
+    }
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    c10::getDeviceAllocator(kDeviceType)->recordStream(data, stream);
+  }
+};
+
+}  // namespace
+
+c10::Device resolve_device(c10::DeviceIndex index) {
+  if (index < 0) {
+    return {kDeviceType, current_device};
+  }
+  // Not runtime(): naming a device is harmless in a forked child, and guards do it in destructors.
+  const int32_t count = installed_runtime()->device_count();
+  TORCH_CHECK(index < count, "there is no device ", c10::Device(kDeviceType, index), ": ", count,
+              " device(s) are registered, numbered from 0");
+  return {kDeviceType, index};
+}
+
+const Stream& current_stream(c10::Device device) {
+  Device& owner = runtime().device(device.index());
+  return owner.stream(current_streams[device.index()]);
+}
+
+const Stream& to_stream(const c10::Stream& stream) {
+  TORCH_CHECK(stream.device_type() == kDeviceType, "expected a stream of ",
+              c10::Device(kDeviceType), ", but got one of ", stream.device());
+  return runtime().device(stream.device_index()).stream(stream.id());
+}
+
+void install_guard() {
+  c10::impl::registerDeviceGuard(kDeviceType, new Guard);
+}
+
+}  // namespace pinion

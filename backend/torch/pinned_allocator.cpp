@@ -1,0 +1,84 @@
+#include "backend/torch/pinned_allocator.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/pool_adapter.h"
+#include "backend/torch/process_state.h"
+
+namespace pinion {
+namespace {
+
+void free_pinned_memory(void* address) {
+  if (!in_forked_child()) {
+    installed_runtime()->pinned_pool().deallocate(address);
+  }
+}
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  // Even 0 bytes get an address, or an empty pinned tensor would report that it is not pinned.
+  c10::DataPtr allocate(size_t bytes) override {
+    void* address = translating_out_of_memory([&] { return runtime().allocate_pinned(bytes); });
+    return {address, address, free_pinned_memory, c10::DeviceType::CPU};
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return free_pinned_memory; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  bool record_event(void* address, void* /*context*/, c10::Stream stream) override {
+    return runtime().pinned_pool().record_use(address, &to_stream(stream));
+  }
+
+  void empty_cache() override { runtime().pinned_pool().trim(); }
+
+  // PyTorch's "active" is what callers hold, and its "allocated" is what the pool holds.
+  at::HostStats get_stats() override {
+    const PoolStats pool = runtime().pinned_pool().stats();
+    at::HostStats stats;
+    stats.active_requests = to_stat(pool.allocations);
+    stats.active_bytes = to_stat(pool.active_bytes);
+    stats.allocations = to_stat(pool.segments);
+    stats.allocated_bytes = to_stat(pool.reserved_bytes);
+    stats.num_host_alloc = static_cast<int64_t>(pool.segments.added);
+    stats.num_host_free = static_cast<int64_t>(pool.segments.removed);
+    return stats;
+  }
+
+  void reset_accumulated_stats() override { runtime().pinned_pool().reset_totals(); }
+  void reset_peak_stats() override { runtime().pinned_pool().reset_peaks(); }
+};
+
+}  // namespace
+
+PinnedStats pinned_stats() {
+  Runtime* runtime = installed_runtime();
+  if (runtime == nullptr) {
+    return {};
+  }
+  const PoolStats pool = runtime->pinned_pool().stats();
+  return {.requested_bytes = pool.requested_bytes.current,
+          .reserved_bytes = pool.reserved_bytes.current,
+          .locked_bytes = in_forked_child() ? 0 : runtime->locked_bytes(),
+          .peak_requested_bytes = pool.requested_bytes.peak,
+          .peak_reserved_bytes = pool.reserved_bytes.peak};
+}
+
+bool is_pinned_address(const void* address) {
+  Runtime* runtime = installed_runtime();
+  return runtime != nullptr && !in_forked_child() && runtime->pinned_pool().owns(address);
+}
+
+c10::Allocator* pinned_allocator() {
+  return at::getHostAllocator(kDeviceType);
+}
+
+void install_pinned_allocator() {
+  at::setHostAllocator(kDeviceType, new PinnedAllocator);
+}
+
+}  // namespace pinion

@@ -1,0 +1,89 @@
+#include "backend/torch/registration.h"
+
+#include <c10/core/DeviceType.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+
+#include "backend/torch/cpu_redirect.h"
+#include "backend/torch/device_allocator.h"
+#include "backend/torch/generator.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/hooks.h"
+#include "backend/torch/pinned_allocator.h"
+#include "backend/torch/process_state.h"
+#include "backend/torch/threads.h"
+
+namespace pinion {
+namespace {
+
+// PyTorch would accept the others, and then fail to parse them or take them for its own device.
+bool is_usable_name(const std::string& name) {
+  const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || c == '_'; };
+  if (name.empty() || !std::ranges::all_of(name, is_letter)) {
+    return false;
+  }
+  try {
+    [[maybe_unused]] const c10::Device existing(name);
+    return false;
+  } catch (const c10::Error&) {
+    return true;
+  }
+}
+
+std::unique_ptr<Runtime> open_runtime(const Options& options) {
+  auto runtime = std::make_unique<Runtime>(Driver::load(options.driver), options, torch_threads(),
+                                           [](const std::string& text) { TORCH_WARN(text); });
+  for (const auto& device : runtime->devices()) {
+    TORCH_CHECK(device->cpu_addressable(), "register: the CPU cannot address the memory of '",
+                device->name(), "', and this version of Pinion runs operators only where it can");
+  }
+  return runtime;
+}
+
+}  // namespace
+
+std::string choose_device_name(const std::optional<std::string>& requested) {
+  if (c10::is_privateuse1_backend_registered()) {
+    std::string given = c10::get_privateuse1_backend();
+    TORCH_CHECK(!requested || *requested == given, "register: asked for the name '", *requested,
+                "', but the device is already named '", given,
+                "', and PyTorch allows one name for each process. Leave `name` out");
+    return given;
+  }
+  std::string name = requested.value_or("pinion");
+  TORCH_CHECK_VALUE(is_usable_name(name), "register: cannot name the device '", name,
+                    "'. Use lower-case letters and underscores, and no name of PyTorch's own");
+  return name;
+}
+
+void install_backend(const Options& options, const std::optional<std::string>& name) {
+  static std::mutex mutex;  // guards `installed`
+  static std::optional<Options> installed;
+  const std::scoped_lock lock(mutex);
+
+  const std::string device_name = choose_device_name(name);
+  if (installed) {
+    TORCH_CHECK(*installed == options, "register: Pinion is already registered, with the driver '",
+                installed->driver, "' and other arguments than these. They cannot be changed; ",
+                "repeat the first call's, or start a new process");
+    return;
+  }
+  TORCH_CHECK(!hooks_are_taken(), "register: another backend already serves the device '",
+              device_name, "', and PyTorch allows one for each process");
+
+  auto runtime = open_runtime(options);
+  c10::register_privateuse1_backend(device_name);
+  install_runtime(std::move(runtime));
+  install_guard();
+  install_device_allocator();
+  install_pinned_allocator();
+  install_cpu_redirect();
+  install_default_generators();
+  install_hooks();
+  installed = options;
+}
+
+}  // namespace pinion

@@ -1,0 +1,84 @@
+// Copies to, from and between devices.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/process_state.h"
+#include "ops/aten/cpu_aliases.h"
+#include "ops/aten/kernels.h"
+
+namespace pinion {
+namespace {
+
+// Whether both tensors are one run of bytes, which mean the same in both.
+bool is_byte_copy(const at::Tensor& from, const at::Tensor& to) {
+  return from.dtype() == to.dtype() && from.is_conj() == to.is_conj() &&
+         from.is_neg() == to.is_neg() && from.sizes() == to.sizes() && to.numel() > 0 &&
+         ((from.is_contiguous() && to.is_contiguous()) ||
+          (from.strides() == to.strides() && to.is_non_overlapping_and_dense()));
+}
+
+void copy_bytes_on_device(const at::Tensor& from, const at::Tensor& to) {
+  at::assert_no_partial_overlap(to, from);
+  void* target = to.mutable_data_ptr();
+  if (target != from.const_data_ptr()) {
+    current_stream(to.device())
+        .copy_now(PINION_COPY_ON_DEVICE, target, from.const_data_ptr(), to.nbytes());
+  }
+}
+
+void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  const bool upload = from.is_cpu();
+  const PinionCopyKind kind = upload ? PINION_COPY_TO_DEVICE : PINION_COPY_TO_HOST;
+  const at::Tensor& on_host = upload ? from : to;
+  const at::Tensor& on_device = upload ? to : from;
+  const Stream& stream = current_stream(on_device.device());
+  void* target = to.mutable_data_ptr();
+  // Only the pools can keep memory from reuse until the copy is done, so any other is copied now.
+  if (non_blocking && runtime().pinned_pool().record_use(on_host.const_data_ptr(), &stream) &&
+      runtime().device(stream.device()).pool().record_use(on_device.const_data_ptr(), &stream)) {
+    stream.copy(kind, target, from.const_data_ptr(), to.nbytes());
+  } else {
+    stream.copy_now(kind, target, from.const_data_ptr(), to.nbytes());
+  }
+}
+
+// The CPU's kernel broadcasts, converts, follows strides and refuses overlap, all in one pass.
+void copy_on_cpu(const at::Tensor& from, const at::Tensor& to) {
+  CpuAliases aliases;
+  const auto on_cpu = [&](const at::Tensor& tensor) {
+    if (tensor.is_cpu()) {
+      return tensor;
+    }
+    current_stream(tensor.device()).synchronize();
+    return aliases.alias(tensor);
+  };
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  on_cpu(to).copy_(on_cpu(from));
+}
+
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  const auto is_foreign = [](const at::Tensor& tensor) {
+    return !tensor.is_cpu() && !is_pinion(tensor);
+  };
+  if (is_foreign(from) || is_foreign(to)) {
+    to.copy_(from.cpu());
+  } else if (is_byte_copy(from, to) && from.device() == to.device()) {
+    copy_bytes_on_device(from, to);
+  } else if (is_byte_copy(from, to) && (from.is_cpu() || to.is_cpu())) {
+    copy_bytes_with_host(from, to, non_blocking);
+  } else {
+    copy_on_cpu(from, to);
+  }
+  return to;
+}
+
+}  // namespace
+
+void register_copy(torch::Library& aten) {
+  aten.impl("_copy_from", TORCH_FN(copy_from));
+}
+
+}  // namespace pinion

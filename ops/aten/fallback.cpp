@@ -1,0 +1,179 @@
+// Runs any operator that has no kernel of ours: the CPU's kernel works on device memory in place.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/native_dropout_native.h>
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "backend/torch/compat.h"
+#include "backend/torch/cpu_redirect.h"
+#include "backend/torch/generator.h"
+#include "backend/torch/guard.h"
+#include "ops/aten/cpu_aliases.h"
+#include "ops/aten/kernels.h"
+
+namespace pinion {
+namespace {
+
+bool is_tensor_list(const c10::IValue& value) {
+  return value.isTensorList() || value.isOptionalTensorList();
+}
+
+// Replaces each defined tensor in the value. A list is rebuilt, as the caller may still hold it.
+template <class Replace>
+void replace_tensors(c10::IValue& value, const Replace& replace) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      value = replace(value.toTensor());
+    }
+  } else if (is_tensor_list(value)) {
+    const c10::impl::GenericList list = std::move(value).toList();
+    c10::impl::GenericList rebuilt(list.elementType());
+    rebuilt.reserve(list.size());
+    for (size_t i = 0; i < list.size(); ++i) {
+      // Moving out of a list that only we hold lets adopt() see that a result is unshared.
+      c10::IValue element = list.use_count() == 1 ? list.extract(i) : list.get(i);
+      if (element.isTensor() && element.toTensor().defined()) {
+        element = replace(element.toTensor());
+      }
+      rebuilt.push_back(std::move(element));
+    }
+    value = std::move(rebuilt);
+  }
+}
+
+std::optional<c10::Device> device_in(const c10::IValue& value) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    return tensor.defined() && is_pinion(tensor) ? std::optional(tensor.device()) : std::nullopt;
+  }
+  if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+    return resolve_device(value.toDevice().index());
+  }
+  if (value.isGenerator() && value.toGenerator().device().type() == kDeviceType) {
+    return value.toGenerator().device();
+  }
+  if (is_tensor_list(value)) {
+    for (const c10::IValue& element : value.toListRef()) {
+      if (const auto device = device_in(element)) {
+        return device;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+c10::Device device_of_call(std::span<const c10::IValue> arguments) {
+  for (const c10::IValue& value : arguments) {
+    if (const auto device = device_in(value)) {
+      return *device;
+    }
+  }
+  return resolve_device();
+}
+
+// Turns one call's arguments into their CPU counterparts.
+class Arguments {
+ public:
+  Arguments(const c10::FunctionSchema& schema, c10::Device device, CpuAliases& aliases)
+      : schema_(schema), device_(device), aliases_(aliases) {}
+
+  void convert(const c10::Argument& argument, c10::IValue& value) const {
+    if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+      value = c10::Device(c10::DeviceType::CPU);
+    } else if (value.isGenerator() && value.toGenerator().defined()) {
+      const at::Generator generator = value.toGenerator();
+      TORCH_CHECK(generator.device().type() == kDeviceType, schema_.name(), ": expected a generator of ",
+                  device_, ", but got one of ", generator.device(),
+                  ". Make it with torch.Generator(device)");
+      value = cpu_generator_of(generator);
+    } else if (value.isGenerator() || (value.isNone() && argument.name() == "generator")) {
+      value = cpu_generator_of(default_generator(device_));
+    } else {
+      const bool indices = value.isOptionalTensorList();
+      replace_tensors(value,
+                      [&](const at::Tensor& tensor) { return convert(argument, tensor, indices); });
+    }
+  }
+
+ private:
+  // As with CUDA, the CPU may supply only scalars and the indices of `x[i]`.
+  [[nodiscard]] at::Tensor convert(const c10::Argument& argument, const at::Tensor& tensor,
+                                   bool indices) const {
+    if (tensor.device() == device_) {
+      return aliases_.alias(tensor);
+    }
+    const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    TORCH_CHECK(tensor.is_cpu() && (indices || (tensor.dim() == 0 && !written)),
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                device_, " and ", tensor.device(), ", in ", schema_.name(), ". Move '",
+                argument.name(), "' or the others with .to()");
+    return tensor;
+  }
+
+  const c10::FunctionSchema& schema_;
+  c10::Device device_;
+  CpuAliases& aliases_;
+};
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t first = stack->size() - schema.arguments().size();
+  const c10::Device device = device_of_call(std::span(*stack).subspan(first));
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              op.operator_name(), " cannot run on ", device,
+                              ": PyTorch has no CPU kernel for it");
+  current_stream(device).synchronize();
+
+  CpuAliases aliases;
+  const Arguments arguments(schema, device, aliases);
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    arguments.convert(schema.arguments()[i], (*stack)[first + i]);
+  }
+  {
+    const CpuRedirect redirect(device);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  }
+  aliases.write_back();
+  for (c10::IValue& result : std::span(*stack).subspan(first)) {
+    replace_tensors(result, [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
+  }
+}
+
+// A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
+bool composite_hides_cpu_kernel(const c10::OperatorHandle& op) {
+  using c10::DispatchKey;
+  return op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+         !op.hasKernelForDispatchKey(DispatchKey::PrivateUse1) &&
+         (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional));
+}
+
+// Composite kernels that choose by device type inside, and know nothing of ours.
+constexpr std::array kDeviceAwareComposites{"convolution", "_convolution", "convolution_backward",
+                                            "mode.values"};
+
+}  // namespace
+
+void register_fallback(torch::Library& aten, torch::Library& all) {
+  const auto kernel = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); };
+  all.fallback(kernel());
+  // It has no generator argument to replace. Given device tensors it draws from the device's.
+  aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
+  for (const char* name : kDeviceAwareComposites) {
+    aten.impl(name, kernel());
+  }
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findOp(name);
+    if (name.getNamespace() == "aten" && op && composite_hides_cpu_kernel(*op)) {
+      aten.impl(c10::toString(name).c_str(), kernel());
+    }
+  }
+}
+
+}  // namespace pinion

@@ -1,0 +1,78 @@
+// Gradients of a gather go to the rows that its keys found.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <functional>
+
+#include "backend/torch/compat.h"
+#include "ops/hash/ops.h"
+
+namespace pinion::hash {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Result = std::tuple<at::Tensor, at::Tensor>;
+
+// Only the values are differentiable, so the other arguments stay inside `run`.
+class Gather : public torch::autograd::Function<Gather> {
+ public:
+  static variable_list forward(AutogradContext* context, const at::Tensor& values,
+                               const std::function<Result()>& run) {
+    auto [out, rows] = run();
+    context->mark_non_differentiable({rows});
+    context->save_for_backward({rows});
+    context->saved_data["shape"] = values.sizes();
+    return {out, rows};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const at::Tensor rows = context->get_saved_variables()[0].reshape(-1);
+    at::DimVector shape = context->saved_data["shape"].toDimVector();
+    const int64_t row_count = shape[0];
+    shape[0] = rows.numel();
+    const at::Tensor gradient = gradients[0].reshape(shape);
+    // Misses add into one extra row, which is dropped.
+    shape[0] = row_count + 1;
+    const at::Tensor sum = gradient.new_zeros(shape).index_add_(
+        0, rows.masked_fill(rows.lt(0), row_count), gradient);
+    return {sum.narrow(0, 0, row_count), at::Tensor()};
+  }
+};
+
+bool needs_gradient(const at::Tensor& tensor) {
+  return (at::GradMode::is_enabled() && tensor.requires_grad()) || compat::has_tangent(tensor);
+}
+
+Result gather(const at::Tensor& table, const at::Tensor& keys, const at::Tensor& values,
+              const at::Tensor& query, const std::optional<at::Tensor>& valid,
+              const std::optional<at::Scalar>& fill) {
+  const auto run = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return ops::hash_gather(table, keys, values, query, valid, fill);
+  };
+  if (!needs_gradient(values)) {
+    return run();
+  }
+  const variable_list results = Gather::apply(values, std::function<Result()>(run));
+  return {results[0], results[1]};
+}
+
+void gather_into(const at::Tensor& table, const at::Tensor& keys, const at::Tensor& values,
+                 const at::Tensor& query, const std::optional<at::Tensor>& valid,
+                 const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+  TORCH_CHECK(!needs_gradient(values) && !needs_gradient(out),
+              "gather: `out=` does not support gradients, but the values or `out` require them. "
+              "Leave `out` out, or use torch.no_grad()");
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  ops::hash_gather_into(table, keys, values, query, valid, fill, out);
+}
+
+TORCH_LIBRARY_IMPL(pinion, Autograd, library) {
+  library.impl("hash_gather", TORCH_FN(gather));
+  library.impl("hash_gather_into", TORCH_FN(gather_into));
+}
+
+}  // namespace
+}  // namespace pinion::hash

@@ -1,0 +1,134 @@
+// Kernels of the operators that fetch values by key.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <torch/library.h>
+
+#include <limits>
+
+#include "backend/torch/compat.h"
+#include "ops/hash/huge_pages.h"
+#include "ops/hash/keys.h"
+#include "ops/hash/lookup.h"
+
+namespace pinion::hash {
+namespace {
+
+void check_values(const at::Tensor& table, const at::Tensor& keys, const at::Tensor& values) {
+  TORCH_CHECK(values.device() == table.device(), "gather: the table is on ", table.device(),
+              " and the values on ", values.device(), ", but they must be on the same device");
+  TORCH_CHECK_VALUE(values.dim() >= 1 && values.size(0) == keys.numel(), "gather: ", keys.numel(),
+                    " keys need as many rows of values, not the shape ", values.sizes());
+}
+
+at::DimVector result_shape(const at::Tensor& values, const at::Tensor& query) {
+  at::DimVector shape(query.sizes());
+  shape.append(values.sizes().begin() + 1, values.sizes().end());
+  return shape;
+}
+
+// What stands for a missing element. Where nothing can, this makes sure that no key is missing.
+at::Tensor missing_value(const Lookup& lookup, const at::Tensor& values, const at::Tensor& query,
+                         const std::optional<at::Scalar>& fill) {
+  const at::ScalarType dtype = values.scalar_type();
+  if (fill) {
+    return at::scalar_tensor(*fill, dtype);
+  }
+  if (values.is_floating_point() || values.is_complex()) {
+    return at::scalar_tensor(std::numeric_limits<double>::quiet_NaN(), dtype);
+  }
+  if (values.is_signed()) {
+    return at::scalar_tensor(-1, dtype);
+  }
+  const at::Tensor missing = lookup.find().lt(0).view(-1).nonzero();
+  if (missing.numel() > 0) {
+    const auto position = missing[0].item<int64_t>();
+    TORCH_CHECK_INDEX(false, "the key at position ", position, " of the query (",
+                      describe_key(query, position), ") is missing, and ", dtype,
+                      " values have no marker for that; give a default");
+  }
+  return at::scalar_tensor(0, dtype);
+}
+
+bool has_contiguous_rows(const at::Tensor& values) {
+  return values.is_contiguous() || values[0].is_contiguous();
+}
+
+// `out` is contiguous. `rows` may be undefined.
+void gather_rows(const Lookup& lookup, const at::Tensor& values, const at::Tensor& fill,
+                 const at::Tensor& out, const at::Tensor& rows) {
+  if (has_contiguous_rows(values)) {
+    lookup.gather(values, fill, out, rows);
+    return;
+  }
+  // Two passes, rather than a copy of all the values to read a few.
+  const at::Tensor found = lookup.find();
+  const at::Tensor flat = found.view(-1);
+  at::DimVector mask_shape(values.dim(), 1);
+  mask_shape[0] = flat.numel();
+  const at::Tensor picked = values.index({flat.clamp_min(0)});
+  out.copy_(picked.where(flat.ge(0).view(mask_shape), fill).reshape(out.sizes()));
+  if (rows.defined()) {
+    rows.copy_(found);
+  }
+}
+
+std::tuple<at::Tensor, at::Tensor> gather(const at::Tensor& table, const at::Tensor& keys,
+                                          const at::Tensor& values, const at::Tensor& query,
+                                          const std::optional<at::Tensor>& valid,
+                                          const std::optional<at::Scalar>& fill) {
+  check_values(table, keys, values);
+  const Lookup lookup(table, keys, query, valid);
+  const at::Tensor marker = missing_value(lookup, values, query, fill);
+  const at::Tensor out = empty_on_huge_pages(result_shape(values, query), values.options());
+  const at::Tensor rows = lookup.empty_rows();
+  gather_rows(lookup, values, marker, out, rows);
+  return {out, rows};
+}
+
+void gather_into(const at::Tensor& table, const at::Tensor& keys, const at::Tensor& values,
+                 const at::Tensor& query, const std::optional<at::Tensor>& valid,
+                 const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+  check_values(table, keys, values);
+  const at::DimVector shape = result_shape(values, query);
+  TORCH_CHECK(out.device() == values.device(), "gather: the values are on ", values.device(),
+              " and `out` on ", out.device(), ", but they must be on the same device");
+  TORCH_CHECK_TYPE(out.dtype() == values.dtype(), "gather: `out` must have the values' dtype ",
+                   values.dtype(), ", not ", out.dtype());
+  TORCH_CHECK_VALUE(out.sizes() == at::IntArrayRef(shape) || out.numel() == 0,
+                    "gather: `out` must be empty or have the shape ", at::IntArrayRef(shape),
+                    ", not ", out.sizes());
+  at::assert_no_internal_overlap(out);
+  const Lookup lookup(table, keys, query, valid);
+  const at::Tensor marker = missing_value(lookup, values, query, fill);
+
+  // Writing straight into memory that is still being read would give wrong rows.
+  const bool shares_memory = out.is_alias_of(values) || out.is_alias_of(query) ||
+                             out.is_alias_of(table) || (valid && out.is_alias_of(*valid));
+  const bool direct = !shares_memory && out.is_contiguous();
+  const at::AutoDispatchBelowADInplaceOrView one_version_step;
+  if (direct) {
+    gather_rows(lookup, values, marker, out.resize_(shape), {});
+  } else {
+    const at::Tensor result = empty_on_huge_pages(shape, values.options());
+    gather_rows(lookup, values, marker, result, {});
+    out.resize_(shape).copy_(result);
+  }
+  compat::mark_written(out);
+}
+
+void register_kernels(torch::Library& library) {
+  library.impl("hash_gather", TORCH_FN(gather));
+  library.impl("hash_gather_into", TORCH_FN(gather_into));
+}
+
+TORCH_LIBRARY_IMPL(pinion, CPU, library) {
+  register_kernels(library);
+}
+
+TORCH_LIBRARY_IMPL(pinion, PrivateUse1, library) {
+  register_kernels(library);
+}
+
+}  // namespace
+}  // namespace pinion::hash

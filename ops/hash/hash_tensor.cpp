@@ -1,0 +1,47 @@
+#include "ops/hash/hash_tensor.h"
+
+#include <utility>
+
+#include "ops/hash/ops.h"
+
+namespace pinion {
+
+HashTensor::HashTensor(const at::Tensor& keys, const at::Tensor& values)
+    : map_(keys.to(values.device())), values_(values) {
+  TORCH_CHECK_VALUE(values.dim() >= 1 && values.size(0) == map_.size(), "HashTensor: ", map_.size(),
+                    " keys need as many rows of values, not the shape ", values.sizes());
+}
+
+HashTensor::HashTensor(HashMap map, at::Tensor values)
+    : map_(std::move(map)), values_(std::move(values)) {}
+
+at::Tensor HashTensor::get(const at::Tensor& query, const std::optional<at::Scalar>& fill) const {
+  return std::get<0>(ops::hash_gather(map_.table_, map_.keys_, values_, query, std::nullopt, fill));
+}
+
+void HashTensor::get_into(const at::Tensor& out, const at::Tensor& query,
+                          const std::optional<at::Scalar>& fill) const {
+  ops::hash_gather_into(map_.table_, map_.keys_, values_, query, std::nullopt, fill, out);
+}
+
+HashTensor HashTensor::clone() const {
+  return {map_.clone(), values_.clone()};
+}
+
+HashTensor HashTensor::detach() const {
+  return {map_, values_.detach()};
+}
+
+HashTensor HashTensor::to(at::Device device, bool non_blocking) const {
+  return {map_.to(device, non_blocking), values_.to(device, values_.scalar_type(), non_blocking)};
+}
+
+HashTensor HashTensor::pin_memory() const {
+  return {map_.pin_memory(), values_.pin_memory()};
+}
+
+bool HashTensor::is_pinned() const {
+  return map_.is_pinned() && values_.is_pinned();
+}
+
+}  // namespace pinion

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "ops/hash/hash_map.h"
+
+namespace pinion {
+
+// A tensor whose rows are reached by key. Copies share its memory.
+class HashTensor {
+ public:
+  // Row i of `values` belongs to key i. The table is built on the values' device.
+  HashTensor(const at::Tensor& keys, const at::Tensor& values);
+
+  // The rows of the queried keys, with gradients. A missing row is `fill`, by default NaN or -1;
+  // for bool and unsigned values the default is to throw c10::IndexError.
+  [[nodiscard]] at::Tensor get(const at::Tensor& query,
+                               const std::optional<at::Scalar>& fill = std::nullopt) const;
+  // The same into `out`, which may be pinned. It has the result's shape, or is empty and gets it.
+  void get_into(const at::Tensor& out, const at::Tensor& query,
+                const std::optional<at::Scalar>& fill = std::nullopt) const;
+
+  [[nodiscard]] const HashMap& map() const { return map_; }
+  [[nodiscard]] const at::Tensor& values() const { return values_; }
+
+  // These cover the table as well as the values.
+  [[nodiscard]] HashTensor clone() const;
+  [[nodiscard]] HashTensor detach() const;
+  [[nodiscard]] HashTensor to(at::Device device, bool non_blocking = false) const;
+  [[nodiscard]] HashTensor pin_memory() const;
+  [[nodiscard]] bool is_pinned() const;
+
+ private:
+  HashTensor(HashMap map, at::Tensor values);
+
+  HashMap map_;
+  at::Tensor values_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace pinion::hash {
+
+// at::empty(), with large CPU tensors on huge pages where the system allows. Random reads then miss
+// the TLB less, and first writes take a five-hundredth of the page faults.
+at::Tensor empty_on_huge_pages(at::IntArrayRef size, const at::TensorOptions& options);
+
+}  // namespace pinion::hash

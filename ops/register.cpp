@@ -1,0 +1,39 @@
+#include "ops/register.h"
+
+#include <torch/library.h>
+
+#include <mutex>
+
+#include "backend/torch/registration.h"
+#include "ops/aten/kernels.h"
+
+namespace pinion {
+namespace {
+
+// Registrations last as long as their library, so it is never destroyed.
+torch::Library& make_library(const char* space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void register_kernels() {
+  torch::Library& aten = make_library("aten", c10::DispatchKey::PrivateUse1);
+  register_factories(aten);
+  register_views(aten);
+  register_storage_ops(aten);
+  register_copy(aten);
+  register_fallback(aten, make_library("_", c10::DispatchKey::PrivateUse1));
+  // The fallbacks of these keys resolve their bit with a copy, which would come back here for ever.
+  for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    make_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace
+
+void register_backend(const Options& options, const std::optional<std::string>& name) {
+  install_backend(options, name);
+  static std::once_flag once;
+  std::call_once(once, register_kernels);
+}
+
+}  // namespace pinion
