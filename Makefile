@@ -1,0 +1,84 @@
+# make demo [DATA=path/to/cora.zip] [ARGS=...]   train a graph network on the device
+# make test                                      GoogleTest and pytest
+# make bench [ARGS=...]                          the hash table beside its peers
+# make lint, make format                         ruff, mypy, clang-format, clang-tidy
+# make sanitize                                  the LibTorch-free tests under sanitizers
+#
+# Each installs what it needs into .venv. With PYTHON=path/to/python it installs into that Python
+# instead, and builds against the PyTorch that is there.
+
+ifeq ($(origin PYTHON),command line)
+  ENVIRONMENT :=
+  BUILD := build/python-$(firstword $(shell $(PYTHON) -c 'import sys; print(sys.prefix)' | cksum))
+else
+  PYTHON := .venv/bin/python
+  ENVIRONMENT := $(PYTHON)
+  BUILD := build/venv
+endif
+
+# Runs a program that pip has installed, or else one from PATH.
+RUN = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
+PIP = $(RUN) $(PYTHON) -m pip install --quiet --disable-pip-version-check
+SOURCES = $(shell find allocator backend benchmarks ops python_ext tests \
+	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+JOBS ?= $(shell nproc)
+WERROR ?= OFF
+
+# $(call install,EXTRAS,BUILD_TESTS,BUILD_BENCHMARKS)
+define install
+	@echo "Building Pinion in $(BUILD) (a few minutes the first time)"
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation --editable '.$(1)' \
+		--config-settings=build-dir=$(BUILD) \
+		--config-settings=cmake.define.PINION_WERROR=$(WERROR) \
+		--config-settings=cmake.define.PINION_BUILD_TESTS=$(2) \
+		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(3)
+endef
+
+.PHONY: demo test bench lint format sanitize tools clean
+.NOTPARALLEL:
+
+demo: tools
+	$(call install,,OFF,OFF)
+	$(PYTHON) examples/train_graph.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: tools
+	$(call install,[test],ON,ON)
+	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --timeout 300
+	PINION_BUILD_DIR=$(BUILD) $(PYTHON) -m pytest $(ARGS)
+
+bench: tools
+	$(call install,[bench],OFF,ON)
+	$(PYTHON) benchmarks/hash_table.py --peers $(BUILD)/lib/libpinion_bench_peers.so $(ARGS)
+
+lint: tools
+	$(call install,[lint],ON,ON)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	@$(RUN) clang-format --dry-run --Werror $(SOURCES)
+	@printf '%s\n' $(filter %.c %.cpp,$(SOURCES)) | \
+		$(RUN) xargs -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)
+
+format:
+	$(PYTHON) -m ruff check --fix-only
+	$(PYTHON) -m ruff format
+	@$(RUN) clang-format -i $(SOURCES)
+
+sanitize: tools
+	for kinds in address,undefined thread; do \
+		folder=build/sanitize-$${kinds%,*}; \
+		$(RUN) cmake -S . -B $$folder -G Ninja --log-level=WARNING -DPINION_WITH_TORCH=OFF \
+			-DPINION_BUILD_TESTS=ON -DPINION_SANITIZE=$$kinds -DCMAKE_BUILD_TYPE=RelWithDebInfo && \
+		$(RUN) cmake --build $$folder --parallel $(JOBS) && \
+		$(RUN) ctest --test-dir $$folder --output-on-failure --no-tests=error --timeout 300 || exit; \
+	done
+
+tools: $(ENVIRONMENT)
+	@echo "Checking the build tools and PyTorch (the first download is large)"
+	@$(PIP) 'cmake>=3.25' ninja 'pybind11>=3.0' 'scikit-build-core>=0.11' 'torch>=2.11'
+
+.venv/bin/python:
+	python3 -m venv .venv || { rm -rf .venv; exit 1; }
+
+clean:
+	rm -rf build

@@ -1,0 +1,48 @@
+"""The C++ peers of peers.cpp."""
+
+import ctypes
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import torch_pinion  # noqa: F401  (the peers' library needs Pinion's to be loaded)
+
+
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
+def _length(tensor: Tensor) -> ctypes.c_uint64:
+    return ctypes.c_uint64(len(tensor))
+
+
+class Peers:
+    def __init__(self, path: Path) -> None:
+        self.library = ctypes.CDLL(str(path.resolve()))
+        self.has_boost = hasattr(self.library, "boost_build")
+
+    def random_reads(self, lines: Tensor, random: Tensor) -> Tensor:
+        """Reads one row of `lines`, 8 int64 wide, for each random word."""
+        out = torch.empty_like(random)
+        self.library.random_reads(
+            _address(lines), _length(lines), _address(random), _length(random), _address(out)
+        )
+        return out
+
+
+class BoostMap:
+    """`boost::unordered_flat_map<int64_t, int64_t>` from key to row, with its capacity reserved."""
+
+    def __init__(self, peers: Peers, keys: Tensor) -> None:
+        self._library = peers.library
+        self._library.boost_build.restype = ctypes.c_void_p
+        self._map = ctypes.c_void_p(self._library.boost_build(_address(keys), _length(keys)))
+
+    def find(self, query: Tensor) -> Tensor:
+        rows = torch.empty_like(query)
+        self._library.boost_find(self._map, _address(query), _length(query), _address(rows))
+        return rows
+
+    def __del__(self) -> None:
+        self._library.boost_free(self._map)

@@ -1,0 +1,11 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_C NO_EXTRAS module.cpp)
+target_link_libraries(_C PRIVATE pinion_torch)
+# LibTorch needs no path: the package imports torch first.
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+install(TARGETS _C LIBRARY DESTINATION .)
+
+file(CONFIGURE OUTPUT _build_info.py CONTENT "TORCH_VERSION = \"${PINION_TORCH_VERSION}\"\n")
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build_info.py" DESTINATION .)

@@ -1,0 +1,77 @@
+"""Every use of PyTorch's private Python API, and every difference between its versions."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+T = TypeVar("T", bound=Tensor)
+
+
+def device_type() -> str:
+    """The PrivateUse1 device's name."""
+    return torch._C._get_privateuse1_backend_name()
+
+
+def register_device_module(name: str, module: ModuleType) -> None:
+    torch._register_device_module(name, module)
+
+
+def has_device_module(name: str) -> bool:
+    return name in vars(torch) or f"torch.{name}" in sys.modules
+
+
+def make_wrapper(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """A tensor of class `cls` with the shape, strides and dtype of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+    )
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    """Calls inside it skip the `__torch_function__` of tensor subclasses."""
+    return cast(AbstractContextManager[Any], torch._C.DisableTorchFunctionSubclass())
+
+
+def functions_named(name: str) -> list[Callable[..., Any]]:
+    """`torch.NAME` and `Tensor.NAME` as `__torch_function__` gets them, even if PyG patched them."""
+    return [getattr(torch._C._VariableFunctions, name), getattr(Tensor, name)]
+
+
+def replace_tensors(cls: type[T], replace: Callable[[T], Tensor], tree: Any) -> Any:
+    """Maps the instances of `cls` in nested lists, tuples and dicts."""
+    return _pytree.tree_map_only(cls, replace, tree)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that a call of an ATen operator writes to."""
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return _pytree.tree_leaves(written)
+
+
+def has_out_arguments(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
+def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator's composite kernel, as autograd would have outside inference mode."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def format_values(tensor: Tensor, indent: int) -> str:
+    """The elements of a tensor, as its repr shows them."""
+    return cast(str, torch._tensor_str._tensor_str(tensor, indent))
