@@ -1,6 +1,7 @@
 #include "allocator/pool.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -64,7 +65,32 @@ void* Pool::allocate(size_t bytes, StreamId stream) {
 void* Pool::take(size_t bytes, size_t size, StreamId stream) {
   const std::scoped_lock lock(mutex_);
   reclaim();
-  return take_locked(bytes, size, stream);
+  if (void* address = take_locked(bytes, size, stream)) {
+    return address;
+  }
+  return take_over_segment(size, stream) ? take_locked(bytes, size, stream) : nullptr;
+}
+
+// Without this, a program that keeps making streams would keep a cache for each of them.
+bool Pool::take_over_segment(size_t size, StreamId stream) {
+  std::optional<Segment> best;
+  for (const Segment& segment : blocks_.idle_segments()) {
+    if (segment.small == is_small(size) && segment.size >= size &&
+        (!best || segment.size < best->size) && !fence_for(segment)) {
+      best = segment;
+    }
+  }
+  if (best) {
+    blocks_.remove(*best);
+    best->stream = stream;
+    blocks_.add(*best);
+  }
+  return best.has_value();
+}
+
+// An idle block may still be in use by its own stream, which orders only that stream's reuse.
+std::shared_ptr<Fence> Pool::fence_for(const Segment& segment) {
+  return segment.stream == kHostStream ? nullptr : source_.fence(segment.stream);
 }
 
 void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
@@ -218,13 +244,12 @@ void Pool::trim() {
 }
 
 void Pool::release_idle(Patience patience) {
-  // An idle block may still be in use by its own stream, which orders reuse but not release.
   std::vector<std::pair<Segment, std::shared_ptr<Fence>>> leaving;
   {
     const std::scoped_lock lock(mutex_);
     reclaim();
     for (const Segment& segment : blocks_.idle_segments()) {
-      auto fence = segment.stream == kHostStream ? nullptr : source_.fence(segment.stream);
+      auto fence = fence_for(segment);
       if (!fence || patience == Patience::kWait) {
         leaving.emplace_back(segment, std::move(fence));
       }

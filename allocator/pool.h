@@ -75,6 +75,8 @@ class Pool {
 
   // These need mutex_.
   void* take_locked(size_t bytes, size_t size, StreamId stream);
+  bool take_over_segment(size_t size, StreamId stream);
+  std::shared_ptr<Fence> fence_for(const Segment& segment);
   bool must_wait(Block& block, StreamId stream) noexcept;
   void reclaim();
   void make_idle(Block& block);

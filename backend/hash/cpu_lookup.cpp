@@ -1,10 +1,12 @@
 // Queries go through in batches that stay in the L1 cache. A batch is probed in rounds, one bucket
-// for each query a round, so that no branch depends on a cache miss and many misses overlap.
+// for each query a round. The loop that reads buckets has no branch and no store address that
+// depends on what it reads, so many cache misses overlap; verdicts come in a later, vector loop.
 #include <pinion/threads.hpp>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstring>
 
 #include "backend/hash/cpu_kernels.h"
@@ -14,22 +16,17 @@ namespace pinion::hash {
 namespace {
 
 constexpr uint64_t kBatch = 1024;
-constexpr uint64_t kPrefetchDistance = 32;
+constexpr uint64_t kPrefetchDistance = 48;
 // The least work that pays for another thread, in cache lines touched.
 constexpr uint64_t kLinesPerThread = 4096;
 
-struct Probe {
-  uint32_t bucket;
-  uint32_t overflow_bit;
-};
-
+// Answers the queries in [begin, end), one batch for each call of next_batch().
 class Finder {
  public:
-  // Answers the queries in [begin, end), one batch for each call of next_batch().
   Finder(const PinionHashLookup& lookup, uint64_t begin, uint64_t end)
       : buckets_(buckets_of(lookup.table)),
         bucket_count_(lookup.bucket_count),
-        row_count_(lookup.row_count),
+        row_count_(static_cast<uint32_t>(std::min(lookup.row_count, kMaxKeys))),
         seed_(static_cast<const Header*>(lookup.table)->seed),
         queries_(lookup.queries + begin),
         remaining_(end - begin) {
@@ -40,66 +37,115 @@ class Finder {
 
   template <class Matcher>
   void next_batch(int64_t* rows, uint64_t count) {
-    uint64_t open = 0;
-    for (uint64_t i = 0; i < count; ++i) {
-      if (i + kPrefetchDistance < remaining_) {
-        aim(i + kPrefetchDistance);
-      }
-      open_[open] = static_cast<uint16_t>(i);
-      open += probe<Matcher>(i, rows);
+    const uint64_t with_lookahead = std::min(count, remaining_ - std::min(remaining_, kPrefetchDistance));
+    uint64_t i = 0;
+    for (; i < with_lookahead; ++i) {
+      aim(i + kPrefetchDistance);
+      read_bucket<Matcher>(i);
     }
+    for (; i < count; ++i) {
+      read_bucket<Matcher>(i);
+    }
+    for (i = 0; i < count; ++i) {  // the compiler vectorises this
+      unsettled_[i] = settle(i, rows);
+    }
+    uint64_t open = list_unsettled(count);
     // The bound matters only to a damaged table.
     for (uint64_t round = 1; open > 0 && round < bucket_count_; ++round) {
       open = probe_next_buckets<Matcher>(rows, open);
     }
     queries_ += count;
     remaining_ -= count;
-    std::copy_n(probes_.begin() + count, std::min(remaining_, kPrefetchDistance), probes_.begin());
+    const uint64_t aimed = std::min(remaining_, kPrefetchDistance);
+    std::copy_n(bucket_.begin() + count, aimed, bucket_.begin());
+    std::copy_n(hash_.begin() + count, aimed, hash_.begin());
   }
 
  private:
   void aim(uint64_t i) {
     const uint64_t hash = hash_key(queries_[i], seed_);
-    const uint64_t home = home_bucket(hash, bucket_count_);
-    __builtin_prefetch(buckets_ + home);
-    probes_[i] = {.bucket = static_cast<uint32_t>(home), .overflow_bit = overflow_bit(hash)};
+    bucket_[i] = buckets_ + home_bucket(hash, bucket_count_);
+    hash_[i] = static_cast<uint32_t>(hash);
+    __builtin_prefetch(bucket_[i]);
+  }
+
+  template <class Matcher>
+  void read_bucket(uint64_t i) {
+    const Bucket& bucket = *bucket_[i];
+    const uint32_t slots = Matcher::match(bucket, queries_[i]);
+    slots_[i] = slots;
+    // The state follows the rows, so a miss reads it as if it were one more.
+    std::memcpy(&word_[i],
+                reinterpret_cast<const std::byte*>(&bucket) + offsetof(Bucket, rows) +
+                    (sizeof(uint32_t) * std::countr_zero(slots | (1U << kSlots))),
+                sizeof(uint32_t));
   }
 
   // Writes the query's row or -1. Returns 1 if the next bucket may still hold its key, else 0.
-  template <class Matcher>
-  uint64_t probe(uint64_t i, int64_t* rows) const {
-    const Bucket& bucket = buckets_[probes_[i].bucket];
-    const uint32_t slots = Matcher::match(bucket, queries_[i]);
-    const uint64_t row = bucket.rows[std::countr_zero(slots | (1U << (kSlots - 1)))];
-    const uint64_t miss = static_cast<uint64_t>(slots == 0) | static_cast<uint64_t>(row >= row_count_);
-    rows[i] = static_cast<int64_t>(row | -miss);
-    return miss & static_cast<uint64_t>((bucket.state & probes_[i].overflow_bit) != 0);
+  uint8_t settle(uint64_t i, int64_t* __restrict rows) const {
+    const uint32_t miss = slots_[i] == 0 ? UINT32_MAX : 0;
+    const uint32_t row = word_[i] | miss;
+    rows[i] = static_cast<int64_t>(row) | -static_cast<int64_t>(row >= row_count_);
+    return (word_[i] & miss & overflow_bit(hash_[i])) != 0 ? 1 : 0;
+  }
+
+  // Packs 64 flags into a word at a time, which costs one mispredicted branch and not one a flag.
+  uint64_t list_unsettled(uint64_t count) {
+    std::fill(unsettled_.begin() + count, unsettled_.begin() + ((count + 63) / 64 * 64), 0);
+    uint64_t open = 0;
+    for (uint64_t first = 0; first < count; first += 64) {
+      uint64_t bits = 0;
+      for (uint64_t offset = 0; offset < 64; offset += 8) {
+        uint64_t flags = 0;
+        std::memcpy(&flags, &unsettled_[first + offset], sizeof(flags));
+        bits |= ((flags * 0x0102040810204080) >> 56U) << offset;
+      }
+      for (; bits != 0; bits &= bits - 1) {
+        const uint64_t i = first + std::countr_zero(bits);
+        advance(i);
+        open_[open++] = static_cast<uint16_t>(i);
+      }
+    }
+    return open;
+  }
+
+  void advance(uint64_t i) {
+    bucket_[i] = buckets_ + next_bucket(bucket_[i] - buckets_, bucket_count_);
+    __builtin_prefetch(bucket_[i]);
   }
 
   template <class Matcher>
   uint64_t probe_next_buckets(int64_t* rows, uint64_t open) {
     for (uint64_t k = 0; k < open; ++k) {
-      uint32_t& bucket = probes_[open_[k]].bucket;
-      bucket = static_cast<uint32_t>(next_bucket(bucket, bucket_count_));
-      __builtin_prefetch(buckets_ + bucket);
+      read_bucket<Matcher>(open_[k]);
     }
     uint64_t still_open = 0;
     for (uint64_t k = 0; k < open; ++k) {
       const uint16_t i = open_[k];
       open_[still_open] = i;
-      still_open += probe<Matcher>(i, rows);
+      still_open += settle(i, rows);
+    }
+    for (uint64_t k = 0; k < still_open; ++k) {
+      advance(open_[k]);
     }
     return still_open;
   }
 
   const Bucket* buckets_;
   uint64_t bucket_count_;
-  uint64_t row_count_;
+  uint32_t row_count_;
   uint64_t seed_;
   const uint64_t* queries_;  // of the current batch and after
   uint64_t remaining_;
-  std::array<Probe, kBatch + kPrefetchDistance> probes_;
-  std::array<uint16_t, kBatch> open_;  // queries of this batch that need another bucket
+
+  // For each query of the batch, and for the first two also those aimed ahead of it.
+  std::array<const Bucket*, kBatch + kPrefetchDistance> bucket_;
+  std::array<uint32_t, kBatch + kPrefetchDistance> hash_;  // the part that overflow_bit() reads
+  std::array<uint32_t, kBatch> slots_;
+  std::array<uint32_t, kBatch> word_;  // the row, or after a miss the bucket's state
+  std::array<uint8_t, kBatch> unsettled_;
+
+  std::array<uint16_t, kBatch> open_;  // the queries that need another bucket
 };
 
 void fill_row(const PinionHashLookup& lookup, std::byte* row) {

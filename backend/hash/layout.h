@@ -38,6 +38,7 @@ struct Bucket {
   uint32_t state;
 };
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 static_assert(sizeof(Header) == kLineBytes && sizeof(Bucket) == kLineBytes);
 
 PINION_HOST_DEVICE inline Bucket* buckets_of(void* table) {
