@@ -146,12 +146,11 @@ void Pool::fail(size_t bytes) {
   ++stats_.failures;
   const size_t live = stats_.allocated_bytes.current;
   const bool limited = limit_ != kNoLimit;
-  throw OutOfMemory(name_ + " is out of memory: asked for " + format_bytes(bytes) + ", with " +
-                    format_bytes(live) + " live, " +
-                    format_bytes(stats_.reserved_bytes.current - live) + " cached and " +
-                    (limited ? format_bytes(limit_) + " allowed" : "no limit set") +
-                    ". Free some memory" + (limited ? ", raise the limit" : "") +
-                    " or ask for less.");
+  throw OutOfMemory(
+      name_ + " is out of memory: asked for " + format_bytes(bytes) + ", with " +
+      format_bytes(live) + " live, " + format_bytes(stats_.reserved_bytes.current - live) +
+      " cached and " + (limited ? format_bytes(limit_) + " allowed" : "no limit set") +
+      ". Free some memory" + (limited ? ", raise the limit" : "") + " or ask for less.");
 }
 
 bool Pool::deallocate(void* address) noexcept {

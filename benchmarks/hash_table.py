@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-
 import torch_pinion as pinion
 from peers import BoostMap, Peers
+from torch import Tensor
 
 try:
     import pandas as pd
@@ -140,8 +139,12 @@ def measure_large(large: Case, base: Case, rounds: int) -> None:
         times = {peer: measure(base)["Pinion"], "Pinion": measure(large)["Pinion"]}
         compare(f"{label}, {size}", times, peer, within=1.5)
 
-    at_both_sizes("Lookup", lambda case: race({"Pinion": pinion.HashMap(case.keys).find}, case.hits))
-    at_both_sizes("Build", lambda case: race({"Pinion": pinion.HashMap}, [case.keys] * (rounds + 1)))
+    at_both_sizes(
+        "Lookup", lambda case: race({"Pinion": pinion.HashMap(case.keys).find}, case.hits)
+    )
+    at_both_sizes(
+        "Build", lambda case: race({"Pinion": pinion.HashMap}, [case.keys] * (rounds + 1))
+    )
 
 
 def main() -> None:
@@ -149,7 +152,9 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, required=True, help="libpinion_bench_peers.so")
     parser.add_argument("--keys", type=int, default=10_000_000)
     parser.add_argument("--small", type=int, default=100_000)
-    parser.add_argument("--large", type=int, default=100_000_000, help="needs 40 bytes a key; 0 skips")
+    parser.add_argument(
+        "--large", type=int, default=100_000_000, help="needs 40 bytes a key; 0 skips"
+    )
     parser.add_argument("--queries", type=int, default=1_000_000)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15, help="for lookups; builds get a third")

@@ -4,9 +4,8 @@ import ctypes
 from pathlib import Path
 
 import torch
-from torch import Tensor
-
 import torch_pinion  # noqa: F401  (the peers' library needs Pinion's to be loaded)
+from torch import Tensor
 
 
 def _address(tensor: Tensor) -> ctypes.c_void_p:

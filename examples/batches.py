@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import torch_pinion as pinion
 from graphs import Graph
+from torch import Tensor
 
 
 class Batch(NamedTuple):

@@ -7,9 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
-from torch import Tensor
-
 import torch_pinion as pinion
+from torch import Tensor
 
 
 @dataclass

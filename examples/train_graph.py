@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-
 import torch_pinion as pinion
 from batches import Batch, Sampler, copy_ahead
 from graphs import Graph, generate, read_cora
+from torch import Tensor, nn
 
 TRAINING_NODES_PER_CLASS = 20
 FANOUT = 10
@@ -47,11 +46,20 @@ def split(graph: Graph, seed: int) -> tuple[Tensor, Tensor]:
     for label in labels.unique():
         chosen[(labels == label).nonzero()[:TRAINING_NODES_PER_CLASS]] = True
     if chosen.all():
-        raise ValueError(f"no class has over {TRAINING_NODES_PER_CLASS} nodes, so none is left to test")
+        raise ValueError(
+            f"no class has over {TRAINING_NODES_PER_CLASS} nodes, so none is left to test"
+        )
     return ids[chosen], ids[~chosen]
 
 
-def run(graph: Graph, training_ids: Tensor, test_ids: Tensor, device: torch.device, epochs: int, seed: int) -> Result:
+def run(
+    graph: Graph,
+    training_ids: Tensor,
+    test_ids: Tensor,
+    device: torch.device,
+    epochs: int,
+    seed: int,
+) -> Result:
     sampler = Sampler(graph, FANOUT, seed, pin=device.type != "cpu")
     torch.manual_seed(seed)
     network = Network(graph.features.size(1), int(graph.labels.max()) + 1).to(device)
@@ -119,7 +127,9 @@ def main() -> None:
         parser.exit(1, f"cannot use {args.data}: {error}\n")
 
     print(f"Training on {args.device}, with {graph.description}")
-    print(f"{len(graph.ids):,} nodes, {len(graph.edges):,} edges, {graph.features.size(1):,} features")
+    print(
+        f"{len(graph.ids):,} nodes, {len(graph.edges):,} edges, {graph.features.size(1):,} features"
+    )
     result = run(graph, training_ids, test_ids, torch.device(args.device), args.epochs, args.seed)
     print(f"test accuracy  {result.accuracy:.1%}")
     print(f"throughput     {result.rows_per_second:,.0f} feature rows a second, sampling included")

@@ -115,8 +115,9 @@ int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads, Ve
   std::vector<PartResult> results(partition.parts());
   partition.run([&](int32_t part, uint64_t begin, uint64_t end) {
     try {
-      run_on(path,
-             [&]<class Matcher>(Matcher) { build_part<Matcher>(build, begin, end, results[part]); });
+      run_on(path, [&]<class Matcher>(Matcher) {
+        build_part<Matcher>(build, begin, end, results[part]);
+      });
     } catch (const std::bad_alloc&) {
       results[part].out_of_memory = true;
     }

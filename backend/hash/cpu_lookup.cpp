@@ -37,7 +37,8 @@ class Finder {
 
   template <class Matcher>
   void next_batch(int64_t* rows, uint64_t count) {
-    const uint64_t with_lookahead = std::min(count, remaining_ - std::min(remaining_, kPrefetchDistance));
+    const uint64_t with_lookahead =
+        std::min(count, remaining_ - std::min(remaining_, kPrefetchDistance));
     uint64_t i = 0;
     for (; i < with_lookahead; ++i) {
       aim(i + kPrefetchDistance);

@@ -101,11 +101,14 @@ Driver::Driver(const PinionDriver* table, const std::string& origin) {
   }
   std::memcpy(&api_, table, std::min(table->struct_size, sizeof(api_)));
 
-#define PINION_SLOT(field) {#field, api_.field != nullptr}
-  const Slots required{PINION_SLOT(name),       PINION_SLOT(open),
-                       PINION_SLOT(describe_device), PINION_SLOT(allocate),
-                       PINION_SLOT(deallocate), PINION_SLOT(copy),
-                       PINION_SLOT(last_error), PINION_SLOT(get_extension)};
+#define PINION_SLOT(field)        \
+  {                               \
+    #field, api_.field != nullptr \
+  }
+  const Slots required{
+      PINION_SLOT(name),       PINION_SLOT(open),         PINION_SLOT(describe_device),
+      PINION_SLOT(allocate),   PINION_SLOT(deallocate),   PINION_SLOT(copy),
+      PINION_SLOT(last_error), PINION_SLOT(get_extension)};
   const Slots asynchronous{PINION_SLOT(stream_create),     PINION_SLOT(stream_destroy),
                            PINION_SLOT(stream_query),      PINION_SLOT(stream_synchronize),
                            PINION_SLOT(stream_wait_event), PINION_SLOT(event_create),
@@ -116,7 +119,8 @@ Driver::Driver(const PinionDriver* table, const std::string& origin) {
     reject(origin, "it lacks the required " + missing);
   }
   if (const std::string missing = missing_names(asynchronous);
-      !missing.empty() && std::ranges::any_of(asynchronous, [](auto slot) { return slot.second; })) {
+      !missing.empty() &&
+      std::ranges::any_of(asynchronous, [](auto slot) { return slot.second; })) {
     reject(origin, "stream and event functions are all or none, and it lacks " + missing);
   }
 }

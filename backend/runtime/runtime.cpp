@@ -30,7 +30,8 @@ int32_t open(const Driver& driver, const Options& options, const PinionThreads& 
   driver.check(driver.api().open(&config, &found), "open");
   if (const int32_t needed = std::max(wanted, 1); found < needed) {
     throw DriverError(PINION_UNSUPPORTED, "driver '" + std::string(driver.api().name) + "' has " +
-                                              std::to_string(found) + " device(s), fewer than the " +
+                                              std::to_string(found) +
+                                              " device(s), fewer than the " +
                                               std::to_string(needed) + " needed");
   }
   return options.devices.value_or(std::min(found, Runtime::kMaxDevices));

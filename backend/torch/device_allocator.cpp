@@ -102,8 +102,10 @@ bool try_free_device_memory(void* address) noexcept {
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr data = allocate_on(storage.device(), bytes);
-  if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0 && storage.data() != nullptr) {
-    current_stream(storage.device()).copy_now(PINION_COPY_ON_DEVICE, data.get(), storage.data(), kept);
+  if (const size_t kept = std::min(bytes, storage.nbytes());
+      kept > 0 && storage.data() != nullptr) {
+    current_stream(storage.device())
+        .copy_now(PINION_COPY_ON_DEVICE, data.get(), storage.data(), kept);
   }
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);

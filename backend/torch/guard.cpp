@@ -116,8 +116,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*index*/) const override {
-    TORCH_CHECK(start != nullptr && end != nullptr,
-                "Event.elapsed_time: record both events first");
+    TORCH_CHECK(start != nullptr && end != nullptr, "Event.elapsed_time: record both events first");
     return to_event(start).milliseconds_until(to_event(end));
   }
 

@@ -56,7 +56,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
         return {kDeviceType, static_cast<c10::DeviceIndex>(index)};
       }
     }
-    TORCH_CHECK(false, "the address ", address, " is not live memory of ", c10::Device(kDeviceType));
+    TORCH_CHECK(false, "the address ", address, " is not live memory of ",
+                c10::Device(kDeviceType));
   }
 
   [[nodiscard]] const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {

@@ -71,7 +71,8 @@ void CpuAliases::write_back() {
         adopt_storage(cpu.storage(), device.device(), cpu.storage().use_count() == 1);
     if (!storage.is_alias_of(device.storage()) || cpu.sizes() != device.sizes() ||
         cpu.strides() != device.strides() || cpu.storage_offset() != device.storage_offset()) {
-      compat::point_at(device, std::move(storage), cpu.sizes(), cpu.strides(), cpu.storage_offset());
+      compat::point_at(device, std::move(storage), cpu.sizes(), cpu.strides(),
+                       cpu.storage_offset());
     }
     if (cpu.is_conj() != device.is_conj()) {
       compat::set_conj(device, cpu.is_conj());

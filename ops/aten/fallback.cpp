@@ -85,8 +85,8 @@ class Arguments {
       value = c10::Device(c10::DeviceType::CPU);
     } else if (value.isGenerator() && value.toGenerator().defined()) {
       const at::Generator generator = value.toGenerator();
-      TORCH_CHECK(generator.device().type() == kDeviceType, schema_.name(), ": expected a generator of ",
-                  device_, ", but got one of ", generator.device(),
+      TORCH_CHECK(generator.device().type() == kDeviceType, schema_.name(),
+                  ": expected a generator of ", device_, ", but got one of ", generator.device(),
                   ". Make it with torch.Generator(device)");
       value = cpu_generator_of(generator);
     } else if (value.isGenerator() || (value.isNone() && argument.name() == "generator")) {
@@ -140,7 +140,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   aliases.write_back();
   for (c10::IValue& result : std::span(*stack).subspan(first)) {
-    replace_tensors(result, [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
+    replace_tensors(result,
+                    [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
   }
 }
 

@@ -32,7 +32,8 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
   const size_t rank = format == at::MemoryFormat::ChannelsLast     ? 4
                       : format == at::MemoryFormat::ChannelsLast3d ? 5
                                                                    : size.size();
-  TORCH_CHECK(size.size() == rank, "resize_: ", *format, " needs ", rank, " dimensions, not ", size);
+  TORCH_CHECK(size.size() == rank, "resize_: ", *format, " needs ", rank, " dimensions, not ",
+              size);
   if (self.sizes() != size || format) {
     place(self, self.storage(), size, c10::contiguous_strides(size), self.storage_offset());
   }
@@ -56,9 +57,10 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
 }
 
 at::Tensor& set_empty(at::Tensor& self) {
-  place(self,
-        compat::make_storage(0, allocate_on(self.device(), 0), c10::GetAllocator(kDeviceType), true),
-        {0}, {1}, 0);
+  place(
+      self,
+      compat::make_storage(0, allocate_on(self.device(), 0), c10::GetAllocator(kDeviceType), true),
+      {0}, {1}, 0);
   return self;
 }
 

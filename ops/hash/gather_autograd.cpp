@@ -35,8 +35,8 @@ class Gather : public torch::autograd::Function<Gather> {
     const at::Tensor gradient = gradients[0].reshape(shape);
     // Misses add into one extra row, which is dropped.
     shape[0] = row_count + 1;
-    const at::Tensor sum = gradient.new_zeros(shape).index_add_(
-        0, rows.masked_fill(rows.lt(0), row_count), gradient);
+    const at::Tensor sum =
+        gradient.new_zeros(shape).index_add_(0, rows.masked_fill(rows.lt(0), row_count), gradient);
     return {sum.narrow(0, 0, row_count), at::Tensor()};
   }
 };

@@ -44,7 +44,8 @@ HashMap HashMap::to(at::Device device, bool non_blocking) const {
   if (table_.new_empty({0}, device).device() == this->device()) {
     return *this;
   }
-  return {ops::hash_copy(table_, device, non_blocking), ops::hash_copy(keys_, device, non_blocking)};
+  return {ops::hash_copy(table_, device, non_blocking),
+          ops::hash_copy(keys_, device, non_blocking)};
 }
 
 HashMap HashMap::pin_memory() const {

@@ -41,7 +41,8 @@ void launch_lookup(c10::Device device, const PinionHashLookup& lookup) {
     return;
   }
   const Stream& stream = current_stream(device);
-  stream.driver().check(extension->lookup(stream.device(), stream.handle(), &lookup), "hash lookup");
+  stream.driver().check(extension->lookup(stream.device(), stream.handle(), &lookup),
+                        "hash lookup");
 }
 
 }  // namespace pinion::hash

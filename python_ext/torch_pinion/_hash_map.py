@@ -146,7 +146,9 @@ class HashMap:
         tensor, valid = as_query(query, self._keys.dtype)
         try:
             if out is None:
-                return cast(Tensor, _gather(self._table, self._keys, values, tensor, valid, fill)[0])
+                return cast(
+                    Tensor, _gather(self._table, self._keys, values, tensor, valid, fill)[0]
+                )
             _gather_into(self._table, self._keys, values, tensor, valid, fill, out)
         except IndexError as error:  # C++ has no KeyError to raise
             raise KeyError(str(error)) from None

@@ -113,7 +113,9 @@ def _keys_from_objects(objects: npt.NDArray[np.object_]) -> Tensor:
 def _convert_exactly(keys: Tensor, dtype: torch.dtype) -> Tensor:
     if keys.numel() > 0:
         array = keys.numpy(force=True)
-        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        low, high = (
+            (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
         for key in (int(array.min()), int(array.max())):
             if not low <= key <= high:
                 raise ValueError(f"the key {key} does not fit {dtype}; choose a wider dtype")

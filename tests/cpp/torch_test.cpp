@@ -1,0 +1,76 @@
+// The device and the hash classes as a C++ program uses them, without Python.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "ops/hash/hash_map.h"
+#include "ops/hash/hash_tensor.h"
+#include "ops/register.h"
+#include "tests/cpp/expect_error.h"
+
+namespace pinion {
+namespace {
+
+at::Tensor longs(const std::vector<int64_t>& values) {
+  return at::tensor(at::IntArrayRef(values));
+}
+
+class OnEachDevice : public testing::TestWithParam<const char*> {
+ protected:
+  static void SetUpTestSuite() { register_backend(); }
+
+  static at::Device device() { return {GetParam()}; }
+  static at::Tensor values() { return at::arange(6, at::kFloat).view({3, 2}).to(device()); }
+};
+
+TEST_P(OnEachDevice, OperatorsRun) {
+  const at::Tensor x = values();
+  const at::Tensor product = x.t().mm(x);
+  EXPECT_EQ(product.device(), x.device());
+  EXPECT_TRUE(product.cpu().equal(x.cpu().t().mm(x.cpu())));
+}
+
+TEST_P(OnEachDevice, AMapFindsRows) {
+  const at::Tensor keys = longs({INT64_MAX, 0, INT64_MIN});
+  const HashMap map(keys.to(device()));
+  EXPECT_EQ(map.size(), 3);
+  EXPECT_TRUE(map.keys().cpu().equal(keys));
+  EXPECT_TRUE(map.find(longs({INT64_MIN, 5, 0})).cpu().equal(longs({2, -1, 1})));
+  EXPECT_TRUE(map.contains(longs({5, 0})).cpu().equal(longs({0, 1}).to(at::kBool)));
+  EXPECT_TRUE(map.clone().to(at::kCPU).find(keys).equal(longs({0, 1, 2})));
+}
+
+TEST_P(OnEachDevice, BadKeysAreRefused) {
+  EXPECT_TRUE(fails_with<c10::ValueError>(
+      "10 is at positions 0 and 2", [] { return HashMap(longs({10, 20, 10}).to(device())); }));
+  EXPECT_TRUE(
+      fails_with<c10::ValueError>("2 keys", [] { return HashTensor(longs({1, 2}), values()); }));
+}
+
+TEST_P(OnEachDevice, GradientsGoByKey) {
+  const at::Tensor leaf = values().requires_grad_();
+  const HashTensor table(longs({1, 2, 0}), leaf);
+  table.get(longs({1, 1, 0, 9}), 0).sum().backward();
+  EXPECT_TRUE(leaf.grad().cpu().equal(longs({2, 2, 0, 0, 1, 1}).view({3, 2}).to(at::kFloat)));
+  EXPECT_FALSE(table.detach().values().requires_grad());
+}
+
+TEST_P(OnEachDevice, RowsTravelThroughPinnedMemory) {
+  const HashTensor table = HashTensor(longs({7, 8, 9}), values()).clone().to(at::kCPU).pin_memory();
+  EXPECT_TRUE(table.is_pinned());
+  const at::Tensor out = at::empty({2, 2}, at::TensorOptions().pinned_memory(true));
+  table.get_into(out, longs({9, 7}));
+  EXPECT_TRUE(out.is_pinned());
+  EXPECT_TRUE(out.to(device(), at::kFloat, /*non_blocking=*/true)
+                  .equal(table.to(device(), /*non_blocking=*/true).get(longs({9, 7}))));
+  EXPECT_TRUE(out.equal(values().cpu().index_select(0, longs({2, 0}))));
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, OnEachDevice, testing::Values("cpu", "pinion"));
+
+}  // namespace
+}  // namespace pinion

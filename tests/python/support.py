@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# Root ignores the lock limit, so it first becomes an ordinary user.
+LIMIT_LOCKING = """
+import os, resource
+hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+limit = 8 << 20 if hard < 0 else min(8 << 20, hard)
+resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+if os.getuid() == 0:
+    os.setuid(65534)
+
+def locked_by_kernel():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmLck"))
+"""
+
+
+def run_python(*parts):
+    """Runs code in a new process that has imported, but not registered, Pinion."""
+    code = "import pytest, torch, torch_pinion as pinion\n" + "\n".join(map(textwrap.dedent, parts))
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=240, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def built_library(name):
+    folder = ROOT / os.environ.get("PINION_BUILD_DIR", "build/venv")
+    path = folder / "lib" / f"lib{name}.so"
+    if not path.exists():
+        pytest.skip(f"{path} is not built; run `make test`")
+    return str(path)
+
+
+def import_pyg():
+    """PyG 2.8 calls `torch.jit.script` at import, and PyTorch 2.16 has no such function."""
+    with mock.patch.object(torch.jit, "script", lambda code: code, create=True):
+        import torch_geometric
+    return torch_geometric
+
+
+def assert_same(actual, expected):
+    """Exactly equal in shape, dtype and value, wherever they are. NaN equals NaN."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)

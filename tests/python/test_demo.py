@@ -1,0 +1,102 @@
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from graphs import read_cora
+from support import LIMIT_LOCKING, ROOT, run_python
+
+CORA = ROOT.parent / "shared" / "data" / "cora.zip"
+needs_cora = pytest.mark.skipif(not CORA.exists(), reason=f"{CORA} is absent")
+
+PAPERS = "35\t0\t1\tTheory\n1155073\t1\t0\tCase_Based\n"
+CITATIONS = "35\t1155073\n"
+
+
+def demo(*arguments):
+    command = [sys.executable, ROOT / "examples" / "train_graph.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def accuracy(result):
+    assert result.returncode == 0, result.stderr
+    return float(re.search(r"test accuracy +([\d.]+)%", result.stdout)[1])
+
+
+def write_archive(folder, papers=PAPERS, citations=CITATIONS, encoding="ascii"):
+    path = folder / "cora.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("cora/cora.content", papers.encode(encoding))
+        archive.writestr("cora/cora.cites", citations.encode(encoding))
+    return path
+
+
+@needs_cora
+def test_cora_reaches_the_cpus_accuracy():
+    on_device = accuracy(demo("--data", CORA))
+    assert on_device >= 75
+    assert abs(on_device - accuracy(demo("--data", CORA, "--device", "cpu"))) <= 2
+
+
+def test_without_data_it_learns_a_generated_graph_and_says_so():
+    result = demo("--epochs", "20")
+    assert accuracy(result) >= 70  # chance is 12.5
+    for text in ("generated graph", "epoch  10/20", "throughput", "device memory", "pinned memory"):
+        assert text in result.stdout
+
+
+@needs_cora
+def test_an_ordinary_user_gets_one_warning_and_a_true_count():
+    result = run_python(
+        f"""
+        import sys
+        sys.path.insert(0, {str(ROOT / "examples")!r})
+        import train_graph
+        # The user may be unable to read these files, so all is loaded beforehand.
+        graph = train_graph.read_cora({str(CORA)!r})
+        pinion.register()
+        job = (graph, *train_graph.split(graph, 0))
+        train_graph.run(*job, torch.device("cpu"), 1, 0)
+        """,
+        LIMIT_LOCKING,
+        """
+        assert train_graph.run(*job, torch.device("pinion"), 20, 0).accuracy > 0.7
+        stats = pinion.pinned_stats()
+        assert stats["locked_bytes"] == locked_by_kernel() <= limit < stats["reserved_bytes"]
+        """,
+    )
+    assert result.stderr.count("could not lock") == 1
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+def test_the_reader_takes_windows_text_and_blank_lines(tmp_path, encoding):
+    papers = "\r\n" + PAPERS.replace("\n", " \r\n\r\n")
+    graph = read_cora(write_archive(tmp_path, papers, encoding=encoding))
+    assert graph.ids.tolist() == [35, 1155073]
+    assert graph.features.tolist() == [[0, 1], [1, 0]]
+    assert graph.labels.tolist() == [1, 0]
+    assert graph.edges.tolist() == [[35, 1155073]]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"papers": PAPERS + "7\t1\tTheory\n"}, "cora.content, line 3: expected 4 fields"),
+        ({"papers": PAPERS + "7\t1\t2\tTheory\n"}, "line 3: the word flags"),
+        ({"papers": PAPERS + "x\t1\t0\tTheory\n"}, "line 3: 'x' is not a paper id"),
+        ({"papers": PAPERS * 2}, "35 is at positions 0 and 2"),
+        ({"citations": "35\t36\n"}, "cora.cites, line 1: cora.content lacks"),
+        ({"citations": ""}, "cora.cites is empty"),
+    ],
+)
+def test_the_reader_names_what_is_wrong(tmp_path, files, message):
+    with pytest.raises(ValueError, match=message):
+        read_cora(write_archive(tmp_path, **files))
+
+
+def test_a_missing_file_is_a_message_and_not_a_traceback(tmp_path):
+    result = demo("--data", tmp_path / "absent.zip")
+    assert result.returncode == 1
+    assert "absent.zip" in result.stderr
+    assert "Traceback" not in result.stderr
