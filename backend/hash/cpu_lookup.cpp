@@ -86,7 +86,7 @@ class Finder {
   uint8_t settle(uint64_t i, int64_t* __restrict rows) const {
     const uint32_t miss = slots_[i] == 0 ? UINT32_MAX : 0;
     const uint32_t row = word_[i] | miss;
-    rows[i] = static_cast<int64_t>(row) | -static_cast<int64_t>(row >= row_count_);
+    rows[i] = static_cast<int64_t>(row | -static_cast<uint64_t>(row >= row_count_));
     return (word_[i] & miss & overflow_bit(hash_[i])) != 0 ? 1 : 0;
   }
 

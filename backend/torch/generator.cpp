@@ -55,13 +55,14 @@ class GeneratorImpl final : public c10::GeneratorImpl {
                 " have no offset; use get_state() and set_state()");
   }
 
- private:
-  [[nodiscard]] c10::GeneratorImpl& engine() const { return *inner_.unsafeGetGeneratorImpl(); }
-
+ protected:
   [[nodiscard]] GeneratorImpl* clone_impl() const override {
     const std::scoped_lock lock(engine().mutex_);
     return new GeneratorImpl(device_, inner_.clone());
   }
+
+ private:
+  [[nodiscard]] c10::GeneratorImpl& engine() const { return *inner_.unsafeGetGeneratorImpl(); }
 
   at::Generator inner_;
 };

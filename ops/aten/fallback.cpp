@@ -40,7 +40,7 @@ void replace_tensors(c10::IValue& value, const Replace& replace) {
       }
       rebuilt.push_back(std::move(element));
     }
-    value = std::move(rebuilt);
+    value = rebuilt;
   }
 }
 

@@ -28,19 +28,16 @@ void place(const at::Tensor& self, c10::Storage storage, at::IntArrayRef size,
 
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
-  TORCH_CHECK(format != at::MemoryFormat::Preserve, "resize_: unsupported memory format ", *format);
-  const size_t rank = format == at::MemoryFormat::ChannelsLast     ? 4
-                      : format == at::MemoryFormat::ChannelsLast3d ? 5
-                                                                   : size.size();
-  TORCH_CHECK(size.size() == rank, "resize_: ", *format, " needs ", rank, " dimensions, not ",
-              size);
+  const at::MemoryFormat order = format.value_or(at::MemoryFormat::Contiguous);
+  TORCH_CHECK(order != at::MemoryFormat::Preserve, "resize_: unsupported memory format ", order);
+  TORCH_CHECK((order != at::MemoryFormat::ChannelsLast || size.size() == 4) &&
+                  (order != at::MemoryFormat::ChannelsLast3d || size.size() == 5),
+              "resize_: the size ", size, " cannot be laid out as ", order);
   if (self.sizes() != size || format) {
     place(self, self.storage(), size, c10::contiguous_strides(size), self.storage_offset());
+    compat::restride(self, order);
   }
-  if (format) {
-    compat::restride(self, *format);
-  }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): ATen's signature.
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,

@@ -12,6 +12,9 @@ from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
 
+# What `__torch_function__` gets for an assignment to `.data`.
+SET_DATA: Callable[..., None] = vars(torch._C.TensorBase)["data"].__set__
+
 
 def device_type() -> str:
     """The PrivateUse1 device's name."""
@@ -44,7 +47,7 @@ def without_torch_function() -> AbstractContextManager[Any]:
 
 
 def functions_named(name: str) -> list[Callable[..., Any]]:
-    """`torch.NAME` and `Tensor.NAME` as `__torch_function__` gets them, even if PyG patched them."""
+    """`torch.NAME` and `Tensor.NAME` as `__torch_function__` gets them, even if patched since."""
     return [getattr(torch._C._VariableFunctions, name), getattr(Tensor, name)]
 
 
@@ -72,6 +75,7 @@ def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def format_values(tensor: Tensor, indent: int) -> str:
-    """The elements of a tensor, as its repr shows them."""
-    return cast(str, torch._tensor_str._tensor_str(tensor, indent))
+def format_wrapper(wrapper: Tensor, values: Tensor) -> str:
+    """The repr of a tensor that has no memory of its own, showing `values`."""
+    contents = torch._tensor_str._tensor_str(values, len(type(wrapper).__name__) + 1)
+    return cast(str, torch._tensor_str._str(wrapper, tensor_contents=contents))

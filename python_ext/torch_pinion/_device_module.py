@@ -108,20 +108,27 @@ def device(device: _Device) -> Iterator[None]:
 # Streams and events
 
 
-class Stream(torch.Stream):
-    """A queue of work on one device. `priority` is accepted and ignored."""
+class _OnThisDevice(type):
+    """For classes that only make objects of PyTorch's own, whose methods refuse subclasses."""
 
-    def __new__(cls, device: _Device = None, priority: int = 0) -> "Stream":
-        return super().__new__(cls, _resolve(device), priority=priority)  # type: ignore[call-arg]
+    def __instancecheck__(cls, instance: object) -> bool:
+        base = torch.Stream if cls is Stream else torch.Event
+        return isinstance(instance, base) and instance.device.type == _compat.device_type()
 
 
-class Event(torch.Event):
-    """A point in a stream's work."""
+class Stream(metaclass=_OnThisDevice):
+    """A `torch.Stream` on this device. `priority` is accepted and ignored."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> "Event":
-        return super().__new__(  # type: ignore[call-arg]
-            cls, _compat.device_type(), enable_timing=enable_timing, blocking=blocking
-        )
+    def __new__(cls, device: _Device = None, priority: int = 0) -> Any:
+        return torch.Stream(_resolve(device), priority=priority)
+
+
+class Event(metaclass=_OnThisDevice):
+    """A `torch.Event` on this device."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
+        device = torch.device(_compat.device_type())
+        return torch.Event(device, enable_timing=enable_timing, blocking=blocking)
 
 
 def current_stream(device: _Device = None) -> torch.Stream:

@@ -65,6 +65,15 @@ _WITH_TABLE: dict[Any, Callable[..., Any]] = {
 _COMPOSITE = {aten.to, aten.pin_memory, aten.contiguous}
 
 
+def _require_same_keys(target: HashTensor, source: HashTensor) -> None:
+    rows = target._map.find(source._map._keys.cpu()).cpu()
+    if not rows.equal(torch.arange(len(target._map), device="cpu")):
+        raise ValueError(
+            "copy_ goes by position, but the two HashTensors differ in their keys or their order; "
+            "assign by key with `target[source.keys()] = source`"
+        )
+
+
 def dispatch(cls: type[HashTensor], op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (with_table := _WITH_TABLE.get(op)) is not None:
         return with_table(op, *args, **kwargs)
@@ -79,6 +88,8 @@ def dispatch(cls: type[HashTensor], op: Any, args: tuple[Any, ...], kwargs: dict
         raise RuntimeError(
             f"{op} could change the shape of a HashTensor, which its keys fix; use as_tensor()"
         )
+    if op is aten.copy_.default and written and isinstance(args[1], cls):
+        _require_same_keys(args[0], args[1])
 
     args, kwargs = _compat.replace_tensors(cls, cls._plain, (args, kwargs))
     result = op(*args, **kwargs)

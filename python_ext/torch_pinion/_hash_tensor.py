@@ -7,17 +7,17 @@ Keys have a meaning only above autograd, in the methods and `__torch_function__`
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import _compat
 from ._hash_dispatch import dispatch
 from ._hash_map import HashMap
-from ._keys import as_query
+from ._keys import as_query, integer_range
 
 _Number = bool | int | float | complex
 
@@ -93,8 +93,8 @@ class HashTensor(Tensor):
                 and unsigned values a `KeyError`.
             out: Receives the rows, and may be pinned. It has the result's shape, or is empty.
         """
-        if not (default is None or isinstance(default, numbers.Number)):
-            raise TypeError(f"get: default must be a number, not {type(default).__name__}")
+        if default is not None:
+            default = _checked_default(default, self.dtype)
         if self._value is not None:
             return self._map._gather(self.as_tensor(), query, default, out)
         rows = self._map.find(query)
@@ -126,16 +126,20 @@ class HashTensor(Tensor):
     def __contains__(self, key: Any) -> bool:
         return key in self._map
 
-    def _index_select(self, dim: int, index: Any, *, out: Tensor | None = None) -> Tensor:
+    def index_select(self, dim: int, index: Any, *, out: Tensor | None = None) -> Tensor:
+        """In the first dimension, `index` holds keys."""
         if dim in (0, -self.dim()):
             query, _ = as_query(index, self._map.dtype)
             if query.dim() > 1:
                 raise IndexError(f"index_select: expected a vector, not {query.dim()} dimensions")
-            return self.get(index if query.dim() == 1 else query.view(1), out=out)
+            if query.dim() == 0:
+                index = index.view(1) if isinstance(index, Tensor) else [index]
+            return self.get(index, out=out)
         value = torch.index_select(self.as_tensor(), dim, index, out=out)
         return value if out is not None else self._with_values(value)
 
-    def _select(self, dim: int, index: int) -> Tensor:
+    def select(self, dim: int, index: Any) -> Tensor:
+        """In the first dimension, `index` is a key."""
         if dim in (0, -self.dim()):
             return self.get(index)
         return self._with_values(self.as_tensor().select(dim, index))
@@ -154,15 +158,25 @@ class HashTensor(Tensor):
     def is_shared(self) -> bool:
         return self._map.is_shared() and (self._value is None or self._value.is_shared())
 
+    def data_ptr(self) -> int:
+        return 0 if self._value is None else self._value.data_ptr()
+
+    def _set_data(self, other: Tensor) -> None:
+        """`self.data = other`, which is how `nn.Module` converts its parameters."""
+        if not isinstance(other, HashTensor):
+            raise TypeError("the data of a HashTensor must be a HashTensor; use copy_() for values")
+        with _compat.without_torch_function():
+            self.data = other
+        self._map, self._value = other._map, other._value
+
     def tolist(self) -> list[Any]:
         return self._plain().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.as_tensor().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        contents = _compat.format_values(self._plain(), indent=len(type(self).__name__) + 1)
-        return super().__repr__(tensor_contents=contents)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return _compat.format_wrapper(self, self._plain())
 
     # Operators
 
@@ -175,11 +189,11 @@ class HashTensor(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if (by_key := _BY_KEY.get(func)) is not None:
+        if (override := _OVERRIDES.get(func)) is not None:
             rest = dict(kwargs)
             source, *others = args or (rest.pop("input"),)
             if isinstance(source, HashTensor):
-                return by_key(source, *others, **rest)
+                return override(source, *others, **rest)
         with _compat.without_torch_function():
             return func(*args, **kwargs)
 
@@ -194,9 +208,14 @@ class HashTensor(Tensor):
         return dispatch(cls, func, args, kwargs or {})
 
 
-_BY_KEY: dict[Callable[..., Any], Callable[..., Tensor]] = {
-    **dict.fromkeys(_compat.functions_named("index_select"), HashTensor._index_select),
-    **dict.fromkeys(_compat.functions_named("select"), HashTensor._select),
+_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
+    function: override
+    for functions, override in (
+        ([_compat.SET_DATA], HashTensor._set_data),
+        (_compat.functions_named("index_select"), HashTensor.index_select),
+        (_compat.functions_named("select"), HashTensor.select),
+    )
+    for function in functions
 }
 
 
@@ -231,6 +250,18 @@ def _only_keys(index: Any) -> Any:
             "index the result further, or use as_tensor() for positions"
         )
     return index
+
+
+def _checked_default(default: Any, dtype: torch.dtype) -> _Number:
+    number = default.item() if isinstance(default, np.generic) else default
+    if not isinstance(number, _Number):
+        raise TypeError(f"get: default must be a number, not {type(default).__name__}")
+    if not (dtype.is_floating_point or dtype.is_complex):
+        whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
+        if not (whole and int(number.real) in integer_range(dtype)):
+            raise ValueError(f"get: the default {default} does not fit {dtype}")
+        return int(number.real)
+    return number
 
 
 def _require_found(rows: Tensor, advice: str) -> None:

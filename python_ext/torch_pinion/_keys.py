@@ -10,8 +10,16 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-_INT64 = range(-(2**63), 2**63)
-_UINT64 = range(2**64)
+
+def integer_range(dtype: torch.dtype) -> range:
+    """The numbers that an integer or bool dtype holds."""
+    if dtype == torch.bool:
+        return range(2)
+    return range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+
+
+_INT64 = integer_range(torch.int64)
+_UINT64 = integer_range(torch.uint64)
 
 
 def as_keys(keys: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -113,10 +121,7 @@ def _keys_from_objects(objects: npt.NDArray[np.object_]) -> Tensor:
 def _convert_exactly(keys: Tensor, dtype: torch.dtype) -> Tensor:
     if keys.numel() > 0:
         array = keys.numpy(force=True)
-        low, high = (
-            (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        )
         for key in (int(array.min()), int(array.max())):
-            if not low <= key <= high:
+            if key not in integer_range(dtype):
                 raise ValueError(f"the key {key} does not fit {dtype}; choose a wider dtype")
     return keys.to(dtype)

@@ -1,6 +1,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same, import_pyg
@@ -57,6 +58,7 @@ def test_rows_come_by_key_with_a_marker_for_misses(device, layout, dtype, marker
     assert_same(table.get(query, default=7), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Constructing a Categorical")
 def test_answers_match_pygs():
     keys, values = torch.randint(2**40, (500,)), torch.randn(500, 3)
     query = torch.cat([keys.flip(0), keys + 1])
@@ -165,6 +167,39 @@ def test_a_table_can_be_a_parameter(device):
     table[[0]].sum().backward()
     torch.optim.SGD([table], lr=1).step()
     assert table[KEYS].tolist() == [0, 0, -1, 0]
+
+
+def test_a_module_converts_the_tables_that_it_holds(device):
+    module = torch.nn.Module()
+    module.table = torch.nn.Parameter(HashTensor(KEYS, torch.arange(4.0)))
+    module.double().to(device)
+    assert_same(module.table[[0]], torch.tensor([2.0], dtype=torch.float64))
+    assert module.table[[0]].device == device
+
+
+def test_copying_between_tables_never_misplaces_a_row(device):
+    target = HashTensor([20, 10], [0.0, 0.0], device=device)
+    source = HashTensor([10, 20], [1.0, 2.0])
+    with pytest.raises(ValueError, match="assign by key"):
+        target.copy_(source)
+    target[source.keys()] = source
+    assert target[[10, 20]].tolist() == [1, 2]
+    assert target.copy_(HashTensor([20, 10], [5.0, 6.0]))[[10]].tolist() == [6]
+
+
+def test_a_key_that_no_dtype_holds_is_not_taken_for_zero():
+    table = HashTensor(KEYS)
+    assert table[2**70].item() == table.select(0, 2**70).item() == -1
+    assert table.index_select(0, 2**70).tolist() == table.index_select(0, [2**70]).tolist() == [-1]
+
+
+@pytest.mark.parametrize("values", [[0], None])
+def test_a_default_must_fit_the_values(values):
+    table = HashTensor([1], values, dtype=torch.uint8)
+    assert table.get([2], default=np.float32(255)).tolist() == [255]
+    for default in (-1, 256, 1.5, NAN):
+        with pytest.raises(ValueError, match="does not fit"):
+            table.get([2], default=default)
 
 
 def test_assignment_goes_by_key_and_is_all_or_nothing(device):

@@ -50,15 +50,18 @@ def test_the_device_takes_the_users_name(setup):
 
 
 def test_a_failed_call_says_why_and_changes_nothing():
+    future, opaque, minimal = (
+        built_library(f"test_driver_{variant}") for variant in ("future", "opaque", "minimal")
+    )
     run_python(f"""
         for arguments, error, message in [
             (dict(driver="nonesuch"), ValueError, "no built-in driver named 'nonesuch'.*'host'"),
             (dict(driver="/no/such.so"), RuntimeError, "/no/such.so.*No such file"),
             (dict(driver=torch._C.__file__), RuntimeError, "not a Pinion driver"),
             (dict(driver=torch.__file__), RuntimeError, "cannot use the driver"),
-            (dict(driver={built_library("test_driver_future")!r}), RuntimeError, "version 99.0.*Rebuild"),
-            (dict(driver={built_library("test_driver_opaque")!r}), RuntimeError, "cannot address"),
-            (dict(driver={built_library("test_driver_minimal")!r}, devices=2), RuntimeError, "has 1 device"),
+            (dict(driver={future!r}), RuntimeError, "version 99.0.*Rebuild"),
+            (dict(driver={opaque!r}), RuntimeError, "cannot address"),
+            (dict(driver={minimal!r}, devices=2), RuntimeError, "has 1 device"),
             (dict(driver=None), TypeError, "name or a path"),
             (dict(colour="red"), ValueError, "unknown option 'colour'"),
             (dict(devices=0), ValueError, "from 1 to 16"),

@@ -93,6 +93,13 @@ def test_contexts_restore_the_device_and_stream():
     assert torch.pinion.current_stream(1) == torch.pinion.default_stream(1) != side
 
 
+def test_the_modules_classes_cover_all_of_the_devices_streams_and_events():
+    event = torch.pinion.current_stream().record_event(torch.pinion.Event())
+    assert isinstance(event, torch.pinion.Event)
+    assert isinstance(torch.pinion.default_stream(), torch.pinion.Stream)
+    assert not isinstance(torch.Stream("cpu"), torch.pinion.Stream)
+
+
 def test_each_thread_has_its_own_current_stream():
     seen = []
     with torch.pinion.stream(torch.pinion.Stream()):
