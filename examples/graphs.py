@@ -54,6 +54,8 @@ def read_cora(path: Path) -> Graph:
         _expect_fields(place, fields, width, "an id, word flags and a class")
         if not set(fields[1:-1]) <= {"0", "1"}:
             raise ValueError(f"{place}: the word flags must be 0 or 1")
+        if fields[-1] in {"0", "1"}:
+            raise ValueError(f"{place}: the last field must be the name of a class")
         ids.append(_parse_id(place, fields[0]))
         words.append([flag == "1" for flag in fields[1:-1]])
         topics.append(fields[-1])
@@ -85,7 +87,9 @@ def _read_lines(archive: zipfile.ZipFile, name: str) -> dict[str, list[str]]:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     lines = {
-        f"{name}, line {number}": line.split()
+        f"{name}, line {number}": [
+            field.strip() for field in line.strip().split("\t" if "\t" in line else None)
+        ]
         for number, line in enumerate(text.splitlines(), start=1)
         if line.strip()
     }

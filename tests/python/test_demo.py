@@ -10,7 +10,7 @@ from support import LIMIT_LOCKING, ROOT, run_python
 CORA = ROOT.parent / "shared" / "data" / "cora.zip"
 needs_cora = pytest.mark.skipif(not CORA.exists(), reason=f"{CORA} is absent")
 
-PAPERS = "35\t0\t1\tTheory\n1155073\t1\t0\tCase_Based\n"
+PAPERS = "35\t0\t1\tTheory\n1155073\t1\t0\tCase based\n"
 CITATIONS = "35\t1155073\n"
 
 
@@ -85,6 +85,7 @@ def test_the_reader_takes_windows_text_and_blank_lines(tmp_path, encoding):
         ({"papers": PAPERS + "7\t1\tTheory\n"}, "cora.content, line 3: expected 4 fields"),
         ({"papers": PAPERS + "7\t1\t2\tTheory\n"}, "line 3: the word flags"),
         ({"papers": PAPERS + "x\t1\t0\tTheory\n"}, "line 3: 'x' is not a paper id"),
+        ({"papers": "35\t0\t1\t\n"}, "line 1: the last field must be the name of a class"),
         ({"papers": PAPERS * 2}, "35 is at positions 0 and 2"),
         ({"citations": "35\t36\n"}, "cora.cites, line 1: cora.content lacks"),
         ({"citations": ""}, "cora.cites is empty"),
