@@ -1,6 +1,7 @@
 # make demo [DATA=path/to/cora.zip] [ARGS=...]   train a graph network on the device
 # make test                                      GoogleTest and pytest
-# make bench [ARGS=...]                          the hash table beside its peers
+# make bench [ARGS=...]                          the hash table and the allocator beside their peers
+# make conformance DRIVER=NAME_OR_PATH           check a driver; needs no PyTorch
 # make lint, make format                         ruff, mypy, clang-format, clang-tidy
 # make sanitize                                  the LibTorch-free tests under sanitizers
 #
@@ -19,10 +20,11 @@ endif
 # Runs a program that pip has installed, or else one from PATH.
 RUN = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 PIP = $(RUN) $(PYTHON) -m pip install --quiet --disable-pip-version-check
-SOURCES = $(shell find allocator backend benchmarks ops python_ext tests \
+SOURCES = $(shell find allocator backend benchmarks examples ops python_ext tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 JOBS ?= $(shell nproc)
 WERROR ?= OFF
+DRIVER ?= host
 
 # $(call install,EXTRAS,BUILD_TESTS,BUILD_BENCHMARKS)
 define install
@@ -34,7 +36,7 @@ define install
 		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(3)
 endef
 
-.PHONY: demo test bench lint format sanitize tools clean
+.PHONY: demo test bench conformance lint format sanitize cmake tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -44,11 +46,14 @@ demo: tools
 test: tools
 	$(call install,[test],ON,ON)
 	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --timeout 300
-	PINION_BUILD_DIR=$(BUILD) $(PYTHON) -m pytest $(ARGS)
+	for setup in host sim bare-sim; do \
+		PINION_BUILD_DIR=$(BUILD) $(PYTHON) -m pytest tests/python --setup $$setup $(ARGS) || exit; \
+	done
 
 bench: tools
 	$(call install,[bench],OFF,ON)
 	$(PYTHON) benchmarks/hash_table.py --peers $(BUILD)/lib/libpinion_bench_peers.so $(ARGS)
+	$(BUILD)/bin/pinion_bench_allocator
 
 lint: tools
 	$(call install,[lint],ON,ON)
@@ -64,18 +69,30 @@ format:
 	$(PYTHON) -m ruff format
 	@$(RUN) clang-format -i $(SOURCES)
 
-sanitize: tools
+# $(call build_without_torch,FOLDER,OPTIONS)
+build_without_torch = \
+	$(RUN) cmake -S . -B $(1) -G Ninja --log-level=WARNING -DPINION_WITH_TORCH=OFF \
+		-DPINION_BUILD_TESTS=ON $(2) && \
+	$(RUN) cmake --build $(1) --parallel $(JOBS)
+
+conformance: cmake
+	$(call build_without_torch,build/core) --target pinion-conformance
+	build/core/bin/pinion-conformance --driver "$(DRIVER)" $(ARGS)
+
+sanitize: cmake
 	for kinds in address,undefined thread; do \
 		folder=build/sanitize-$${kinds%,*}; \
-		$(RUN) cmake -S . -B $$folder -G Ninja --log-level=WARNING -DPINION_WITH_TORCH=OFF \
-			-DPINION_BUILD_TESTS=ON -DPINION_SANITIZE=$$kinds -DCMAKE_BUILD_TYPE=RelWithDebInfo && \
-		$(RUN) cmake --build $$folder --parallel $(JOBS) && \
+		$(call build_without_torch,$$folder,-DPINION_SANITIZE=$$kinds) && \
+		ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
 		$(RUN) ctest --test-dir $$folder --output-on-failure --no-tests=error --timeout 300 || exit; \
 	done
 
-tools: $(ENVIRONMENT)
+cmake: $(ENVIRONMENT)
+	@$(PIP) 'cmake>=3.25' ninja
+
+tools: cmake
 	@echo "Checking the build tools and PyTorch (the first download is large)"
-	@$(PIP) 'cmake>=3.25' ninja 'pybind11>=3.0' 'scikit-build-core>=0.11' 'torch>=2.11'
+	@$(PIP) 'pybind11>=3.0' 'scikit-build-core>=0.11' 'torch>=2.11'
 
 .venv/bin/python:
 	python3 -m venv .venv || { rm -rf .venv; exit 1; }

@@ -26,7 +26,8 @@ class MemorySource {
   virtual ~MemorySource() = default;
   // Returns memory aligned to Pool::kAlignment, or null if there is none to be had.
   virtual void* allocate(size_t bytes) = 0;
-  virtual void deallocate(void* address, size_t bytes) noexcept = 0;
+  // If this throws, the memory is still the caller's.
+  virtual void deallocate(void* address, size_t bytes) = 0;
   // Marks the end of the stream's work so far; null if that has all finished. Never blocks.
   virtual std::shared_ptr<Fence> fence(StreamId stream) = 0;
 };

@@ -35,31 +35,71 @@ Pool::~Pool() {
   }
 }
 
-void* Pool::allocate(size_t bytes, StreamId stream) {
-  if (bytes > std::min(limit_, kLargestRequest)) {
+template <class Attempt>
+auto Pool::with_retries(size_t bytes, const Attempt& attempt) {
+  if (bytes > std::min(limit(), kLargestRequest)) {
     fail(bytes);
   }
-  const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
-  const auto attempt = [&] {
-    void* address = take(bytes, size, stream);
-    return address != nullptr ? address : grow(bytes, size, stream);
-  };
-  if (void* address = attempt()) {
-    return address;
+  if (auto result = attempt()) {
+    return result;
   }
   {
     const std::scoped_lock lock(mutex_);
     ++stats_.retries;
   }
   release_idle(Patience::kSkipBusy);
-  if (void* address = attempt()) {
-    return address;
+  if (auto result = attempt()) {
+    return result;
   }
   trim();
-  if (void* address = attempt()) {
-    return address;
+  if (auto result = attempt()) {
+    return result;
   }
   fail(bytes);
+}
+
+void* Pool::allocate(size_t bytes, StreamId stream) {
+  return with_retries(bytes, [&] {
+    const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
+    void* address = take(bytes, size, stream);
+    return address != nullptr ? address : grow(bytes, size, stream);
+  });
+}
+
+void Pool::charge(size_t requested, size_t reserved) {
+  with_retries(reserved, [&] {
+    const std::scoped_lock lock(mutex_);
+    if (reserved > room()) {
+      return false;
+    }
+    stats_.requested_bytes.add(requested);
+    for (Gauge* gauge : {&stats_.allocated_bytes, &stats_.active_bytes, &stats_.reserved_bytes}) {
+      gauge->add(reserved);
+    }
+    return true;
+  });
+}
+
+void Pool::refund(size_t requested, size_t reserved) noexcept {
+  const std::scoped_lock lock(mutex_);
+  stats_.requested_bytes.remove(requested);
+  for (Gauge* gauge : {&stats_.allocated_bytes, &stats_.active_bytes, &stats_.reserved_bytes}) {
+    gauge->remove(reserved);
+  }
+}
+
+size_t Pool::room() const {
+  return limit_ - stats_.reserved_bytes.current - promised_;
+}
+
+void Pool::set_limit(size_t limit) {
+  trim();
+  const std::scoped_lock lock(mutex_);
+  if (const size_t held = limit_ - room(); held > limit) {
+    throw OutOfMemory(name_ + " cannot be limited to " + format_bytes(limit) + ": it holds " +
+                      format_bytes(held) + " that is in use. Free that first.");
+  }
+  limit_ = limit;
 }
 
 void* Pool::take(size_t bytes, size_t size, StreamId stream) {
@@ -100,6 +140,7 @@ void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
   }
   block->requested = bytes;
   stats_.allocations.add(1);
+  stats_.active_blocks.add(1);
   stats_.requested_bytes.add(bytes);
   stats_.allocated_bytes.add(size);
   stats_.active_bytes.add(size);
@@ -107,14 +148,14 @@ void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
 }
 
 void* Pool::grow(size_t bytes, size_t size, StreamId stream) {
+  release_outgrown(size);
   std::unique_lock lock(mutex_);
-  const size_t room = limit_ - stats_.reserved_bytes.current - promised_;
-  if (size > room) {
+  if (size > room()) {
     return nullptr;
   }
   // Near the limit, take no spare room that another request may need.
   const size_t preferred = is_small(size) ? kSmallSegment : round_up(size, kSegmentStep);
-  const size_t segment_size = preferred <= room / 2 ? preferred : size;
+  const size_t segment_size = preferred <= room() / 2 ? preferred : size;
   promised_ += segment_size;
   lock.unlock();
 
@@ -177,13 +218,17 @@ bool Pool::must_wait(Block& block, StreamId stream) noexcept {
     if (!fence) {
       return false;
     }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): reclaim() tries again, and may throw.
+  } catch (...) {
+    unreported_ = std::current_exception();
   }
   waits_[stream].push_back({.block = &block, .fence = std::move(fence)});
   return true;
 }
 
 void Pool::reclaim() {
+  if (unreported_) {
+    std::rethrow_exception(std::exchange(unreported_, nullptr));
+  }
   for (auto entry = waits_.begin(); entry != waits_.end();) {
     auto& [stream, queue] = *entry;
     for (; !queue.empty(); queue.pop_front()) {
@@ -204,6 +249,7 @@ void Pool::reclaim() {
 }
 
 void Pool::make_idle(Block& block) {
+  stats_.active_blocks.remove(1);
   stats_.active_bytes.remove(block.size);
   blocks_.give_back(block);
 }
@@ -221,9 +267,11 @@ bool Pool::record_use(const void* address, StreamId stream) {
   return true;
 }
 
-bool Pool::owns(const void* address) {
+bool Pool::owns(const void* address, size_t bytes) {
   const std::scoped_lock lock(mutex_);
-  return blocks_.find_live(address) != nullptr;
+  const Block* block = blocks_.find_live(address);
+  return block != nullptr && bytes <= static_cast<size_t>(block->address + block->size -
+                                                          static_cast<const std::byte*>(address));
 }
 
 void Pool::trim() {
@@ -242,21 +290,50 @@ void Pool::trim() {
   release_idle(Patience::kWait);
 }
 
+// A new segment can do the work of a smaller idle one, so it replaces that. Requests that vary in
+// size then settle on as many segments as are in use at once. Each swap grows the pool, so a steady
+// workload cannot swap for ever.
+void Pool::release_outgrown(size_t size) {
+  if (is_small(size)) {
+    return;
+  }
+  std::optional<Segment> best;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Segment& segment : blocks_.idle_segments()) {
+      if (!segment.small && segment.size < size && (!best || segment.size > best->size) &&
+          !fence_for(segment)) {
+        best = segment;
+      }
+    }
+    if (!best) {
+      return;
+    }
+    blocks_.remove(*best);
+  }
+  release({{.segment = *best, .fence = nullptr}});
+}
+
 void Pool::release_idle(Patience patience) {
-  std::vector<std::pair<Segment, std::shared_ptr<Fence>>> leaving;
+  std::vector<Leaving> leaving;
   {
     const std::scoped_lock lock(mutex_);
     reclaim();
     for (const Segment& segment : blocks_.idle_segments()) {
       auto fence = fence_for(segment);
       if (!fence || patience == Patience::kWait) {
-        leaving.emplace_back(segment, std::move(fence));
+        leaving.push_back({.segment = segment, .fence = std::move(fence)});
       }
     }
     for (const auto& [segment, fence] : leaving) {
       blocks_.remove(segment);
     }
   }
+  release(std::move(leaving));
+}
+
+// The segments have left blocks_. Those that cannot be released go back.
+void Pool::release(std::vector<Leaving> leaving) {
   try {
     for (; !leaving.empty(); leaving.pop_back()) {
       const auto& [segment, fence] = leaving.back();

@@ -1,14 +1,17 @@
 // A caching allocator for memory that streams use asynchronously: device or pinned.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "allocator/block_map.h"
 #include "allocator/memory_source.h"
@@ -39,20 +42,28 @@ class Pool {
   // Throws OutOfMemory if releasing all cached memory does not make room.
   void* allocate(size_t bytes, StreamId stream = kHostStream);
 
-  // Returns false, and does nothing, unless `address` is a live result of allocate().
+  // Returns false, and does nothing, unless `address` is a live result of allocate(). If the source
+  // fails, the next allocate() or trim() throws its error.
   bool deallocate(void* address) noexcept;
 
   // Delays reuse of the block that holds `address` until `stream` has finished the work it has at
   // deallocate(). Returns false if no live block holds the address.
   bool record_use(const void* address, StreamId stream);
 
-  // Whether a live block holds `address`. Does not call the source.
-  bool owns(const void* address);
+  // Whether one live block holds all of the range. Does not call the source.
+  bool owns(const void* address, size_t bytes = 1);
+
+  // Counts memory from elsewhere against the limit and in the statistics, as `requested` bytes that
+  // take up `reserved`. Throws OutOfMemory as allocate() does.
+  void charge(size_t requested, size_t reserved);
+  void refund(size_t requested, size_t reserved) noexcept;
 
   // Waits for streams that may still use freed blocks, and returns idle segments to the source.
   void trim();
 
   [[nodiscard]] size_t limit() const { return limit_; }
+  // Throws OutOfMemory, and keeps the old limit, if more than that is live.
+  void set_limit(size_t limit);
   PoolStats stats();
   void reset_peaks();
   void reset_totals();
@@ -66,14 +77,23 @@ class Pool {
     Block* block;
     std::shared_ptr<Fence> fence;  // null if making it failed; reclaim() then tries again
   };
+  struct Leaving {
+    Segment segment;
+    std::shared_ptr<Fence> fence;  // to wait for first, or null
+  };
   enum class Patience : uint8_t { kSkipBusy, kWait };
 
+  template <class Attempt>
+  auto with_retries(size_t bytes, const Attempt& attempt);
   void* take(size_t bytes, size_t size, StreamId stream);
   void* grow(size_t bytes, size_t size, StreamId stream);
+  void release_outgrown(size_t size);
   void release_idle(Patience patience);
+  void release(std::vector<Leaving> leaving);
   [[noreturn]] void fail(size_t bytes);
 
   // These need mutex_.
+  [[nodiscard]] size_t room() const;
   void* take_locked(size_t bytes, size_t size, StreamId stream);
   bool take_over_segment(size_t size, StreamId stream);
   std::shared_ptr<Fence> fence_for(const Segment& segment);
@@ -83,13 +103,14 @@ class Pool {
 
   const std::string name_;
   MemorySource& source_;
-  const size_t limit_;
+  std::atomic<size_t> limit_;  // changed under mutex_
 
   std::mutex mutex_;  // guards all below
   BlockMap blocks_;
   // A queue for each stream, so that a stalled one holds back only its own blocks.
   std::map<StreamId, std::deque<Wait>> waits_;
-  size_t promised_ = 0;  // being fetched from the source, and counted against the limit
+  size_t promised_ = 0;            // being fetched from the source, and counted against the limit
+  std::exception_ptr unreported_;  // what deallocate() could not throw
   PoolStats stats_;
 };
 

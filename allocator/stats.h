@@ -27,9 +27,10 @@ struct Gauge {
 
 struct PoolStats {
   Gauge allocations;      // blocks that callers hold
-  Gauge requested_bytes;  // what they asked for
+  Gauge active_blocks;    // those, and freed ones which a stream may still use
+  Gauge requested_bytes;  // what callers asked for
   Gauge allocated_bytes;  // what they got, after rounding
-  Gauge active_bytes;     // that, and freed blocks which a stream may still use
+  Gauge active_bytes;     // of the active blocks
   Gauge segments;         // pieces held from the source
   Gauge reserved_bytes;   // their size
   uint64_t retries = 0;   // allocations that had to release cached memory
@@ -47,8 +48,8 @@ struct PoolStats {
  private:
   template <class Visit>
   void for_each_gauge(const Visit& visit) {
-    for (Gauge* gauge : {&allocations, &requested_bytes, &allocated_bytes, &active_bytes, &segments,
-                         &reserved_bytes}) {
+    for (Gauge* gauge : {&allocations, &active_blocks, &requested_bytes, &allocated_bytes,
+                         &active_bytes, &segments, &reserved_bytes}) {
       visit(*gauge);
     }
   }

@@ -2,22 +2,32 @@
 
 add_library(pinion_abi INTERFACE)
 target_include_directories(pinion_abi INTERFACE abi)
+install(DIRECTORY abi/pinion DESTINATION include FILES_MATCHING PATTERN "*.h")
 
 add_library(pinion_hash STATIC hash/cpu_build.cpp hash/cpu_lookup.cpp)
 target_include_directories(pinion_hash PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_hash PUBLIC pinion_abi)
 
-add_library(pinion_driver_host MODULE
-  drivers/host/driver.cpp drivers/host/pages.cpp drivers/host/work_queue.cpp)
-target_link_libraries(pinion_driver_host PRIVATE pinion_hash Threads::Threads)
-install(TARGETS pinion_driver_host LIBRARY DESTINATION lib)
+add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
+target_link_libraries(pinion_driver_common PUBLIC pinion_hash Threads::Threads)
+
+add_library(pinion_driver_host MODULE drivers/host/driver.cpp)
+add_library(pinion_driver_sim MODULE
+  drivers/sim/address_space.cpp drivers/sim/driver.cpp drivers/sim/kernels.cpp
+  drivers/sim/machine.cpp)
+set(drivers pinion_driver_host pinion_driver_sim)
+foreach(driver ${drivers})
+  target_link_libraries(${driver} PRIVATE pinion_driver_common)
+endforeach()
+install(TARGETS ${drivers} LIBRARY DESTINATION lib)
 
 # A driver exports pinion_driver() and nothing else of ours.
-set_target_properties(pinion_hash pinion_driver_host PROPERTIES
+set_target_properties(pinion_hash pinion_driver_common ${drivers} PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 add_library(pinion_runtime STATIC
-  runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/runtime.cpp
-  runtime/stream.cpp)
-target_link_libraries(pinion_runtime PUBLIC pinion_abi pinion_allocator PRIVATE ${CMAKE_DL_LIBS})
-add_dependencies(pinion_runtime pinion_driver_host)
+  runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/hash_tables.cpp
+  runtime/lock_ledger.cpp runtime/pinned_space.cpp runtime/runtime.cpp runtime/stream.cpp
+  runtime/transfers.cpp)
+target_link_libraries(pinion_runtime PUBLIC pinion_allocator pinion_hash PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(pinion_runtime ${drivers})

@@ -1,11 +1,11 @@
 # The one library that programs load. It holds all lower layers, so that their state exists once.
 add_library(pinion_torch SHARED
-  aten/copy.cpp aten/cpu_aliases.cpp aten/factories.cpp aten/fallback.cpp aten/storage_ops.cpp
+  aten/copy.cpp aten/cpu_aliases.cpp aten/factories.cpp aten/fallback.cpp aten/fallback_counts.cpp
+  aten/fill.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
   hash/gather_autograd.cpp hash/gather_kernels.cpp hash/hash_map.cpp hash/hash_tensor.cpp
-  hash/huge_pages.cpp hash/keys.cpp hash/launch.cpp hash/lookup.cpp hash/ops.cpp
-  hash/table_kernels.cpp
-  register.cpp)
+  hash/huge_pages.cpp hash/keys.cpp hash/lookup.cpp hash/ops.cpp hash/table_kernels.cpp
+  pinning.cpp register.cpp)
 target_include_directories(pinion_torch PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_torch
   PUBLIC pinion_abi pinion_libtorch

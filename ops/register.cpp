@@ -2,8 +2,10 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
 #include <mutex>
 
+#include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
 #include "ops/aten/kernels.h"
 
@@ -21,6 +23,10 @@ void register_kernels() {
   register_views(aten);
   register_storage_ops(aten);
   register_copy(aten);
+  if (!std::ranges::all_of(runtime().devices(), &Device::cpu_addressable)) {
+    register_fills(aten);
+    register_row_ops(aten);
+  }
   register_fallback(aten, make_library("_", c10::DispatchKey::PrivateUse1));
   // The fallbacks of these keys resolve their bit with a copy, which would come back here for ever.
   for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {

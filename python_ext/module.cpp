@@ -14,6 +14,7 @@
 #include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
+#include "ops/aten/fallback_counts.h"
 #include "ops/register.h"
 
 namespace py = pybind11;
@@ -56,6 +57,18 @@ void bind_devices(py::module_& module) {
     return runtime != nullptr ? runtime->device_count() : 0;
   });
   module.def("device_name", [](int32_t index) { return runtime().device(index).name(); });
+  module.def("fallback_counts", &fallback_counts);
+  // For tests that talk to a driver directly.
+  module.def("extension_address", [](const std::string& name) {
+    return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
+  });
+  module.def("stream_handle", [](int32_t index, int64_t id) {
+    return reinterpret_cast<uintptr_t>(runtime().device(index).stream(id).handle());
+  });
+}
+
+void bind_pinned_memory(py::module_& module) {
+  module.def("trim_pinned", &trim_pinned, py::call_guard<py::gil_scoped_release>());
   module.def("pinned_stats", [] {
     const PinnedStats stats = pinned_stats();
     py::dict result;
@@ -94,5 +107,6 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(pinion::translate_errors);
   pinion::bind_registration(module);
   pinion::bind_devices(module);
+  pinion::bind_pinned_memory(module);
   pinion::bind_generators(module);
 }

@@ -89,7 +89,7 @@ Driver Driver::load(const std::string& name_or_path) {
   return {reinterpret_cast<decltype(&pinion_driver)>(entry)(), path};
 }
 
-Driver::Driver(const PinionDriver* table, const std::string& origin) {
+Driver::Driver(const PinionDriver* table, const std::string& origin) : table_(table) {
   if (table == nullptr || table->struct_size < offsetof(PinionDriver, name)) {
     reject(origin, "pinion_driver() must return a table with struct_size set to its size");
   }
@@ -122,6 +122,9 @@ Driver::Driver(const PinionDriver* table, const std::string& origin) {
       !missing.empty() &&
       std::ranges::any_of(asynchronous, [](auto slot) { return slot.second; })) {
     reject(origin, "stream and event functions are all or none, and it lacks " + missing);
+  }
+  if ((api_.register_host == nullptr) != (api_.unregister_host == nullptr)) {
+    reject(origin, "it must have both register_host and unregister_host, or neither");
   }
 }
 

@@ -4,8 +4,11 @@
 #include <pinion/driver.h>
 #include <pinion/hash_extension.h>
 
+#include <memory>
 #include <stdexcept>
 #include <string>
+
+#include "backend/runtime/backlog.h"
 
 namespace pinion {
 
@@ -42,10 +45,26 @@ class Driver {
     }
   }
 
+  // The same for an optional function. Returns false if the default has to do the work.
+  [[nodiscard]] bool handled(PinionStatus status, const char* call) const {
+    if (status != PINION_UNSUPPORTED) {
+      check(status, call);
+    }
+    return status == PINION_OK;
+  }
+
+  // Clean-up that failed, shared by all copies of this object.
+  [[nodiscard]] Backlog& backlog() const { return *backlog_; }
+
+  // Whether both came from one library.
+  bool operator==(const Driver& other) const { return table_ == other.table_; }
+
  private:
   [[noreturn]] void fail(PinionStatus status, const char* call) const;
 
+  const PinionDriver* table_;
   PinionDriver api_{};
+  std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
 };
 
 }  // namespace pinion

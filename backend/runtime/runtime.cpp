@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 namespace pinion {
 namespace {
@@ -39,13 +38,8 @@ int32_t open(const Driver& driver, const Options& options, const PinionThreads& 
 
 }  // namespace
 
-Runtime::Runtime(const Driver& driver, const Options& options, const PinionThreads& threads,
-                 WarningHandler warn)
-    : driver_(driver),
-      strict_lock_(options.strict_lock),
-      pinned_memory_(driver_, options.strict_lock, std::move(warn)),
-      pinned_pool_("Pinion's pinned pool", pinned_memory_,
-                   options.pinned_memory_limit.value_or(Pool::kNoLimit)) {
+Runtime::Runtime(const Driver& driver, const Options& options, const PinionThreads& threads)
+    : driver_(driver), threads_(threads) {
   const int32_t count = open(driver_, options, threads);
   for (int32_t index = 0; index < count; ++index) {
     devices_.push_back(std::make_unique<Device>(
@@ -61,32 +55,6 @@ Device& Runtime::device(int32_t index) {
                                 " device(s) are registered, numbered from 0");
   }
   return *devices_[index];
-}
-
-void* Runtime::allocate_pinned(size_t bytes) {
-  try {
-    return pinned_pool_.allocate(bytes);
-  } catch (const OutOfMemory& error) {
-    if (!strict_lock_) {
-      throw;
-    }
-    throw OutOfMemory(error.what() + (" With strict_lock, all of it must be locked in RAM. " +
-                                      PinnedMemory::lock_advice()));
-  }
-}
-
-void Runtime::lock_pools() {
-  pinned_pool_.lock();
-  for (const auto& device : devices_) {
-    device->pool().lock();
-  }
-}
-
-void Runtime::unlock_pools() {
-  for (const auto& device : devices_) {
-    device->pool().unlock();
-  }
-  pinned_pool_.unlock();
 }
 
 }  // namespace pinion

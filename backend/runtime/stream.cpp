@@ -12,7 +12,9 @@ Stream::Stream(const Driver& driver, int32_t device) : driver_(driver), device_(
 
 Stream::~Stream() {
   if (handle_ != nullptr) {
-    driver_.api().stream_destroy(device_, handle_);
+    driver_.backlog().attempt([&driver = driver_, device = device_, handle = handle_] {
+      driver.check(driver.api().stream_destroy(device, handle), "stream_destroy");
+    });
   }
 }
 
@@ -25,6 +27,7 @@ bool Stream::idle() const {
 }
 
 void Stream::synchronize() const {
+  driver_.backlog().settle();
   if (handle_ != nullptr) {
     driver_.check(driver_.api().stream_synchronize(device_, handle_), "stream_synchronize");
   }
@@ -38,12 +41,16 @@ void Stream::wait(const Event& event) const {
 }
 
 void Stream::copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const {
-  driver_.check(driver_.api().copy(device_, handle_, kind, to, from, bytes), "copy");
+  if (bytes > 0) {
+    driver_.check(driver_.api().copy(device_, handle_, kind, to, from, bytes), "copy");
+  }
 }
 
 void Stream::copy_now(PinionCopyKind kind, void* to, const void* from, size_t bytes) const {
-  synchronize();
-  driver_.check(driver_.api().copy(device_, nullptr, kind, to, from, bytes), "copy");
+  if (bytes > 0) {
+    synchronize();
+    driver_.check(driver_.api().copy(device_, nullptr, kind, to, from, bytes), "copy");
+  }
 }
 
 Event::Event(const Driver& driver, int32_t device, bool timed) : driver_(driver), device_(device) {
@@ -55,7 +62,9 @@ Event::Event(const Driver& driver, int32_t device, bool timed) : driver_(driver)
 
 Event::~Event() {
   if (handle_ != nullptr) {
-    driver_.api().event_destroy(device_, handle_);
+    driver_.backlog().attempt([&driver = driver_, device = device_, handle = handle_] {
+      driver.check(driver.api().event_destroy(device, handle), "event_destroy");
+    });
   }
 }
 
@@ -80,14 +89,14 @@ void Event::wait() const {
 }
 
 double Event::milliseconds_until(const Event& end) const {
-  if (handle_ == nullptr || driver_.api().event_elapsed == nullptr) {
+  const auto elapsed = driver_.api().event_elapsed;
+  double milliseconds = 0;
+  if (handle_ == nullptr || elapsed == nullptr ||
+      !driver_.handled(elapsed(device_, handle_, end.handle_, &milliseconds), "event_elapsed")) {
     throw DriverError(PINION_UNSUPPORTED,
                       "driver '" + std::string(driver_.api().name) +
                           "' cannot time events; synchronize and use a host clock");
   }
-  double milliseconds = 0;
-  driver_.check(driver_.api().event_elapsed(device_, handle_, end.handle_, &milliseconds),
-                "event_elapsed");
   return milliseconds;
 }
 

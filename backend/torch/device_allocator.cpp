@@ -34,6 +34,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return true; }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
+    runtime().driver().backlog().settle();
     for (const auto& device : runtime().devices()) {
       device->pool().trim();
     }
@@ -48,6 +49,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[kAll] = to_stat(pool.allocations);
+    stats.active[kAll] = to_stat(pool.active_blocks);
     stats.segment[kAll] = to_stat(pool.segments);
     stats.requested_bytes[kAll] = to_stat(pool.requested_bytes);
     stats.allocated_bytes[kAll] = to_stat(pool.allocated_bytes);

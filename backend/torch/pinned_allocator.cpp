@@ -12,7 +12,7 @@ namespace {
 
 void free_pinned_memory(void* address) {
   if (!in_forked_child()) {
-    installed_runtime()->pinned_pool().deallocate(address);
+    installed_pinned_space()->pool().deallocate(address);
   }
 }
 
@@ -20,7 +20,7 @@ class PinnedAllocator final : public at::HostAllocator {
  public:
   // Even 0 bytes get an address, or an empty pinned tensor would report that it is not pinned.
   c10::DataPtr allocate(size_t bytes) override {
-    void* address = translating_out_of_memory([&] { return runtime().allocate_pinned(bytes); });
+    void* address = translating_out_of_memory([&] { return pinned_space().allocate(bytes); });
     return {address, address, free_pinned_memory, c10::DeviceType::CPU};
   }
 
@@ -31,16 +31,16 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void* /*context*/, c10::Stream stream) override {
-    return runtime().pinned_pool().record_use(address, &to_stream(stream));
+    return pinned_space().record_use(address, 1, to_stream(stream));
   }
 
-  void empty_cache() override { runtime().pinned_pool().trim(); }
+  void empty_cache() override { pinned_space().trim(); }
 
   // PyTorch's "active" is what callers hold, and its "allocated" is what the pool holds.
   at::HostStats get_stats() override {
-    const PoolStats pool = runtime().pinned_pool().stats();
+    const PoolStats pool = pinned_space().pool().stats();
     at::HostStats stats;
-    stats.active_requests = to_stat(pool.allocations);
+    stats.active_requests = to_stat(pool.active_blocks);
     stats.active_bytes = to_stat(pool.active_bytes);
     stats.allocations = to_stat(pool.segments);
     stats.allocated_bytes = to_stat(pool.reserved_bytes);
@@ -49,36 +49,47 @@ class PinnedAllocator final : public at::HostAllocator {
     return stats;
   }
 
-  void reset_accumulated_stats() override { runtime().pinned_pool().reset_totals(); }
-  void reset_peak_stats() override { runtime().pinned_pool().reset_peaks(); }
+  void reset_accumulated_stats() override { pinned_space().pool().reset_totals(); }
+  void reset_peak_stats() override { pinned_space().pool().reset_peaks(); }
 };
+
+PinnedAllocator* instance() {
+  static auto* const allocator = new PinnedAllocator;  // storages point at it until exit
+  return allocator;
+}
 
 }  // namespace
 
 PinnedStats pinned_stats() {
-  Runtime* runtime = installed_runtime();
-  if (runtime == nullptr) {
+  PinnedSpace* space = installed_pinned_space();
+  if (space == nullptr) {
     return {};
   }
-  const PoolStats pool = runtime->pinned_pool().stats();
+  const PoolStats pool = space->pool().stats();
   return {.requested_bytes = pool.requested_bytes.current,
           .reserved_bytes = pool.reserved_bytes.current,
-          .locked_bytes = in_forked_child() ? 0 : runtime->locked_bytes(),
+          .locked_bytes = in_forked_child() ? 0 : space->locked_bytes(),
           .peak_requested_bytes = pool.requested_bytes.peak,
           .peak_reserved_bytes = pool.reserved_bytes.peak};
 }
 
 bool is_pinned_address(const void* address) {
-  Runtime* runtime = installed_runtime();
-  return runtime != nullptr && !in_forked_child() && runtime->pinned_pool().owns(address);
+  PinnedSpace* space = installed_pinned_space();
+  return space != nullptr && !in_forked_child() && space->contains(address);
+}
+
+void trim_pinned() {
+  if (installed_pinned_space() != nullptr && !in_forked_child()) {
+    pinned_space().trim();
+  }
 }
 
 c10::Allocator* pinned_allocator() {
-  return at::getHostAllocator(kDeviceType);
+  return instance();
 }
 
 void install_pinned_allocator() {
-  at::setHostAllocator(kDeviceType, new PinnedAllocator);
+  at::setHostAllocator(kDeviceType, instance());
 }
 
 }  // namespace pinion

@@ -15,12 +15,14 @@ struct PinnedStats {
   size_t peak_reserved_bytes = 0;
 };
 
-// All zero before registration.
 PinnedStats pinned_stats();
+
+void trim_pinned();
 
 // Makes no driver call. False in a forked child, which inherits no locks.
 bool is_pinned_address(const void* address);
 
+// Works before registration too.
 c10::Allocator* pinned_allocator();
 
 void install_pinned_allocator();

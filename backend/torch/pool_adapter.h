@@ -12,7 +12,7 @@ namespace pinion {
 
 // Python sees the error as torch.OutOfMemoryError.
 template <class Allocate>
-void* translating_out_of_memory(const Allocate& allocate) {
+auto translating_out_of_memory(const Allocate& allocate) {
   try {
     return allocate();
   } catch (const OutOfMemory& error) {

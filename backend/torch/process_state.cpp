@@ -4,36 +4,108 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <mutex>
+
+#include "backend/torch/threads.h"
 
 namespace pinion {
 namespace {
 
+std::mutex mutex;  // held to change the two pointers, and across fork()
 std::atomic<Runtime*> the_runtime = nullptr;
+std::atomic<PinnedSpace*> the_space = nullptr;
 std::atomic<bool> forked = false;
+
+void for_each_pool(void (Pool::*action)()) {
+  if (PinnedSpace* space = the_space) {
+    (space->pool().*action)();
+  }
+  if (const Runtime* runtime = the_runtime) {
+    for (const auto& device : runtime->devices()) {
+      (device->pool().*action)();
+    }
+  }
+}
+
+void before_fork() {
+  mutex.lock();
+  for_each_pool(&Pool::lock);
+}
+
+void after_fork() {
+  for_each_pool(&Pool::unlock);
+  mutex.unlock();
+}
+
+void after_fork_in_child() {
+  forked = the_space != nullptr;
+  after_fork();
+}
+
+std::unique_lock<std::mutex> lock_state() {
+  [[maybe_unused]] static const int watching =
+      pthread_atfork(before_fork, after_fork, after_fork_in_child);
+  return std::unique_lock(mutex);
+}
+
+void refuse_forked_child() {
+  TORCH_CHECK(!forked,
+              "Pinion's devices and pinned memory cannot be used in a forked process. Keep workers "
+              "on the CPU and let the parent pin and copy, or use the 'spawn' start method");
+}
+
+std::unique_ptr<PinnedSpace> make_space(const Driver& driver) {
+  return std::make_unique<PinnedSpace>(driver, [](const std::string& text) { TORCH_WARN(text); });
+}
 
 }  // namespace
 
-void install_runtime(std::unique_ptr<Runtime> runtime) {
+void install_runtime(std::unique_ptr<Runtime> runtime, const Options& options) {
+  refuse_forked_child();
+  const auto lock = lock_state();
+  PinnedSpace* earlier = the_space;
+  if (earlier != nullptr && earlier->driver() == runtime->driver()) {
+    earlier->configure(options);
+  } else {
+    if (earlier != nullptr) {
+      earlier->trim();
+      TORCH_CHECK(earlier->pool().stats().reserved_bytes.current == 0, "register: the driver '",
+                  options.driver, "' cannot take over memory that '", earlier->driver().api().name,
+                  "' has pinned. Register before pinning, or free that memory first");
+    }
+    auto space = make_space(runtime->driver());
+    space->configure(options);
+    the_space = space.release();  // `earlier` stays, as another thread may be reading it
+  }
   the_runtime = runtime.release();
-  pthread_atfork([] { the_runtime.load()->lock_pools(); },
-                 [] { the_runtime.load()->unlock_pools(); },
-                 [] {
-                   forked = true;
-                   the_runtime.load()->unlock_pools();
-                 });
 }
 
 Runtime& runtime() {
   Runtime* runtime = the_runtime;
   TORCH_CHECK(runtime != nullptr, "Pinion is not registered; call torch_pinion.register() first");
-  TORCH_CHECK(!forked,
-              "Pinion's devices and pinned memory cannot be used in a forked process. Keep workers "
-              "on the CPU and let the parent pin and copy, or use the 'spawn' start method");
+  refuse_forked_child();
   return *runtime;
+}
+
+PinnedSpace& pinned_space() {
+  refuse_forked_child();
+  if (the_space == nullptr) {
+    const auto lock = lock_state();
+    if (the_space == nullptr) {
+      const Options defaults;
+      const Runtime opened(Driver::load(defaults.driver), defaults, torch_threads());
+      the_space = make_space(opened.driver()).release();
+    }
+  }
+  return *the_space;
 }
 
 Runtime* installed_runtime() noexcept {
   return the_runtime;
+}
+
+PinnedSpace* installed_pinned_space() noexcept {
+  return the_space;
 }
 
 bool in_forked_child() noexcept {

@@ -1,24 +1,37 @@
-// The runtime that serves PyTorch in this process, and what fork() does to it.
+// The runtime and the pinned memory that serve PyTorch in this process, and what fork() does to
+// them. Neither is ever destroyed: tensors may be freed until the very end.
 #pragma once
+
+#include <c10/core/Device.h>
 
 #include <memory>
 
+#include "backend/runtime/pinned_space.h"
 #include "backend/runtime/runtime.h"
 
 namespace pinion {
 
-// Makes `runtime` the process's, for good: tensors may be freed until the very end, so it is never
-// destroyed. Call once.
-void install_runtime(std::unique_ptr<Runtime> runtime);
+// Makes `runtime` the process's, and its driver the source of pinned memory. Call until it has
+// succeeded once. If it throws, nothing has changed.
+void install_runtime(std::unique_ptr<Runtime> runtime, const Options& options);
 
 // Throws before registration, and in a forked child.
 Runtime& runtime();
 
-// Null before registration. In a forked child only the pools' bookkeeping may be read: the
-// driver's threads are gone.
-Runtime* installed_runtime() noexcept;
+// Before registration this uses the default driver. Throws in a forked child.
+PinnedSpace& pinned_space();
 
-// Whether this process was forked after registration.
+// Null until there is one. In a forked child only the pools' books may be read: the driver's
+// threads are gone.
+Runtime* installed_runtime() noexcept;
+PinnedSpace* installed_pinned_space() noexcept;
+
+// Whether this process was forked from one that had either.
 bool in_forked_child() noexcept;
+
+// Whether the CPU may not touch this device's memory.
+inline bool is_opaque(c10::Device device) {
+  return !runtime().device(device.index()).cpu_addressable();
+}
 
 }  // namespace pinion

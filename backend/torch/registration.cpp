@@ -33,16 +33,6 @@ bool is_usable_name(const std::string& name) {
   }
 }
 
-std::unique_ptr<Runtime> open_runtime(const Options& options) {
-  auto runtime = std::make_unique<Runtime>(Driver::load(options.driver), options, torch_threads(),
-                                           [](const std::string& text) { TORCH_WARN(text); });
-  for (const auto& device : runtime->devices()) {
-    TORCH_CHECK(device->cpu_addressable(), "register: the CPU cannot address the memory of '",
-                device->name(), "', and this version of Pinion runs operators only where it can");
-  }
-  return runtime;
-}
-
 }  // namespace
 
 std::string choose_device_name(const std::optional<std::string>& requested) {
@@ -74,9 +64,9 @@ void install_backend(const Options& options, const std::optional<std::string>& n
   TORCH_CHECK(!hooks_are_taken(), "register: another backend already serves the device '",
               device_name, "', and PyTorch allows one for each process");
 
-  auto runtime = open_runtime(options);
+  install_runtime(std::make_unique<Runtime>(Driver::load(options.driver), options, torch_threads()),
+                  options);
   c10::register_privateuse1_backend(device_name);
-  install_runtime(std::move(runtime));
   install_guard();
   install_device_allocator();
   install_pinned_allocator();

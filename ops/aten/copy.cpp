@@ -7,7 +7,9 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "ops/aten/cpu_aliases.h"
+#include "ops/aten/fallback_counts.h"
 #include "ops/aten/kernels.h"
+#include "ops/aten/strided_copy.h"
 
 namespace pinion {
 namespace {
@@ -20,12 +22,23 @@ bool is_byte_copy(const at::Tensor& from, const at::Tensor& to) {
           (from.strides() == to.strides() && to.is_non_overlapping_and_dense()));
 }
 
+// Keeps the memory from reuse until the stream has finished. False if it is not the pool's.
+bool record_use(const at::Tensor& on_device, const Stream& stream) {
+  return runtime().device(stream.device()).pool().record_use(on_device.const_data_ptr(), &stream);
+}
+
 void copy_bytes_on_device(const at::Tensor& from, const at::Tensor& to) {
   at::assert_no_partial_overlap(to, from);
   void* target = to.mutable_data_ptr();
-  if (target != from.const_data_ptr()) {
-    current_stream(to.device())
-        .copy_now(PINION_COPY_ON_DEVICE, target, from.const_data_ptr(), to.nbytes());
+  if (target == from.const_data_ptr()) {
+    return;
+  }
+  const Stream& stream = current_stream(to.device());
+  // Where operators run on the CPU, the next one would only wait for a queued copy.
+  if (is_opaque(to.device()) && record_use(from, stream) && record_use(to, stream)) {
+    stream.copy(PINION_COPY_ON_DEVICE, target, from.const_data_ptr(), to.nbytes());
+  } else {
+    stream.copy_now(PINION_COPY_ON_DEVICE, target, from.const_data_ptr(), to.nbytes());
   }
 }
 
@@ -36,9 +49,8 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
   const at::Tensor& on_device = upload ? to : from;
   const Stream& stream = current_stream(on_device.device());
   void* target = to.mutable_data_ptr();
-  // Only the pools can keep memory from reuse until the copy is done, so any other is copied now.
-  if (non_blocking && runtime().pinned_pool().record_use(on_host.const_data_ptr(), &stream) &&
-      runtime().device(stream.device()).pool().record_use(on_device.const_data_ptr(), &stream)) {
+  if (non_blocking && pinned_space().record_use(on_host.const_data_ptr(), to.nbytes(), stream) &&
+      record_use(on_device, stream)) {
     stream.copy(kind, target, from.const_data_ptr(), to.nbytes());
   } else {
     stream.copy_now(kind, target, from.const_data_ptr(), to.nbytes());
@@ -48,15 +60,11 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
 // The CPU's kernel broadcasts, converts, follows strides and refuses overlap, all in one pass.
 void copy_on_cpu(const at::Tensor& from, const at::Tensor& to) {
   CpuAliases aliases;
-  const auto on_cpu = [&](const at::Tensor& tensor) {
-    if (tensor.is_cpu()) {
-      return tensor;
-    }
-    current_stream(tensor.device()).synchronize();
-    return aliases.alias(tensor);
-  };
+  const at::Tensor source = from.is_cpu() ? from : aliases.alias(from, Access::kRead);
+  const at::Tensor target = to.is_cpu() ? to : aliases.alias(to, Access::kOverwrite);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  on_cpu(to).copy_(on_cpu(from));
+  target.copy_(source);
+  aliases.write_back();
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
@@ -69,7 +77,10 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
     copy_bytes_on_device(from, to);
   } else if (is_byte_copy(from, to) && (from.is_cpu() || to.is_cpu())) {
     copy_bytes_with_host(from, to, non_blocking);
-  } else {
+  } else if (from.device() != to.device() || !is_opaque(to.device())) {
+    copy_on_cpu(from, to);
+  } else if (!try_driver_copy(from, to)) {
+    count_staged_call("aten::copy_");
     copy_on_cpu(from, to);
   }
   return to;

@@ -7,6 +7,8 @@
 #include "backend/torch/compat.h"
 #include "backend/torch/device_allocator.h"
 #include "backend/torch/guard.h"
+#include "backend/torch/process_state.h"
+#include "ops/aten/staging.h"
 
 namespace pinion {
 namespace {
@@ -17,7 +19,13 @@ void release_storage(void* storage) {
   c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(storage));
 }
 
-// Other memory than the pool's comes from a kernel's worker thread or from another library.
+// Always mutable: some kernels write to arguments that their schema calls read-only.
+c10::DataPtr borrow(const c10::Storage& storage) {
+  void* address = storage.mutable_data();
+  return {address, c10::Storage(storage).unsafeReleaseStorageImpl(), release_storage, at::kCPU};
+}
+
+// Other memory than the pool's is staged, or comes from a worker thread or another library.
 c10::DataPtr move_or_copy(const c10::Storage& cpu, c10::Device device, bool may_take) {
   if (may_take && is_device_memory(cpu.data_ptr())) {
     return compat::take_data(cpu, device);
@@ -31,42 +39,53 @@ c10::DataPtr move_or_copy(const c10::Storage& cpu, c10::Device device, bool may_
 
 }  // namespace
 
-at::Tensor CpuAliases::alias(const at::Tensor& tensor) {
-  for (const auto& pair : tensors_) {
+at::Tensor CpuAliases::alias(const at::Tensor& tensor, Access access) {
+  const bool staged = is_opaque(tensor.device());
+  const bool needs_upload = staged && access != Access::kRead;
+  for (TensorPair& pair : tensors_) {
     if (pair.device.is_same(tensor)) {
+      pair.needs_upload |= needs_upload;
       return pair.cpu;
     }
   }
-  at::Tensor cpu = compat::view_storage_like(alias_storage(tensor.storage()), tensor);
-  tensors_.push_back({.device = tensor, .cpu = cpu});
+  current_stream(tensor.device()).synchronize();
+  at::Tensor cpu = compat::view_storage_like(alias_storage(tensor.storage(), staged), tensor);
+  // Gaps are uploaded with the elements, so even a tensor that is overwritten needs its gaps.
+  if (staged && !(access == Access::kOverwrite && tensor.is_non_overlapping_and_dense())) {
+    download(tensor, cpu.storage());
+  }
+  tensors_.push_back({.device = tensor, .cpu = cpu, .needs_upload = needs_upload});
   return cpu;
 }
 
-c10::Storage CpuAliases::alias_storage(const c10::Storage& storage) {
+c10::Storage CpuAliases::alias_storage(const c10::Storage& storage, bool staged) {
   for (const auto& pair : storages_) {
     if (pair.device.is_alias_of(storage)) {
       return pair.cpu;
     }
   }
-  // Always mutable: some kernels write to arguments that their schema calls read-only.
-  void* address = storage.mutable_data();
-  c10::DataPtr data(address, c10::Storage(storage).unsafeReleaseStorageImpl(), release_storage,
-                    c10::DeviceType::CPU);
-  c10::Storage cpu = compat::make_storage(storage.nbytes(), std::move(data), c10::GetCPUAllocator(),
-                                          storage.resizable());
+  // A staged storage is as large as the device's, but pages that are never touched cost nothing.
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  c10::Storage cpu = compat::make_storage(
+      storage.nbytes(), staged ? allocator->allocate(storage.nbytes()) : borrow(storage), allocator,
+      storage.resizable());
   storages_.push_back({.device = storage, .cpu = cpu});
   return cpu;
 }
 
 void CpuAliases::write_back() {
+  // If the kernel resized a storage, the device's own one changes, so that views of it follow.
   for (const auto& [device, cpu] : storages_) {
-    if (cpu.data_ptr().get_deleter() != release_storage) {
-      // Resized. The memory goes into the same storage, so that views of it follow.
+    if (is_opaque(device.device())) {
+      if (cpu.nbytes() != device.nbytes()) {
+        resize_storage(device, cpu.nbytes());
+      }
+    } else if (cpu.data_ptr().get_deleter() != release_storage) {
       device.set_data_ptr_noswap(move_or_copy(cpu, device.device(), true));
       device.set_nbytes(cpu.nbytes());
     }
   }
-  for (const auto& [device, cpu] : tensors_) {
+  for (const auto& [device, cpu, needs_upload] : tensors_) {
     c10::Storage storage =
         adopt_storage(cpu.storage(), device.device(), cpu.storage().use_count() == 1);
     if (!storage.is_alias_of(device.storage()) || cpu.sizes() != device.sizes() ||
@@ -76,6 +95,9 @@ void CpuAliases::write_back() {
     }
     if (cpu.is_conj() != device.is_conj()) {
       compat::set_conj(device, cpu.is_conj());
+    }
+    if (needs_upload) {
+      upload(cpu.storage(), device);
     }
   }
 }

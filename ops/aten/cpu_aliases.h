@@ -1,35 +1,44 @@
-// Shows device tensors to one CPU kernel without copying, and brings its results back.
+// Shows device tensors to one CPU kernel, and brings its results back. Memory that the CPU can
+// address is used in place; opaque memory is staged through a host copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include <cstdint>
+
 namespace pinion {
 
-// The device memory must be CPU-addressable, and no stream may be using it.
+enum class Access : uint8_t { kRead, kUpdate, kOverwrite };
+
 class CpuAliases {
  public:
-  // Equal tensors and storages get equal aliases, so the kernel's overlap checks still work.
-  at::Tensor alias(const at::Tensor& tensor);
+  // Waits for the device's current stream. Equal tensors and storages get equal aliases, so the
+  // kernel's overlap checks still work. Make the aliases for kOverwrite last.
+  at::Tensor alias(const at::Tensor& tensor, Access access);
 
-  // Gives the device tensors what the kernel did to their aliases' sizes and storage.
+  // Gives the device tensors what the kernel did to their aliases.
   void write_back();
 
   // A kernel's result as a tensor on `device`. Memory from a CpuRedirect moves over as it is.
   at::Tensor adopt(const at::Tensor& result, c10::Device device);
 
  private:
-  template <class T>
-  struct Pair {
-    T device;
-    T cpu;
+  struct TensorPair {
+    at::Tensor device;
+    at::Tensor cpu;
+    bool needs_upload;
+  };
+  struct StoragePair {
+    c10::Storage device;
+    c10::Storage cpu;
   };
 
-  c10::Storage alias_storage(const c10::Storage& storage);
+  c10::Storage alias_storage(const c10::Storage& storage, bool staged);
   c10::Storage adopt_storage(const c10::Storage& cpu, c10::Device device, bool may_take);
 
-  c10::SmallVector<Pair<at::Tensor>, 4> tensors_;
-  c10::SmallVector<Pair<c10::Storage>, 4> storages_;
+  c10::SmallVector<TensorPair, 4> tensors_;
+  c10::SmallVector<StoragePair, 4> storages_;
 };
 
 }  // namespace pinion

@@ -1,9 +1,13 @@
-// Runs any operator that has no kernel of ours: the CPU's kernel works on device memory in place.
+// Runs any operator that has no kernel of ours with the CPU's kernel: on the device's memory itself
+// where the CPU can address it, and on a copy where it cannot.
+#include "ops/aten/fallback.h"
+
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/native_dropout_native.h>
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -11,7 +15,9 @@
 #include "backend/torch/cpu_redirect.h"
 #include "backend/torch/generator.h"
 #include "backend/torch/guard.h"
+#include "backend/torch/process_state.h"
 #include "ops/aten/cpu_aliases.h"
+#include "ops/aten/fallback_counts.h"
 #include "ops/aten/kernels.h"
 
 namespace pinion {
@@ -74,6 +80,12 @@ c10::Device device_of_call(std::span<const c10::IValue> arguments) {
   return resolve_device();
 }
 
+// Batch normalisation updates its running statistics, though some of its schemas do not say so.
+bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+         argument.name().starts_with("running_");
+}
+
 // Turns one call's arguments into their CPU counterparts.
 class Arguments {
  public:
@@ -102,10 +114,10 @@ class Arguments {
   // As with CUDA, the CPU may supply only scalars and the indices of `x[i]`.
   [[nodiscard]] at::Tensor convert(const c10::Argument& argument, const at::Tensor& tensor,
                                    bool indices) const {
+    const bool written = is_written(argument);
     if (tensor.device() == device_) {
-      return aliases_.alias(tensor);
+      return aliases_.alias(tensor, written ? Access::kUpdate : Access::kRead);
     }
-    const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     TORCH_CHECK(tensor.is_cpu() && (indices || (tensor.dim() == 0 && !written)),
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 device_, " and ", tensor.device(), ", in ", schema_.name(), ". Move '",
@@ -117,33 +129,6 @@ class Arguments {
   c10::Device device_;
   CpuAliases& aliases_;
 };
-
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::FunctionSchema& schema = op.schema();
-  const size_t first = stack->size() - schema.arguments().size();
-  const c10::Device device = device_of_call(std::span(*stack).subspan(first));
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              op.operator_name(), " cannot run on ", device,
-                              ": PyTorch has no CPU kernel for it");
-  current_stream(device).synchronize();
-
-  CpuAliases aliases;
-  const Arguments arguments(schema, device, aliases);
-  for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    arguments.convert(schema.arguments()[i], (*stack)[first + i]);
-  }
-  {
-    const CpuRedirect redirect(device);
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-  }
-  aliases.write_back();
-  for (c10::IValue& result : std::span(*stack).subspan(first)) {
-    replace_tensors(result,
-                    [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
-  }
-}
 
 // A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
 bool composite_hides_cpu_kernel(const c10::OperatorHandle& op) {
@@ -159,6 +144,39 @@ constexpr std::array kDeviceAwareComposites{"convolution", "_convolution", "conv
                                             "mode.values"};
 
 }  // namespace
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t first = stack->size() - schema.arguments().size();
+  const c10::Device device = device_of_call(std::span(*stack).subspan(first));
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              op.operator_name(), " cannot run on ", device,
+                              ": PyTorch has no CPU kernel for it");
+  const bool staged = is_opaque(device);
+  if (staged) {
+    count_staged_call(c10::toString(op.operator_name()));
+  }
+
+  CpuAliases aliases;
+  const Arguments arguments(schema, device, aliases);
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    arguments.convert(schema.arguments()[i], (*stack)[first + i]);
+  }
+  {
+    std::optional<CpuRedirect> redirect;
+    if (!staged) {
+      redirect.emplace(device);
+    }
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  }
+  aliases.write_back();
+  for (c10::IValue& result : std::span(*stack).subspan(first)) {
+    replace_tensors(result,
+                    [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
+  }
+}
 
 void register_fallback(torch::Library& aten, torch::Library& all) {
   const auto kernel = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); };

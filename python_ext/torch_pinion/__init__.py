@@ -8,7 +8,18 @@ from . import _version_check  # noqa: F401  (must run before the extension loads
 # isort: split
 from ._hash_map import HashMap
 from ._hash_tensor import HashTensor
-from ._pinned import pinned_stats
-from ._register import register
+from ._pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
+from ._register import fallback_counts, register
 
-__all__ = ["HashMap", "HashTensor", "pinned_stats", "register"]
+__all__ = [
+    "HashMap",
+    "HashTensor",
+    "fallback_counts",
+    "is_pinned",
+    "pin_",
+    "pinned_empty",
+    "pinned_stats",
+    "register",
+    "trim_pinned",
+    "unpin_",
+]

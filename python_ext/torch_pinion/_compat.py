@@ -41,6 +41,12 @@ def make_wrapper(cls: type[T], like: Tensor, device: torch.device) -> T:
     )
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for subclasses that only wrap other tensors, and for tensors of zeros without data."""
+    wraps = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return not (wraps or tensor._is_zerotensor()) and torch._C._has_storage(tensor)
+
+
 def without_torch_function() -> AbstractContextManager[Any]:
     """Calls inside it skip the `__torch_function__` of tensor subclasses."""
     return cast(AbstractContextManager[Any], torch._C.DisableTorchFunctionSubclass())

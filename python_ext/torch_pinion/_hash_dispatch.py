@@ -37,13 +37,12 @@ def _pin_memory(op: Any, tensor: HashTensor, device: Any = None) -> HashTensor:
 
 
 def _is_pinned(op: Any, tensor: HashTensor, device: Any = None) -> bool:
-    return tensor._map.is_pinned() and (tensor._value is None or tensor._value.is_pinned())
+    return all(part.is_pinned() for part in tensor._parts())
 
 
 def _record_stream(op: Any, tensor: HashTensor, stream: Any) -> None:
-    for part in (tensor._map._table, tensor._map._keys, tensor._value):
-        if part is not None:
-            part.record_stream(stream)
+    for part in tensor._parts():
+        part.record_stream(stream)
 
 
 def _detach_in_place(op: Any, tensor: HashTensor) -> HashTensor:

@@ -64,7 +64,7 @@ class HashMap:
     @property
     def nbytes(self) -> int:
         """The size of the table, keys included."""
-        return self._table.nbytes + self._keys.nbytes
+        return sum(part.nbytes for part in self._parts())
 
     def find(self, query: Any) -> Tensor:
         """Returns int64 rows in the query's shape, with -1 for a missing key."""
@@ -122,15 +122,18 @@ class HashMap:
         return self if self.is_pinned() else self._transform(Tensor.pin_memory)
 
     def is_pinned(self) -> bool:
-        return self._table.is_pinned() and self._keys.is_pinned()
+        return all(part.is_pinned() for part in self._parts())
 
     def share_memory_(self) -> HashMap:
-        self._table.share_memory_()
-        self._keys.share_memory_()
+        for part in self._parts():
+            part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return bool(self._table.is_shared() and self._keys.is_shared())
+        return all(part.is_shared() for part in self._parts())
+
+    def _parts(self) -> list[Tensor]:
+        return [self._table, self._keys]
 
     def _copy_to(self, device: torch.device, non_blocking: bool = False) -> HashMap:
         return self._transform(lambda part: _copy(part, _checked(device), non_blocking))

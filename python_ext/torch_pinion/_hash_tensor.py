@@ -149,14 +149,16 @@ class HashTensor(Tensor):
 
     # Methods that need real memory
 
+    def _parts(self) -> list[Tensor]:
+        return self._map._parts() + ([] if self._value is None else [self._value])
+
     def share_memory_(self) -> HashTensor:
-        self._map.share_memory_()
-        if self._value is not None:
-            self._value.share_memory_()
+        for part in self._parts():
+            part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return self._map.is_shared() and (self._value is None or self._value.is_shared())
+        return all(part.is_shared() for part in self._parts())
 
     def data_ptr(self) -> int:
         return 0 if self._value is None else self._value.data_ptr()

@@ -64,6 +64,11 @@ def register(
                 torch.utils.generate_methods_for_privateuse1_backend()
 
 
+def fallback_counts() -> dict[str, int]:
+    """Returns, by operator name, the calls that had to copy their tensors to the host and back."""
+    return _C.fallback_counts()
+
+
 def _count(option: str, value: Any, bits: int) -> int | None:
     if value is None:
         return None

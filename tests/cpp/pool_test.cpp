@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <new>
 #include <random>
@@ -47,7 +48,7 @@ class FakeSource : public MemorySource {
     return operator new(bytes, std::align_val_t{Pool::kAlignment});
   }
 
-  void deallocate(void* address, size_t bytes) noexcept override {
+  void deallocate(void* address, size_t bytes) override {
     held -= bytes;
     operator delete(address, std::align_val_t{Pool::kAlignment});
   }
@@ -171,7 +172,7 @@ TEST_F(PoolTest, ReleasesIdleMemoryBeforeItWaitsAndWaitsBeforeItFails) {
 
 TEST_F(PoolTest, RetriesWhenTheSourceIsFull) {
   source.capacity = 8 * kMiB;
-  peek(pool, 5 * kMiB);
+  peek(pool, 1);
   peek(pool, 7 * kMiB);
   EXPECT_EQ(pool.stats().retries, 1U);
 }
@@ -201,6 +202,34 @@ TEST_F(PoolTest, ABlockThatCouldNotBeFencedIsNeitherReusedNorLost) {
   EXPECT_THROW(pool.allocate(1), std::runtime_error);
   source.fence_throws = false;
   EXPECT_NE(peek(pool, 2 * kMiB), address);
+}
+
+TEST_F(PoolTest, BatchesOfVaryingSizeSettleOnAsManySegmentsAsAreLive) {
+  std::mt19937 random(2);
+  std::deque<void*> live;
+  for (int step = 0; step < 2000; ++step) {
+    if (live.size() == 4) {
+      pool.deallocate(live.front());
+      live.pop_front();
+    }
+    live.push_back(pool.allocate((7 * kMiB) + (random() % (6 * kMiB))));
+  }
+  EXPECT_EQ(pool.stats().segments.peak, 4U);
+  for (void* address : live) {
+    pool.deallocate(address);
+  }
+}
+
+TEST_F(PoolTest, ChargesAndALowerLimitPushOutTheCacheButNotLiveMemory) {
+  peek(pool, 8 * kMiB);
+  pool.set_limit(10 * kMiB);
+  peek(pool, 8 * kMiB);
+  pool.charge(1, 6 * kMiB);
+  EXPECT_EQ(source.held, 0U);
+  EXPECT_THROW(pool.allocate(5 * kMiB), OutOfMemory);
+  EXPECT_THROW(pool.set_limit(5 * kMiB), OutOfMemory);
+  pool.refund(1, 6 * kMiB);
+  EXPECT_NE(peek(pool, 10 * kMiB), nullptr);
 }
 
 TEST_F(PoolTest, RandomUseMatchesAModel) {

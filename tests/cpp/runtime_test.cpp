@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <string>
-#include <vector>
 
+#include "backend/runtime/pinned_space.h"
 #include "tests/cpp/expect_error.h"
 
 namespace pinion {
@@ -19,23 +18,13 @@ const PinionDriver& host() {
   return driver.api();
 }
 
-// The host driver, but able to lock only pieces of up to kBytes, whatever the system allows.
-Driver locking_little() {
-  PinionDriver table = host();
-  table.allocate = [](int32_t device, PinionMemoryKind, size_t bytes, void** address,
-                      uint32_t* flags) {
-    *flags = bytes > kBytes ? PINION_ALLOCATION_UNLOCKED : 0;
-    return host().allocate(device, PINION_MEMORY_DEVICE, bytes, address, flags);
-  };
-  return {&table, "test"};
-}
-
 void expect_ordered_round_trips(Runtime& runtime) {
+  PinnedSpace pinned(runtime.driver());
   Device& device = runtime.device(0);
   const Stream& upload = device.stream(device.next_side_stream());
   const Stream& download = device.stream(device.next_side_stream());
-  auto* in = static_cast<char*>(runtime.allocate_pinned(kBytes));
-  auto* out = static_cast<char*>(runtime.allocate_pinned(kBytes));
+  auto* in = static_cast<char*>(pinned.allocate(kBytes));
+  auto* out = static_cast<char*>(pinned.allocate(kBytes));
   void* memory = device.pool().allocate(kBytes, &upload);
   for (char value = 1; value < 6; ++value) {
     std::memset(in, value, kBytes);
@@ -51,8 +40,8 @@ void expect_ordered_round_trips(Runtime& runtime) {
     EXPECT_TRUE(upload.idle());
     EXPECT_EQ(std::count(out, out + 64, value), 64);
   }
-  runtime.pinned_pool().deallocate(in);
-  runtime.pinned_pool().deallocate(out);
+  pinned.pool().deallocate(in);
+  pinned.pool().deallocate(out);
   device.pool().deallocate(memory);
 }
 
@@ -79,27 +68,6 @@ TEST(Runtime, ChecksItsOptions) {
   EXPECT_TRUE(fails_with<std::invalid_argument>("from 1 to 16", [&] { open({.devices = 0}); }));
   EXPECT_TRUE(fails_with<DriverError>("unknown option 'colour'",
                                       [&] { open({.driver_options = {{"colour", "red"}}}); }));
-}
-
-TEST(Runtime, WarnsOnceAndCountsOnlyLockedMemory) {
-  std::vector<std::string> warnings;
-  Runtime runtime(locking_little(), {}, kCallingThread,
-                  [&](const std::string& text) { warnings.push_back(text); });
-  const std::vector blocks{runtime.allocate_pinned(kBytes), runtime.allocate_pinned(2 * kBytes),
-                           runtime.allocate_pinned(2 * kBytes)};
-  EXPECT_EQ(warnings.size(), 1U);
-  EXPECT_EQ(runtime.locked_bytes(), kBytes);
-  for (void* block : blocks) {
-    runtime.pinned_pool().deallocate(block);
-  }
-  runtime.pinned_pool().trim();
-  EXPECT_EQ(runtime.locked_bytes(), 0U);
-}
-
-TEST(Runtime, StrictLockRefusesMemoryThatCannotBeLocked) {
-  Runtime runtime(locking_little(), {.strict_lock = true});
-  EXPECT_TRUE(fails_with<OutOfMemory>("strict_lock", [&] { runtime.allocate_pinned(2 * kBytes); }));
-  EXPECT_EQ(runtime.pinned_pool().stats().reserved_bytes.current, 0U);
 }
 
 TEST(Runtime, ALostDeviceIsNotTakenForOutOfMemory) {

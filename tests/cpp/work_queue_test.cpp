@@ -1,4 +1,4 @@
-#include "backend/drivers/host/work_queue.h"
+#include "backend/drivers/common/work_queue.h"
 
 #include <gtest/gtest.h>
 
@@ -6,9 +6,9 @@
 #include <numeric>
 #include <vector>
 
-#include "backend/drivers/host/event.h"
+#include "backend/drivers/common/event.h"
 
-namespace pinion::host {
+namespace pinion::drivers {
 namespace {
 
 TEST(WorkQueue, RunsTasksInOrderAfterPushHasReturned) {
@@ -58,4 +58,4 @@ TEST(HostEvent, HasNoTimeUntilItIsReached) {
 }
 
 }  // namespace
-}  // namespace pinion::host
+}  // namespace pinion::drivers

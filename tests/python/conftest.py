@@ -2,8 +2,31 @@ import pytest
 import torch
 import torch_pinion as pinion
 
-# Registration is for the life of a process. Tests of other set-ups use `support.run_python`.
-pinion.register(devices=2)
+# Registration is for the life of a process, so the suite runs once for each of these. Tests of
+# other set-ups use `support.run_python`.
+SETUPS = {
+    "host": {"driver": "host"},
+    "sim": {"driver": "sim"},
+    "bare-sim": {"driver": "sim", "optional_functions": False, "hash_extension": False},
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--setup", choices=SETUPS, default="host", help="the driver to register")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "setups(*names): run only with these values of --setup")
+    pinion.register(devices=2, **SETUPS[config.option.setup])
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        marker = item.get_closest_marker("setups")
+        return marker is None or config.option.setup in marker.args
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(autouse=True)

@@ -35,12 +35,15 @@ def run_python(*parts):
     return result
 
 
-def built_library(name):
-    folder = ROOT / os.environ.get("PINION_BUILD_DIR", "build/venv")
-    path = folder / "lib" / f"lib{name}.so"
+def built(name):
+    path = ROOT / os.environ.get("PINION_BUILD_DIR", "build/venv") / name
     if not path.exists():
         pytest.skip(f"{path} is not built; run `make test`")
     return str(path)
+
+
+def built_library(name):
+    return built(f"lib/lib{name}.so")
 
 
 def import_pyg():

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
-from support import ROOT, built_library
+import pytest
+from support import ROOT, built, built_library
+
+pytestmark = pytest.mark.setups("host")
 
 
 def test_the_benchmark_prints_every_row():
@@ -12,3 +15,12 @@ def test_the_benchmark_prints_every_row():
     verdicts = [line.split()[-1] for line in output.splitlines()[2:]]
     assert len(verdicts) == 9
     assert set(verdicts) <= {"met", "MISSED", "skipped"}
+
+
+def test_the_allocator_benchmark_prints_every_row():
+    command = [built("bin/pinion_bench_allocator"), "--quick"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    verdicts = [
+        line.split()[-1] for line in output.splitlines() if line.endswith(("met", "MISSED"))
+    ]
+    assert len(verdicts) == 9

@@ -1,14 +1,19 @@
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
+import torch_pinion
 from graphs import read_cora
 from support import LIMIT_LOCKING, ROOT, run_python
 
 CORA = ROOT.parent / "shared" / "data" / "cora.zip"
 needs_cora = pytest.mark.skipif(not CORA.exists(), reason=f"{CORA} is absent")
+
+pytestmark = pytest.mark.setups("host")
 
 PAPERS = "35\t0\t1\tTheory\n1155073\t1\t0\tCase based\n"
 CITATIONS = "35\t1155073\n"
@@ -37,6 +42,17 @@ def test_cora_reaches_the_cpus_accuracy():
     on_device = accuracy(demo("--data", CORA))
     assert on_device >= 75
     assert abs(on_device - accuracy(demo("--data", CORA, "--device", "cpu"))) <= 2
+
+
+def test_the_example_driver_builds_against_the_installed_header_and_trains_the_demo(tmp_path):
+    package = Path(torch_pinion._C.__file__).parent
+    source = shutil.copy(ROOT / "examples" / "minimal_driver" / "driver.c", tmp_path)
+    assert len(Path(source).read_text().splitlines()) < 150
+    library = tmp_path / "libminimal.so"
+    flags = ["-std=c11", "-pedantic", "-Werror", "-shared", "-fPIC", "-I", package / "include"]
+    subprocess.run(["cc", *flags, source, "-o", library], cwd=tmp_path, check=True)
+    subprocess.run([package / "bin" / "pinion-conformance", "--driver", library], check=True)
+    assert accuracy(demo("--driver", library, "--epochs", "20")) >= 70
 
 
 def test_without_data_it_learns_a_generated_graph_and_says_so():

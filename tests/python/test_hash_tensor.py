@@ -12,12 +12,6 @@ NAN = float("nan")
 KEYS = [1, 2, 0, -(2**63)]  # the first three are also positions, but not their own
 
 
-def parts(table):
-    return [
-        part for part in (table._map._table, table._map._keys, table._value) if part is not None
-    ]
-
-
 @pytest.fixture(params=[True, False], ids=["values", "positions"])
 def table(request):
     return HashTensor(KEYS, torch.arange(4) if request.param else None)
@@ -242,17 +236,18 @@ def test_copies_cover_the_table_and_aliases_share_it(table, mode):
     for result in [*copies, copy.deepcopy(table)]:
         assert result[[0, 5]].tolist() == [2, -1]
         assert all(
-            a.data_ptr() != b.data_ptr() for a, b in zip(parts(result), parts(table), strict=True)
+            a.data_ptr() != b.data_ptr()
+            for a, b in zip(result._parts(), table._parts(), strict=True)
         )
-    assert [part.data_ptr() for part in parts(detached)] == [
-        part.data_ptr() for part in parts(table)
+    assert [part.data_ptr() for part in detached._parts()] == [
+        part.data_ptr() for part in table._parts()
     ]
     assert table.to("cpu") is table
 
 
 def test_moving_takes_every_part(table):
     moved = table.pin_memory().to("pinion:1", non_blocking=True)
-    assert {part.device for part in parts(moved)} == {moved.device} == {torch.device("pinion:1")}
+    assert {part.device for part in moved._parts()} == {moved.device} == {torch.device("pinion:1")}
     assert moved.cpu()[KEYS].tolist() == [0, 1, 2, 3]
     with pytest.raises(RuntimeError, match="only dense CPU tensors"):
         moved.pin_memory()
@@ -263,8 +258,8 @@ def test_pinned_and_shared_mean_every_part(table):
     pinned = table.pin_memory()
     assert pinned.pin_memory() is pinned
     assert table.share_memory_() is table
-    assert all(part.is_pinned() for part in [pinned, *parts(pinned)])
-    assert all(part.is_shared() for part in [table, *parts(table)])
+    assert all(part.is_pinned() for part in [pinned, *pinned._parts()])
+    assert all(part.is_shared() for part in [table, *table._parts()])
     assert not HashTensor([1], torch.ones(1).pin_memory()).is_pinned()
     assert not HashTensor([1], torch.ones(1).share_memory_()).is_shared()
 

@@ -21,6 +21,7 @@ def test_statistics_follow_tensors_and_the_cache():
     assert torch.pinion.memory_reserved(1) == reserved
 
 
+@pytest.mark.setups("host")
 def test_limits_raise_out_of_memory_and_the_process_goes_on():
     run_python("""
         MIB = 1 << 20
@@ -75,11 +76,14 @@ def test_set_shares_a_storage_on_the_same_device_only():
     assert y.set_().shape == (0,)
 
 
-def test_exit_with_live_tensors_and_pending_copies_is_clean():
-    result = run_python("""
-        pinion.register()
-        source = torch.ones(1 << 20, pin_memory=True)
-        copies = [source.to("pinion", non_blocking=True) for _ in range(100)]
+@pytest.mark.setups("host")
+@pytest.mark.parametrize("driver", ["host", "sim"])
+def test_exit_with_live_tensors_and_pending_copies_is_clean(driver):
+    result = run_python(f"""
+        pinion.register({driver!r})
+        sources = [torch.ones(1 << 20, pin_memory=True), pinion.pin_(torch.ones(1 << 20))]
+        sources.append(pinion.pin_(torch.ones(1 << 20).share_memory_()))
+        copies = [sources[i % 3].to("pinion", non_blocking=True) for i in range(100)]
         print(len(copies))
     """)
     assert result.stdout == "100\n"

@@ -36,6 +36,7 @@ def test_operators_match_the_cpu_and_stay_on_the_device(name, where):
         assert result.device == result.untyped_storage().device == torch.device(where)
 
 
+@pytest.mark.setups("host")
 def test_an_output_is_allocated_once_in_the_devices_pool():
     x = torch.ones(1 << 20, device="pinion")
     torch.pinion.reset_accumulated_memory_stats()

@@ -97,6 +97,7 @@ def test_a_forked_child_reads_pinned_memory_and_is_refused_the_device(keep_busy)
     assert process.exitcode == 0
 
 
+@pytest.mark.setups("host")
 def test_beyond_the_lock_limit_there_is_one_warning_and_a_true_count():
     run_python(
         "pinion.register()",
@@ -113,6 +114,7 @@ def test_beyond_the_lock_limit_there_is_one_warning_and_a_true_count():
     )
 
 
+@pytest.mark.setups("host")
 def test_strict_lock_refuses_memory_beyond_the_lock_limit():
     run_python(
         "pinion.register(strict_lock=True)",

@@ -46,5 +46,6 @@ def test_a_cpu_generator_is_refused():
         torch.rand(2, device="pinion", generator=torch.Generator())
 
 
+@pytest.mark.setups("host")
 def test_a_seed_set_before_registration_counts():
     run_python("torch.manual_seed(77); pinion.register(); assert torch.pinion.initial_seed() == 77")

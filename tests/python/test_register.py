@@ -3,6 +3,8 @@ import torch
 import torch_pinion as pinion
 from support import built_library, run_python
 
+pytestmark = pytest.mark.setups("host")
+
 
 def test_pinion_is_the_accelerator():
     assert torch.accelerator.current_accelerator() == torch.device("pinion")
@@ -50,9 +52,7 @@ def test_the_device_takes_the_users_name(setup):
 
 
 def test_a_failed_call_says_why_and_changes_nothing():
-    future, opaque, minimal = (
-        built_library(f"test_driver_{variant}") for variant in ("future", "opaque", "minimal")
-    )
+    future, minimal = (built_library(f"test_driver_{name}") for name in ("future", "minimal"))
     run_python(f"""
         for arguments, error, message in [
             (dict(driver="nonesuch"), ValueError, "no built-in driver named 'nonesuch'.*'host'"),
@@ -60,7 +60,7 @@ def test_a_failed_call_says_why_and_changes_nothing():
             (dict(driver=torch._C.__file__), RuntimeError, "not a Pinion driver"),
             (dict(driver=torch.__file__), RuntimeError, "cannot use the driver"),
             (dict(driver={future!r}), RuntimeError, "version 99.0.*Rebuild"),
-            (dict(driver={opaque!r}), RuntimeError, "cannot address"),
+            (dict(driver="sim", memory="lots"), ValueError, "a number of bytes"),
             (dict(driver={minimal!r}, devices=2), RuntimeError, "has 1 device"),
             (dict(driver=None), TypeError, "name or a path"),
             (dict(colour="red"), ValueError, "unknown option 'colour'"),
@@ -77,10 +77,11 @@ def test_a_failed_call_says_why_and_changes_nothing():
     """)
 
 
-def test_a_driver_with_only_the_required_functions_is_enough():
+@pytest.mark.parametrize("variant", ["minimal", "addressable"])
+def test_a_driver_with_only_the_required_functions_is_enough(variant):
     run_python(f"""
-        pinion.register({built_library("test_driver_minimal")!r})
-        values = torch.tensor([1.0, 2.0]).pin_memory()
+        pinion.register({built_library("test_driver_" + variant)!r})
+        values = pinion.pin_(torch.tensor([1.0, 2.0]))
         with torch.pinion.stream(torch.pinion.Stream()):
             leaf = values.to("pinion", non_blocking=True).requires_grad_()
             rows = pinion.HashTensor([9, 7], leaf)[[7, 7]]

@@ -86,6 +86,53 @@ typedef struct PinionDeviceInfo {
   uint32_t flags;
 } PinionDeviceInfo;
 
+typedef int32_t PinionType;
+enum {
+  PINION_TYPE_BYTES = 0, /* on both sides or neither: elements are copied as they are */
+  PINION_TYPE_BOOL = 1,
+  PINION_TYPE_UINT8 = 2,
+  PINION_TYPE_INT8 = 3,
+  PINION_TYPE_INT16 = 4,
+  PINION_TYPE_INT32 = 5,
+  PINION_TYPE_INT64 = 6,
+  PINION_TYPE_FLOAT16 = 7,
+  PINION_TYPE_BFLOAT16 = 8,
+  PINION_TYPE_FLOAT32 = 9,
+  PINION_TYPE_FLOAT64 = 10
+};
+
+#define PINION_MAX_RANK 8
+
+/* One side of a strided copy. */
+typedef struct PinionView {
+  void* address;
+  PinionType type;
+  uint32_t element_bytes;
+  uint64_t strides[PINION_MAX_RANK]; /* in bytes; 0 repeats an element of the source */
+} PinionView;
+
+/* Elements convert as in a C cast. None is written twice, or both read and written. */
+typedef struct PinionStridedCopy {
+  size_t struct_size;
+  uint32_t rank;
+  uint64_t sizes[PINION_MAX_RANK]; /* none is 0 */
+  PinionView to;
+  PinionView from;
+} PinionStridedCopy;
+
+/* Pairs row i of `packed` with row indices[i] of `table`. A negative index skips its row; the
+ * others are below row_count. Where a scatter repeats an index, any one of its rows may win. */
+typedef struct PinionRows {
+  size_t struct_size;
+  void* table;
+  uint64_t row_count;
+  uint64_t row_bytes;
+  uint64_t row_stride; /* bytes from one row of `table` to the next */
+  const int64_t* indices;
+  uint64_t count;
+  void* packed; /* `count` adjacent rows */
+} PinionRows;
+
 typedef struct PinionDriver {
   size_t struct_size;
   uint32_t abi_major; /* must equal the loader's */
@@ -104,7 +151,8 @@ typedef struct PinionDriver {
                            uint32_t* flags);
   /* Gets the arguments and result of one allocate() call, after all work on it has finished. */
   PinionStatus (*deallocate)(int32_t device, PinionMemoryKind kind, size_t bytes, void* address);
-  /* The ranges do not overlap. With a stream, the host side is pinned memory. */
+  /* `bytes` is never 0, and the ranges do not overlap. With a stream, the host side is pinned
+   * memory. */
   PinionStatus (*copy)(int32_t device, PinionStream* stream, PinionCopyKind kind, void* to,
                        const void* from, size_t bytes);
   /* Why the calling thread's last failed call failed. Valid until that thread's next call. */
@@ -132,11 +180,28 @@ typedef struct PinionDriver {
   PinionStatus (*event_query)(int32_t device, PinionEvent* event, int32_t* done);
   PinionStatus (*event_synchronize)(int32_t device, PinionEvent* event);
 
-  /* Optional. */
+  /* Optional. Pinion has a default for each, which it uses if the function is NULL or returns
+   * PINION_UNSUPPORTED. Structs and patterns are valid during the call only. The addresses in them
+   * are the device's, and no size or count is 0. */
 
   /* The time between two reached PINION_EVENT_TIMING events. Default: timing is an error. */
   PinionStatus (*event_elapsed)(int32_t device, PinionEvent* start, PinionEvent* end,
                                 double* milliseconds);
+  /* Byte i becomes pattern[i % 16]. Default: copies. */
+  PinionStatus (*fill)(int32_t device, PinionStream* stream, void* to, size_t bytes,
+                       const uint8_t pattern[16]);
+  /* Default: the CPU does it on a host copy. */
+  PinionStatus (*copy_strided)(int32_t device, PinionStream* stream, const PinionStridedCopy* copy);
+  /* From the table to the packed rows, and back. Default: a copy for each run of rows. */
+  PinionStatus (*gather_rows)(int32_t device, PinionStream* stream, const PinionRows* rows);
+  PinionStatus (*scatter_rows)(int32_t device, PinionStream* stream, const PinionRows* rows);
+  /* Both or neither. Makes whole pages of the application's memory pinned, for every device, and
+   * reports flags as allocate() does. Ranges never overlap, but a copy may span adjacent ones. Each
+   * is unregistered as it was registered. Default, only
+   * where they are NULL: mlock(), and such memory is never given to a
+   * stream. */
+  PinionStatus (*register_host)(int32_t device, void* address, size_t bytes, uint32_t* flags);
+  PinionStatus (*unregister_host)(int32_t device, void* address, size_t bytes);
 } PinionDriver;
 
 /* The driver's one export. The table is valid for the life of the process. */

@@ -42,7 +42,7 @@ typedef struct PinionHashLookup {
   const void* values;
   uint64_t row_bytes;
   uint64_t row_stride; /* bytes from one row of `values` to the next */
-  uint8_t fill[16];    /* byte i of a missing row is fill[i % 16] */
+  uint8_t fill[16];    /* a missing row's elements, repeated to 16 bytes */
 } PinionHashLookup;
 
 typedef struct PinionHashExtension {

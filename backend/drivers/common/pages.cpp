@@ -1,5 +1,6 @@
-#include "backend/drivers/host/pages.h"
+#include "backend/drivers/common/pages.h"
 
+#include <pinion/driver.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,7 +9,7 @@
 #include <new>
 #include <system_error>
 
-namespace pinion::host {
+namespace pinion::drivers {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20U;
@@ -50,16 +51,20 @@ void unmap_pages(void* address, size_t bytes) {
   }
 }
 
-bool lock_pages(void* address, size_t bytes) {
+uint32_t lock_pages(void* address, size_t bytes) {
   if (mlock(address, bytes) == 0) {
-    return true;
+    return 0;
   }
-  munlock(address, bytes);  // a failed mlock can leave a part locked
-  return false;
+  unlock_pages(address, bytes);  // a failed mlock can leave a part locked
+  return PINION_ALLOCATION_UNLOCKED;
+}
+
+void unlock_pages(void* address, size_t bytes) {
+  munlock(address, bytes);
 }
 
 size_t physical_memory() {
   return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size();
 }
 
-}  // namespace pinion::host
+}  // namespace pinion::drivers

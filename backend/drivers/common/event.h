@@ -1,4 +1,4 @@
-// A host event: the latest mark recorded in a queue, and optionally when it was reached.
+// An event: the latest mark recorded in a queue, and optionally when it was reached.
 #pragma once
 
 #include <chrono>
@@ -7,9 +7,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "backend/drivers/host/work_queue.h"
+#include "backend/drivers/common/work_queue.h"
 
-namespace pinion::host {
+namespace pinion::drivers {
 
 class Event {
  public:
@@ -51,4 +51,4 @@ class Event {
   std::shared_ptr<Clock::time_point> time_;  // written by the queue before mark_ is reached
 };
 
-}  // namespace pinion::host
+}  // namespace pinion::drivers

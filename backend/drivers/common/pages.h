@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
-namespace pinion::host {
+namespace pinion::drivers {
 
 // On huge pages where the size and the system allow. Throws std::bad_alloc.
 void* map_pages(size_t bytes);
@@ -11,9 +12,11 @@ void* map_pages(size_t bytes);
 // Also unlocks them.
 void unmap_pages(void* address, size_t bytes);
 
-// Locks all of the range in RAM, or none of it.
-bool lock_pages(void* address, size_t bytes);
+// Locks all of the range in RAM, or none of it. Returns the flags that say which.
+uint32_t lock_pages(void* address, size_t bytes);
+
+void unlock_pages(void* address, size_t bytes);
 
 size_t physical_memory();
 
-}  // namespace pinion::host
+}  // namespace pinion::drivers

@@ -1,10 +1,10 @@
-#include "backend/drivers/host/work_queue.h"
+#include "backend/drivers/common/work_queue.h"
 
 #include <pthread.h>
 
 #include <utility>
 
-namespace pinion::host {
+namespace pinion::drivers {
 
 void Progress::wait(uint64_t tasks) {
   if (!reached(tasks)) {
@@ -62,4 +62,4 @@ void WorkQueue::work() {
   }
 }
 
-}  // namespace pinion::host
+}  // namespace pinion::drivers

@@ -1,4 +1,4 @@
-// A host stream's engine: tasks that run in order on a thread of their own.
+// A stream's engine: tasks that run in order on a thread of their own.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,7 @@
 #include <mutex>
 #include <thread>
 
-namespace pinion::host {
+namespace pinion::drivers {
 
 // How many of a queue's tasks have finished. Marks share it, so they outlive the queue.
 class Progress {
@@ -68,4 +68,4 @@ class WorkQueue {
   std::thread worker_;
 };
 
-}  // namespace pinion::host
+}  // namespace pinion::drivers

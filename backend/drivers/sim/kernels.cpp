@@ -1,0 +1,184 @@
+#include "backend/drivers/sim/kernels.h"
+
+#include <pinion/threads.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "backend/drivers/sim/machine.h"
+#include "backend/hash/cpu_kernels.h"
+#include "backend/hash/layout.h"
+
+namespace pinion::drivers {
+namespace {
+
+[[noreturn]] void decline() {
+  throw Failure(PINION_UNSUPPORTED, "this is left to Pinion's default");
+}
+
+template <class Body>
+PinionStatus run_optional(int32_t device, const Body& body) {
+  return Call::run(device, [&] {
+    if (!machine().optional_functions) {
+      decline();
+    }
+    body();
+  });
+}
+
+Bytes resolve(int32_t device, const void* address, size_t bytes) {
+  return address != nullptr ? machine().memory.resolve(device, address, bytes) : nullptr;
+}
+
+size_t extent_of_rows(uint64_t count, uint64_t stride, uint64_t row_bytes) {
+  return count == 0 ? 0 : ((count - 1) * stride) + row_bytes;
+}
+
+using Convert = void (*)(std::byte* to, const std::byte* from, size_t bytes);
+
+template <class To, class From>
+void convert(std::byte* to, const std::byte* from, size_t /*bytes*/) {
+  From source;
+  std::memcpy(&source, from, sizeof(source));
+  const auto result = static_cast<To>(source);
+  std::memcpy(to, &result, sizeof(result));
+}
+
+// Only a few conversions, so that the default gets used too.
+Convert converter(PinionType to, PinionType from) {
+  if (to == PINION_TYPE_BYTES) {
+    return [](std::byte* target, const std::byte* source, size_t bytes) {
+      std::memcpy(target, source, bytes);
+    };
+  }
+  if (to == PINION_TYPE_FLOAT32 && from == PINION_TYPE_FLOAT64) {
+    return convert<float, double>;
+  }
+  if (to == PINION_TYPE_FLOAT64 && from == PINION_TYPE_FLOAT32) {
+    return convert<double, float>;
+  }
+  if (to == PINION_TYPE_INT64 && from == PINION_TYPE_INT32) {
+    return convert<int64_t, int32_t>;
+  }
+  decline();
+}
+
+Bytes resolve_view(int32_t device, const PinionStridedCopy& copy, const PinionView& view) {
+  size_t extent = view.element_bytes;
+  for (uint32_t dim = 0; dim < copy.rank; ++dim) {
+    extent += (copy.sizes[dim] - 1) * view.strides[dim];
+  }
+  return resolve(device, view.address, extent);
+}
+
+void copy_from_dim(const PinionStridedCopy& copy, uint32_t dim, Convert one, std::byte* to,
+                   const std::byte* from) {
+  if (dim == copy.rank) {
+    one(to, from, copy.to.element_bytes);
+    return;
+  }
+  for (uint64_t i = 0; i < copy.sizes[dim]; ++i) {
+    copy_from_dim(copy, dim + 1, one, to + (i * copy.to.strides[dim]),
+                  from + (i * copy.from.strides[dim]));
+  }
+}
+
+PinionStatus move_rows(int32_t device, PinionStream* stream, const PinionRows& rows, bool gather) {
+  return run_optional(device, [&] {
+    const Bytes table = resolve(device, rows.table,
+                                extent_of_rows(rows.row_count, rows.row_stride, rows.row_bytes));
+    const Bytes indices = resolve(device, rows.indices, rows.count * sizeof(int64_t));
+    const Bytes packed = resolve(device, rows.packed, rows.count * rows.row_bytes);
+    submit(stream, [=] {
+      for (uint64_t i = 0; i < rows.count; ++i) {
+        if (const int64_t index = reinterpret_cast<const int64_t*>(indices.get())[i]; index >= 0) {
+          std::byte* in_table = table.get() + (index * rows.row_stride);
+          std::byte* in_packed = packed.get() + (i * rows.row_bytes);
+          std::memcpy(gather ? in_packed : in_table, gather ? in_table : in_packed, rows.row_bytes);
+        }
+      }
+    });
+  });
+}
+
+PinionStatus hash_build(int32_t device, PinionStream* stream, const PinionHashBuild* build,
+                        int64_t* duplicate) {
+  return Call::run(device, [&] {
+    const Bytes table = resolve(device, build->table, (1 + build->bucket_count) * hash::kLineBytes);
+    const Bytes keys = resolve(device, build->keys, build->count * sizeof(uint64_t));
+    PinionHashBuild real = *build;
+    real.table = table.get();
+    real.keys = reinterpret_cast<const uint64_t*>(keys.get());
+    if (stream != nullptr) {
+      stream->drain();
+    }
+    *duplicate = hash::cpu_build(real, kCallingThread);
+  });
+}
+
+PinionStatus hash_lookup(int32_t device, PinionStream* stream, const PinionHashLookup* lookup) {
+  return Call::run(device, [&] {
+    const uint64_t count = lookup->count;
+    const Bytes table =
+        resolve(device, lookup->table, (1 + lookup->bucket_count) * hash::kLineBytes);
+    const Bytes queries = resolve(device, lookup->queries, count * sizeof(uint64_t));
+    const Bytes valid = resolve(device, lookup->valid, count);
+    const Bytes rows = resolve(device, lookup->rows, count * sizeof(int64_t));
+    const Bytes out = resolve(device, lookup->out, count * lookup->row_bytes);
+    const Bytes values =
+        resolve(device, lookup->values,
+                extent_of_rows(lookup->row_count, lookup->row_stride, lookup->row_bytes));
+    submit(stream, [=, real = *lookup]() mutable {
+      real.table = table.get();
+      real.queries = reinterpret_cast<const uint64_t*>(queries.get());
+      real.valid = reinterpret_cast<const uint8_t*>(valid.get());
+      real.rows = reinterpret_cast<int64_t*>(rows.get());
+      real.out = out.get();
+      real.values = values.get();
+      hash::cpu_lookup(real, kCallingThread);
+    });
+  });
+}
+
+}  // namespace
+
+PinionStatus fill(int32_t device, PinionStream* stream, void* to, size_t bytes,
+                  const uint8_t* pattern) {
+  return run_optional(device, [&] {
+    std::array<uint8_t, 16> kept;
+    std::copy_n(pattern, kept.size(), kept.begin());
+    submit(stream, [target = resolve(device, to, bytes), bytes, kept] {
+      for (size_t done = 0; done < bytes; done += kept.size()) {
+        std::memcpy(target.get() + done, kept.data(), std::min(kept.size(), bytes - done));
+      }
+    });
+  });
+}
+
+PinionStatus copy_strided(int32_t device, PinionStream* stream, const PinionStridedCopy* copy) {
+  return run_optional(device, [&] {
+    const Convert one = converter(copy->to.type, copy->from.type);
+    const Bytes to = resolve_view(device, *copy, copy->to);
+    const Bytes from = resolve_view(device, *copy, copy->from);
+    submit(stream, [=, kept = *copy] { copy_from_dim(kept, 0, one, to.get(), from.get()); });
+  });
+}
+
+PinionStatus gather_rows(int32_t device, PinionStream* stream, const PinionRows* rows) {
+  return move_rows(device, stream, *rows, true);
+}
+
+PinionStatus scatter_rows(int32_t device, PinionStream* stream, const PinionRows* rows) {
+  return move_rows(device, stream, *rows, false);
+}
+
+const PinionHashExtension& hash_extension() {
+  static constexpr PinionHashExtension kExtension{.struct_size = sizeof(PinionHashExtension),
+                                                  .layout_version = PINION_HASH_LAYOUT_VERSION,
+                                                  .build = hash_build,
+                                                  .lookup = hash_lookup};
+  return kExtension;
+}
+
+}  // namespace pinion::drivers

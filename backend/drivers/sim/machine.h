@@ -1,0 +1,42 @@
+// The state that all of the `sim` driver's functions share, and the way each call begins.
+#pragma once
+
+#include <pinion/driver.h>
+#include <pinion/sim_extension.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "backend/drivers/common/stream_functions.h"
+#include "backend/drivers/sim/address_space.h"
+
+namespace pinion::drivers {
+
+struct Machine {
+  // Written by open() alone.
+  int32_t devices = 0;
+  size_t capacity = 0;
+  bool optional_functions = true;
+  bool hash_extension = true;
+
+  AddressSpace memory;
+  std::atomic<uint64_t> bytes_to_device = 0;
+  std::atomic<uint64_t> bytes_to_host = 0;
+};
+
+// Never destroyed: streams may still be working at exit.
+Machine& machine();
+
+// Counts the call, checks the device, and throws if the call is to fail.
+void enter(int32_t device);
+
+using Call = Calls<enter>;
+
+// Queues the work, or does it now if there is no stream.
+void submit(PinionStream* stream, std::function<void()> work);
+
+const PinionSimExtension& control_extension();
+
+}  // namespace pinion::drivers

@@ -1,0 +1,18 @@
+// Hash tables in device memory: through the driver's extension, or else by the CPU's kernels.
+#pragma once
+
+#include <pinion/hash_extension.h>
+
+#include <cstdint>
+
+#include "backend/runtime/runtime.h"
+#include "backend/runtime/stream.h"
+
+namespace pinion {
+
+// Returns the first position whose key also stands earlier, or -1.
+int64_t build_table(Runtime& runtime, const Stream& stream, const PinionHashBuild& build);
+
+void look_up(Runtime& runtime, const Stream& stream, const PinionHashLookup& lookup);
+
+}  // namespace pinion

@@ -1,0 +1,183 @@
+#include "backend/runtime/pinned_space.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "allocator/format_bytes.h"
+
+namespace pinion {
+namespace {
+
+std::string strict_lock_note() {
+  return " With strict_lock, all of it must be locked in RAM. " + LockLedger::advice();
+}
+
+}  // namespace
+
+void* PinnedSpace::Memory::allocate(size_t bytes) {
+  uint32_t flags = 0;
+  void* address = allocate_with_flags(bytes, flags);
+  if (address != nullptr && !ledger_.admit(address, bytes, flags)) {
+    DriverMemory::deallocate(address, bytes);
+    return nullptr;
+  }
+  return address;
+}
+
+void PinnedSpace::Memory::deallocate(void* address, size_t bytes) {
+  // Forgotten first: once it is freed, another thread may be given the same address.
+  const uint32_t flags = ledger_.forget(address, bytes);
+  try {
+    DriverMemory::deallocate(address, bytes);
+  } catch (...) {
+    ledger_.enter(address, bytes, flags);
+    throw;
+  }
+}
+
+PinnedSpace::PinnedSpace(Driver driver, WarningHandler warn)
+    : driver_(std::move(driver)),
+      ledger_(std::move(warn)),
+      memory_(driver_, ledger_),
+      pool_("Pinion's pinned pool", memory_),
+      ranges_(static_cast<size_t>(sysconf(_SC_PAGESIZE))) {}
+
+void PinnedSpace::configure(const Options& options) {
+  pool_.set_limit(options.pinned_memory_limit.value_or(Pool::kNoLimit));
+  ledger_.set_strict(options.strict_lock);
+}
+
+void* PinnedSpace::allocate(size_t bytes) {
+  void* address = nullptr;
+  try {
+    address = pool_.allocate(bytes);
+    ledger_.warn_if_due();
+    return address;
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(error.what() + (ledger_.strict() ? strict_lock_note() : ""));
+  } catch (...) {
+    pool_.deallocate(address);
+    throw;
+  }
+}
+
+void PinnedSpace::trim() {
+  driver_.backlog().settle();
+  pool_.trim();
+}
+
+PinnedRange& PinnedSpace::pin(void* address, size_t bytes) {
+  driver_.backlog().settle();  // it may still hold some of these pages
+  auto* first = static_cast<std::byte*>(address);
+  const std::scoped_lock changing(change_mutex_);
+  std::unique_lock index(index_mutex_);
+  const std::vector<PageSpan> spans = ranges_.missing(first, bytes);
+  index.unlock();
+
+  size_t reserved = 0;
+  for (const PageSpan& span : spans) {
+    reserved += span.size;
+  }
+  pool_.charge(bytes, reserved);
+  size_t acquired = 0;
+  try {
+    for (; acquired < spans.size(); ++acquired) {
+      acquire(spans[acquired]);
+    }
+    ledger_.warn_if_due();
+  } catch (...) {
+    for (size_t i = 0; i < acquired; ++i) {
+      release(spans[i], nullptr);
+    }
+    pool_.refund(bytes, reserved);
+    throw;
+  }
+  index.lock();
+  return ranges_.add(first, bytes);
+}
+
+void PinnedSpace::unpin(PinnedRange& range, const std::shared_ptr<void>& owner) noexcept {
+  driver_.backlog().attempt([this, &range, owner] {
+    std::unique_lock index(index_mutex_);
+    const std::vector<StreamId> users = range.users;
+    index.unlock();
+    for (const StreamId stream : users) {
+      if (const auto fence = memory_.fence(stream)) {
+        fence->wait();
+      }
+    }
+
+    const size_t requested = range.size;
+    const std::scoped_lock changing(change_mutex_);
+    index.lock();
+    const std::vector<PageSpan> spans = ranges_.remove(range);
+    index.unlock();
+    size_t reserved = 0;
+    for (const PageSpan& span : spans) {
+      release(span, owner);
+      reserved += span.size;
+    }
+    pool_.refund(requested, reserved);
+  });
+}
+
+void PinnedSpace::acquire(const PageSpan& span) {
+  uint32_t flags = 0;
+  if (const auto register_host = driver_.api().register_host) {
+    driver_.check(register_host(0, span.address, span.size, &flags), "register_host");
+  } else if (mlock(span.address, span.size) != 0) {
+    munlock(span.address, span.size);  // a failed mlock can leave a part locked
+    flags = PINION_ALLOCATION_UNLOCKED;
+  }
+  if (!ledger_.admit(span.address, span.size, flags)) {
+    unregister(span, nullptr);
+    throw OutOfMemory("cannot pin " + format_bytes(span.size) + " in place." + strict_lock_note());
+  }
+}
+
+void PinnedSpace::release(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept {
+  ledger_.forget(span.address, span.size);
+  unregister(span, owner);
+}
+
+void PinnedSpace::unregister(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept {
+  if (driver_.api().unregister_host == nullptr) {
+    munlock(span.address, span.size);
+    return;
+  }
+  driver_.backlog().attempt([this, span, owner] {
+    driver_.check(driver_.api().unregister_host(0, span.address, span.size), "unregister_host");
+  });
+}
+
+bool PinnedSpace::contains(const void* address) {
+  if (pool_.owns(address)) {
+    return true;
+  }
+  const std::scoped_lock index(index_mutex_);
+  return !ranges_.find(address, 1).empty();
+}
+
+bool PinnedSpace::record_use(const void* address, size_t bytes, const Stream& stream) {
+  if (pool_.owns(address, bytes)) {
+    return pool_.record_use(address, &stream);
+  }
+  if (driver_.api().register_host == nullptr) {
+    return false;
+  }
+  const std::scoped_lock index(index_mutex_);
+  const std::vector<PinnedRange*> ranges = ranges_.find(address, bytes);
+  for (PinnedRange* range : ranges) {
+    if (std::ranges::find(range->users, &stream) == range->users.end()) {
+      range->users.push_back(&stream);
+    }
+  }
+  return !ranges.empty();
+}
+
+}  // namespace pinion

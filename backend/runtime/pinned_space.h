@@ -1,0 +1,75 @@
+// All of one driver's pinned memory: a pool, and ranges of the application's that are pinned in
+// place. They share one limit and one set of statistics.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "allocator/pool.h"
+#include "allocator/range_index.h"
+#include "backend/runtime/driver.h"
+#include "backend/runtime/driver_memory.h"
+#include "backend/runtime/lock_ledger.h"
+#include "backend/runtime/options.h"
+#include "backend/runtime/stream.h"
+
+namespace pinion {
+
+// Thread-safe. The driver must be open, and streams that used the memory must outlive this.
+class PinnedSpace {
+ public:
+  explicit PinnedSpace(Driver driver, WarningHandler warn = nullptr);
+
+  // Takes the limit and strict_lock. Throws OutOfMemory if more than the limit is in use.
+  void configure(const Options& options);
+
+  [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] size_t locked_bytes() const { return ledger_.locked_bytes(); }
+
+  // Free the result through pool().
+  void* allocate(size_t bytes);
+  Pool& pool() { return pool_; }
+  // Finishes clean-up that failed earlier, and returns the pool's idle memory.
+  void trim();
+
+  // Pins a range, which is not empty, until unpin(). If it throws, nothing is pinned.
+  PinnedRange& pin(void* address, size_t bytes);
+  // Waits for copies that use the range. If the driver fails, `owner` of the memory is kept until a
+  // later attempt succeeds.
+  void unpin(PinnedRange& range, const std::shared_ptr<void>& owner = nullptr) noexcept;
+
+  // Makes no driver call.
+  bool contains(const void* address);
+
+  // Keeps the bytes pinned and from reuse for work that is about to be queued on the stream.
+  // Returns false if the stream may not be given them.
+  bool record_use(const void* address, size_t bytes, const Stream& stream);
+
+ private:
+  class Memory final : public DriverMemory {
+   public:
+    Memory(const Driver& driver, LockLedger& ledger)
+        : DriverMemory(driver, 0, PINION_MEMORY_PINNED), ledger_(ledger) {}
+    void* allocate(size_t bytes) override;
+    void deallocate(void* address, size_t bytes) override;
+
+   private:
+    LockLedger& ledger_;
+  };
+
+  void acquire(const PageSpan& span);
+  void release(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept;
+  void unregister(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept;
+
+  Driver driver_;
+  LockLedger ledger_;
+  Memory memory_;
+  Pool pool_;
+
+  std::mutex change_mutex_;  // held while ranges come or go, driver calls included
+  std::mutex index_mutex_;   // guards ranges_, and is never held across a driver call
+  RangeIndex ranges_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,78 @@
+#include "backend/runtime/transfers.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+namespace pinion {
+namespace {
+
+void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& rows) {
+  const bool adjacent = rows.row_stride == rows.row_bytes;
+  for (uint64_t first = 0, end = 0; first < rows.count; first = end) {
+    end = first + 1;
+    if (rows.indices[first] < 0) {
+      continue;
+    }
+    while (adjacent && end < rows.count && rows.indices[end] == rows.indices[end - 1] + 1) {
+      ++end;
+    }
+    std::byte* in_table =
+        static_cast<std::byte*>(rows.table) + (rows.indices[first] * rows.row_stride);
+    std::byte* packed = static_cast<std::byte*>(rows.packed) + (first * rows.row_bytes);
+    const bool gather = move == RowMove::kGather;
+    stream.copy(PINION_COPY_ON_DEVICE, gather ? packed : in_table, gather ? in_table : packed,
+                (end - first) * rows.row_bytes);
+  }
+}
+
+}  // namespace
+
+void fill(const Stream& stream, void* to, size_t bytes, FillPattern pattern) {
+  const auto native = stream.driver().api().fill;
+  if (bytes == 0 ||
+      (native != nullptr &&
+       stream.driver().handled(native(stream.device(), stream.handle(), to, bytes, pattern.data()),
+                               "fill"))) {
+    return;
+  }
+  std::array<uint8_t, 4096> seed;
+  for (size_t i = 0; i < seed.size(); ++i) {
+    seed[i] = pattern[i % pattern.size()];
+  }
+  stream.copy_now(PINION_COPY_TO_DEVICE, to, seed.data(), std::min(bytes, seed.size()));
+  for (size_t done = seed.size(); done < bytes; done *= 2) {
+    stream.copy(PINION_COPY_ON_DEVICE, static_cast<std::byte*>(to) + done, to,
+                std::min(done, bytes - done));
+  }
+}
+
+bool try_copy_strided(const Stream& stream, const PinionStridedCopy& copy) {
+  const auto native = stream.driver().api().copy_strided;
+  return native != nullptr &&
+         stream.driver().handled(native(stream.device(), stream.handle(), &copy), "copy_strided");
+}
+
+void move_rows(Device& device, const Stream& stream, RowMove move, const PinionRows& rows) {
+  if (rows.count == 0 || rows.row_bytes == 0 || rows.row_count == 0) {
+    return;
+  }
+  const Driver& driver = stream.driver();
+  const bool gather = move == RowMove::kGather;
+  if (const auto native = gather ? driver.api().gather_rows : driver.api().scatter_rows) {
+    const size_t bytes = rows.count * sizeof(int64_t);
+    const auto free = [&](void* address) { device.pool().deallocate(address); };
+    const std::unique_ptr<void, decltype(free)> indices(device.pool().allocate(bytes, &stream),
+                                                        free);
+    stream.copy_now(PINION_COPY_TO_DEVICE, indices.get(), rows.indices, bytes);
+    PinionRows on_device = rows;
+    on_device.indices = static_cast<const int64_t*>(indices.get());
+    if (driver.handled(native(stream.device(), stream.handle(), &on_device),
+                       gather ? "gather_rows" : "scatter_rows")) {
+      return;
+    }
+  }
+  move_rows_by_copies(stream, move, rows);
+}
+
+}  // namespace pinion

@@ -1,0 +1,153 @@
+// Reads and writes rows by position on opaque devices, where the fallback would stage the whole
+// table. Anything unusual, wrong arguments included, is left to the fallback.
+#include <ATen/ExpandUtils.h>
+#include <ATen/native/Resize.h>
+#include <c10/util/accumulate.h>
+
+#include "backend/runtime/transfers.h"
+#include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/process_state.h"
+#include "ops/aten/fallback.h"
+#include "ops/aten/kernels.h"
+
+namespace pinion {
+namespace {
+
+using Arguments = std::span<const c10::IValue>;
+
+// `x[i]` takes negative indices, and those on the CPU. index_select() and index_copy_() do not.
+enum class Style : uint8_t { kSubscript, kVector };
+
+int64_t row_elements(const at::Tensor& table) {
+  return c10::multiply_integers(table.sizes().slice(1));
+}
+
+bool can_move_rows(const at::Tensor& table, const at::Tensor& index, Style style) {
+  return is_pinion(table) && table.dim() > 0 && table.numel() > 0 && !table.is_conj() &&
+         !table.is_neg() && table[0].is_contiguous() && table.stride(0) >= row_elements(table) &&
+         index.defined() && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt) &&
+         (index.device() == table.device() || (style == Style::kSubscript && index.is_cpu())) &&
+         (style == Style::kSubscript || index.dim() == 1);
+}
+
+bool is_first_dim(const at::Tensor& table, const c10::IValue& dim) {
+  return dim.toInt() == 0 || dim.toInt() == -table.dim();
+}
+
+// The one index of `x[i]`; undefined if there are more.
+at::Tensor only_index(const c10::IValue& indices) {
+  const auto list = indices.toListRef();
+  return list.size() == 1 && list[0].isTensor() ? list[0].toTensor() : at::Tensor();
+}
+
+at::DimVector packed_shape(const at::Tensor& table, const at::Tensor& index) {
+  at::DimVector shape(index.sizes());
+  shape.append(table.sizes().begin() + 1, table.sizes().end());
+  return shape;
+}
+
+void move(RowMove direction, const at::Tensor& table, const at::Tensor& index, Style style,
+          const at::Tensor& packed) {
+  const int64_t count = table.size(0);
+  const at::Tensor host = index.to(at::kCPU, at::kLong, false, true, at::MemoryFormat::Contiguous);
+  const std::span rows(host.mutable_data_ptr<int64_t>(), host.numel());
+  for (int64_t& row : rows) {
+    TORCH_CHECK_INDEX(row < count && row >= (style == Style::kSubscript ? -count : 0), "index ",
+                      row, " is out of bounds for dimension 0 with size ", count);
+    row += row < 0 ? count : 0;
+  }
+  const bool gather = direction == RowMove::kGather;
+  const auto address = [](const at::Tensor& tensor, bool written) {
+    return written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  };
+  move_rows(runtime().device(table.device().index()), current_stream(table.device()), direction,
+            {.struct_size = sizeof(PinionRows),
+             .table = address(table, !gather),
+             .row_count = static_cast<uint64_t>(count),
+             .row_bytes = row_elements(table) * table.itemsize(),
+             .row_stride = table.stride(0) * table.itemsize(),
+             .indices = rows.data(),
+             .count = rows.size(),
+             .packed = address(packed, gather)});
+}
+
+at::Tensor gather(const at::Tensor& table, const at::Tensor& index, Style style) {
+  if (!can_move_rows(table, index, style)) {
+    return {};
+  }
+  at::Tensor packed = table.new_empty(packed_shape(table, index));
+  move(RowMove::kGather, table, index, style, packed);
+  return packed;
+}
+
+at::Tensor scatter(const at::Tensor& table, const at::Tensor& index, Style style,
+                   const at::Tensor& values) {
+  if (!can_move_rows(table, index, style) || values.dtype() != table.dtype() ||
+      values.is_alias_of(table) || index.is_alias_of(table)) {
+    return {};
+  }
+  const at::DimVector shape = packed_shape(table, index);
+  const bool on_device = values.device() == table.device();
+  const bool fits = style == Style::kSubscript
+                        ? (on_device || (values.is_cpu() && values.dim() == 0)) &&
+                              at::is_expandable_to(values.sizes(), shape)
+                        : on_device && values.sizes() == at::IntArrayRef(shape);
+  if (!fits) {
+    return {};
+  }
+  move(RowMove::kScatter, table, index, style,
+       values.to(table.device()).expand(shape).contiguous());
+  return table;
+}
+
+at::Tensor index_select(Arguments arguments) {
+  const at::Tensor& table = arguments[0].toTensor();
+  return is_first_dim(table, arguments[1]) ? gather(table, arguments[2].toTensor(), Style::kVector)
+                                           : at::Tensor();
+}
+
+at::Tensor index_select_out(Arguments arguments) {
+  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& out = arguments[3].toTensor();
+  if (out.device() != table.device() || out.dtype() != table.dtype() || out.is_alias_of(table)) {
+    return {};
+  }
+  const at::Tensor rows = index_select(arguments);
+  if (!rows.defined()) {
+    return {};
+  }
+  at::native::resize_output(out, rows.sizes());
+  return out.copy_(rows);
+}
+
+at::Tensor index(Arguments arguments) {
+  return gather(arguments[0].toTensor(), only_index(arguments[1]), Style::kSubscript);
+}
+
+at::Tensor index_copy(Arguments arguments) {
+  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& index = arguments[2].toTensor();
+  return is_first_dim(table, arguments[1]) && index.scalar_type() == at::kLong
+             ? scatter(table, index, Style::kVector, arguments[3].toTensor())
+             : at::Tensor();
+}
+
+at::Tensor index_put(Arguments arguments) {
+  const bool accumulate = arguments[3].toBool();
+  return accumulate ? at::Tensor()
+                    : scatter(arguments[0].toTensor(), only_index(arguments[1]), Style::kSubscript,
+                              arguments[2].toTensor());
+}
+
+}  // namespace
+
+void register_row_ops(torch::Library& aten) {
+  aten.impl("index_select", with_fallback<index_select>());
+  aten.impl("index_select.out", with_fallback<index_select_out>());
+  aten.impl("index.Tensor", with_fallback<index>());
+  aten.impl("index_copy_", with_fallback<index_copy>());
+  aten.impl("_index_put_impl_", with_fallback<index_put>());
+}
+
+}  // namespace pinion

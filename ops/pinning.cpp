@@ -1,0 +1,106 @@
+// The operators behind pinned_empty(), pin_() and unpin_(). None needs the device registered.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include <memory>
+#include <utility>
+
+#include "backend/torch/pinned_allocator.h"
+#include "backend/torch/pool_adapter.h"
+#include "backend/torch/process_state.h"
+
+namespace pinion {
+namespace {
+
+// Keeps a range pinned while it lives. It may own the memory, so as to unpin before that is freed.
+class Pin {
+ public:
+  explicit Pin(const c10::Storage& storage)
+      : range_(translating_out_of_memory(
+            [&] { return &pinned_space().pin(storage.mutable_data(), storage.nbytes()); })) {}
+
+  ~Pin() {
+    if (!in_forked_child()) {
+      installed_pinned_space()->unpin(*range_, memory_);
+    }
+  }
+
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+
+  c10::DataPtr& memory() { return *memory_; }
+
+ private:
+  std::shared_ptr<c10::DataPtr> memory_ = std::make_shared<c10::DataPtr>();
+  PinnedRange* range_;
+};
+
+void delete_pin(void* pin) {
+  delete static_cast<Pin*>(pin);
+}
+
+Pin* pin_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<Pin>(delete_pin);
+}
+
+bool is_in_pool(const c10::Storage& storage) {
+  return pinned_space().pool().owns(storage.data());
+}
+
+at::Tensor pinned_empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype) {
+  return at::detail::empty_generic(size, pinned_allocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   c10::dtype_or_default(dtype), std::nullopt);
+}
+
+// The pin goes into the storage's DataPtr, so it ends when the memory is freed or replaced.
+void pin_storage(const c10::Storage& storage) {
+  if (is_in_pool(storage) || pin_of(storage) != nullptr) {
+    return;
+  }
+  if (storage.nbytes() == 0) {  // it has no address to keep
+    storage.set_data_ptr_noswap(pinned_allocator()->allocate(0));
+    return;
+  }
+  auto pin = std::make_unique<Pin>(storage);
+  c10::DataPtr& memory = pin->memory();
+  memory = storage.set_data_ptr({storage.mutable_data(), pin.release(), delete_pin, at::kCPU});
+}
+
+// Keeps the storage pinned while the returned tensor lives, and leaves its DataPtr alone.
+at::Tensor hold_pinned(const c10::Storage& storage) {
+  return at::for_blob(nullptr, {0})
+      .context(new Pin(storage), delete_pin)
+      .target_device(at::kCPU)
+      .make_tensor();
+}
+
+void unpin_storage(const c10::Storage& storage) {
+  if (Pin* pin = pin_of(storage)) {
+    storage.set_data_ptr_noswap(std::move(pin->memory()));
+    pinned_space().driver().backlog().settle();
+  } else if (storage.nbytes() == 0) {
+    storage.set_data_ptr_noswap(c10::DataPtr(nullptr, at::kCPU));
+  } else {
+    TORCH_CHECK_VALUE(!is_pinned_address(storage.data()),
+                      "unpin_: this memory is from the pinned pool, or pinned through another "
+                      "tensor. Use clone() for an unpinned copy");
+  }
+}
+
+bool is_pinned_storage(const c10::Storage& storage) {
+  return is_pinned_address(storage.data());
+}
+
+TORCH_LIBRARY_FRAGMENT(pinion, library) {
+  library.def("pinned_empty(int[] size, ScalarType? dtype) -> Tensor", TORCH_FN(pinned_empty));
+  library.def("pin_storage(Storage storage) -> ()", TORCH_FN(pin_storage));
+  library.def("hold_pinned(Storage storage) -> Tensor", TORCH_FN(hold_pinned));
+  library.def("unpin_storage(Storage storage) -> ()", TORCH_FN(unpin_storage));
+  library.def("is_pinned_storage(Storage storage) -> bool", TORCH_FN(is_pinned_storage));
+}
+
+}  // namespace
+}  // namespace pinion

@@ -1,0 +1,104 @@
+import pytest
+from support import run_python
+
+pytestmark = pytest.mark.setups("host")
+
+IN_CHILD = """
+import os, signal, traceback, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point
+
+def succeeds_in_child(action):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            action()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_forks_during_allocation_never_hang():
+    run_python(
+        IN_CHILD,
+        """
+        import threading
+        pinion.register()
+        torch.set_num_threads(1)
+        stop = threading.Event()
+
+        def churn():
+            while not stop.is_set():
+                parts = torch.ones(300, 100).pin_memory().unbind()
+                torch._foreach_add([part.to("pinion", non_blocking=True) for part in parts], 1)
+                pinion.pin_(torch.ones(5000))
+                pinion.trim_pinned()
+
+        def use_the_pools():
+            assert pinion.pinned_stats()["locked_bytes"] == 0
+            assert not any(tensor.is_pinned() for tensor in tensors)
+            tensors.clear()
+            torch.conv2d(torch.ones(2, 2, 9, 9), torch.ones(2, 2, 3, 3))  # frees raw pointers
+
+        tensors = [torch.ones(9, device="pinion"), torch.ones(9).pin_memory()]
+        tensors.append(pinion.pin_(torch.ones(9)))
+        threads = [threading.Thread(target=churn, daemon=True) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        assert all(succeeds_in_child(use_the_pools) for _ in range(200))
+        assert all(thread.is_alive() for thread in threads)
+        stop.set()
+        for thread in threads:
+            thread.join()
+        """,
+    )
+
+
+def test_each_public_call_works_as_a_processs_first():
+    run_python(
+        IN_CHILD,
+        """
+        from torch_pinion import _device_module
+
+        def enter(context):
+            with context:
+                pass
+
+        x = torch.ones(2)
+        calls = dict.fromkeys(pinion.__all__, ()) | {
+            "HashTensor": ([1, 2], x), "is_pinned": (x,), "pin_": (x,), "unpin_": (x,),
+            "pinned_empty": (3,),
+        }
+        for name, arguments in calls.items():
+            assert succeeds_in_child(lambda: getattr(pinion, name)(*arguments)), name
+
+        calls = {name: lambda call: call() for name in _device_module.__all__} | {
+            "device": lambda call: enter(call(0)),
+            "manual_seed": lambda call: call(1),
+            "manual_seed_all": lambda call: call(1),
+            "set_device": lambda call: call(0),
+            "set_rng_state": lambda call: call(torch.get_rng_state()),
+            "set_stream": lambda call: call(torch.pinion.Stream()),
+            "stream": lambda call: enter(call(torch.pinion.Stream())),
+        }
+        for name, use in calls.items():
+            assert succeeds_in_child(
+                lambda: (pinion.register(), use(getattr(torch.pinion, name)))
+            ), name
+
+        def first_pin_is_seen():
+            early = pinion.pinned_empty(1)
+            pinion.register()
+            assert early.is_pinned()
+
+        def first_synchronize_waits():
+            pinion.register()
+            stream = torch.pinion.Stream()
+            torch.pinion.synchronize()
+            assert stream.query() and torch.pinion.mem_get_info()[1] > 0
+
+        assert succeeds_in_child(first_pin_is_seen) and succeeds_in_child(first_synchronize_waits)
+        """,
+    )
