@@ -79,12 +79,14 @@ conformance: cmake
 	$(call build_without_torch,build/core) --target pinion-conformance
 	build/core/bin/pinion-conformance --driver "$(DRIVER)" $(ARGS)
 
+# The broken drivers are left out: they race on purpose.
 sanitize: cmake
 	for kinds in address,undefined thread; do \
 		folder=build/sanitize-$${kinds%,*}; \
 		$(call build_without_torch,$$folder,-DPINION_SANITIZE=$$kinds) && \
 		ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
-		$(RUN) ctest --test-dir $$folder --output-on-failure --no-tests=error --timeout 300 || exit; \
+		$(RUN) ctest --test-dir $$folder --output-on-failure --no-tests=error --timeout 600 \
+			--parallel $(JOBS) --exclude-regex 'rejects|no_fault' || exit; \
 	done
 
 cmake: $(ENVIRONMENT)

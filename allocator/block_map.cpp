@@ -1,62 +1,104 @@
 #include "allocator/block_map.h"
 
 #include <iterator>
+#include <utility>
 
 namespace pinion {
 
+BlockMap::IdleKey BlockMap::key_of(const Block& block) {
+  return {.stream = block.segment.stream,
+          .small = block.segment.small,
+          .size = block.size,
+          .address = block.address};
+}
+
 void BlockMap::add(const Segment& segment) {
-  const Block block{.segment = segment, .address = segment.address, .size = segment.size};
-  blocks_.emplace(block.address, block);
-  idle_.insert(key_of(block));
+  insert_idle(blocks_.end(),
+              {.segment = segment, .address = segment.address, .size = segment.size});
+}
+
+void BlockMap::insert_idle(Blocks::iterator hint, const Block& block) {
+  if (!spare_block_) {
+    list_idle(blocks_.emplace_hint(hint, block.address, block));
+    return;
+  }
+  spare_block_.key() = block.address;
+  spare_block_.mapped() = block;
+  list_idle(blocks_.insert(hint, std::exchange(spare_block_, {})));
+}
+
+void BlockMap::list_idle(Blocks::iterator place) {
+  place->second.state = Block::State::kIdle;
+  if (!spare_idle_) {
+    idle_.emplace(key_of(place->second), place);
+    return;
+  }
+  spare_idle_.key() = key_of(place->second);
+  spare_idle_.mapped() = place;
+  idle_.insert(std::exchange(spare_idle_, {}));
 }
 
 Block* BlockMap::take(size_t size, StreamId stream, bool small) {
-  const auto fit = idle_.lower_bound({stream, small, size, nullptr});
-  if (fit == idle_.end() || std::get<0>(*fit) != stream || std::get<1>(*fit) != small) {
+  for (auto it = recent_.rbegin(); it != recent_.rend(); ++it) {
+    if (Block* block = *it; block->size == size && block->segment.stream == stream) {
+      *it = recent_.back();
+      recent_.pop_back();
+      block->state = Block::State::kLive;
+      return block;
+    }
+  }
+  join_recent();
+
+  const auto fit =
+      idle_.lower_bound({.stream = stream, .small = small, .size = size, .address = nullptr});
+  if (fit == idle_.end() || fit->first.stream != stream || fit->first.small != small) {
     return nullptr;
   }
-  const auto place = blocks_.find(std::get<3>(*fit));
+  const Blocks::iterator place = fit->second;
   Block& block = place->second;
+  spare_idle_ = idle_.extract(fit);
   if (block.size > size) {
-    const Block rest{
-        .segment = block.segment, .address = block.address + size, .size = block.size - size};
-    blocks_.emplace_hint(std::next(place), rest.address, rest);
-    auto node = idle_.extract(fit);
-    node.value() = key_of(rest);
-    idle_.insert(std::move(node));
+    insert_idle(
+        std::next(place),
+        {.segment = block.segment, .address = block.address + size, .size = block.size - size});
     block.size = size;
-  } else {
-    idle_.erase(fit);
   }
   block.state = Block::State::kLive;
   return &block;
 }
 
 void BlockMap::give_back(Block& block) {
+  if (recent_.size() == kRecentBlocks) {
+    join_recent();
+  }
+  block.state = Block::State::kRecent;
+  recent_.push_back(&block);
+}
+
+void BlockMap::join_recent() {
+  for (; !recent_.empty(); recent_.pop_back()) {
+    join(*recent_.back());
+  }
+}
+
+void BlockMap::join(Block& block) {
   auto place = blocks_.find(block.address);
-  const auto joinable = [segment = block.segment.address](const Block& other) {
-    return other.state == Block::State::kIdle && other.segment.address == segment;
-  };
-  std::set<IdleKey>::node_type spare;  // saves an allocation when a neighbour is idle
-  if (const auto next = std::next(place); next != blocks_.end() && joinable(next->second)) {
-    spare = idle_.extract(key_of(next->second));
-    block.size += next->second.size;
-    blocks_.erase(next);
+  const Segment segment = block.segment;
+  if (block.address + block.size != segment.address + segment.size) {
+    if (const auto next = std::next(place); next->second.state == Block::State::kIdle) {
+      spare_idle_ = idle_.extract(key_of(next->second));
+      block.size += next->second.size;
+      spare_block_ = blocks_.extract(next);
+    }
   }
-  if (place != blocks_.begin() && joinable(std::prev(place)->second)) {
-    const auto previous = std::prev(place);
-    spare = idle_.extract(key_of(previous->second));
-    previous->second.size += block.size;
-    blocks_.erase(place);
-    place = previous;
+  if (block.address != segment.address) {
+    if (const auto previous = std::prev(place); previous->second.state == Block::State::kIdle) {
+      spare_idle_ = idle_.extract(key_of(previous->second));
+      previous->second.size += block.size;
+      spare_block_ = blocks_.extract(std::exchange(place, previous));
+    }
   }
-  place->second.state = Block::State::kIdle;
-  if (spare) {
-    spare.value() = key_of(place->second);
-    idle_.insert(std::move(spare));
-  } else {
-    idle_.insert(key_of(place->second));
-  }
+  list_idle(place);
 }
 
 Block* BlockMap::find_live(const void* address) {
@@ -69,12 +111,12 @@ Block* BlockMap::find_live(const void* address) {
   return block.state == Block::State::kLive && byte < block.address + block.size ? &block : nullptr;
 }
 
-std::vector<Segment> BlockMap::idle_segments() const {
+std::vector<Segment> BlockMap::idle_segments() {
+  join_recent();
   std::vector<Segment> segments;
-  for (const IdleKey& key : idle_) {
-    const Block& block = blocks_.at(std::get<3>(key));
-    if (block.size == block.segment.size) {
-      segments.push_back(block.segment);
+  for (const auto& [key, place] : idle_) {
+    if (key.size == place->second.segment.size) {
+      segments.push_back(place->second.segment);
     }
   }
   return segments;

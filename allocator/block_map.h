@@ -1,11 +1,10 @@
 // Cuts segments of memory into blocks and joins them again. Knows nothing of locks or fences.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <set>
-#include <tuple>
 #include <vector>
 
 #include "allocator/memory_source.h"
@@ -25,6 +24,7 @@ struct Block {
     kIdle,
     kLive,
     kPending,  // freed, but another stream may still use it
+    kRecent,   // free, but not yet joined with its neighbours
   };
 
   Segment segment;
@@ -37,33 +37,55 @@ struct Block {
 
 class BlockMap {
  public:
+  BlockMap() { recent_.reserve(kRecentBlocks); }
+
   // Adds a segment as one idle block.
   void add(const Segment& segment);
 
-  // Makes a live block of exactly `size` from the tightest idle one; null if none fits.
+  // Makes a live block of exactly `size` from the tightest free one; null if none fits.
   Block* take(size_t size, StreamId stream, bool small);
 
-  // Makes the block idle and joins it with idle neighbours, which invalidates the reference.
+  // Frees the block, which invalidates the reference.
   void give_back(Block& block);
 
   // The live block that holds `address`, or null.
   Block* find_live(const void* address);
 
-  // The segments that are one idle block.
-  [[nodiscard]] std::vector<Segment> idle_segments() const;
+  // The segments that are wholly free.
+  std::vector<Segment> idle_segments();
 
   // Forgets one of idle_segments().
   void remove(const Segment& segment);
 
  private:
-  using IdleKey = std::tuple<StreamId, bool, size_t, std::byte*>;
+  // Programs ask for the same sizes again and again, so the last few freed blocks are kept as they
+  // are. They are joined before any request that they cannot meet, and so never cause growth.
+  static constexpr size_t kRecentBlocks = 16;
 
-  static IdleKey key_of(const Block& block) {
-    return {block.segment.stream, block.segment.small, block.size, block.address};
-  }
+  struct IdleKey {
+    StreamId stream;
+    bool small;
+    size_t size;
+    const std::byte* address;
 
-  std::map<const std::byte*, Block> blocks_;  // every block, by address
-  std::set<IdleKey> idle_;
+    auto operator<=>(const IdleKey&) const = default;
+  };
+  using Blocks = std::map<const std::byte*, Block>;
+  using Idle = std::map<IdleKey, Blocks::iterator>;
+
+  static IdleKey key_of(const Block& block);
+  void insert_idle(Blocks::iterator hint, const Block& block);
+  void list_idle(Blocks::iterator place);
+  void join(Block& block);
+  void join_recent();
+
+  Blocks blocks_;  // every block, by address
+  Idle idle_;
+  std::vector<Block*> recent_;
+
+  // The latest nodes to leave each map, which save the next insertion an allocation.
+  Blocks::node_type spare_block_;
+  Idle::node_type spare_idle_;
 };
 
 }  // namespace pinion

@@ -1,4 +1,6 @@
 // Measures the pinned pool beside PyTorch's allocator, in one run. See docs/benchmarks.md.
+#include <sched.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -35,8 +37,15 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
+void stay_on_this_core() {
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  CPU_SET(sched_getcpu(), &cores);
+  sched_setaffinity(0, sizeof(cores), &cores);
+}
+
 void show(const char* label, const Figures& figures, const char* target, bool met) {
-  std::printf("%-48s", label);
+  std::printf("%-52s", label);
   for (const double figure : figures) {
     if (std::isnan(figure)) {
       std::printf("%10s", "-");
@@ -75,11 +84,11 @@ class Bench {
   }
 
   void warm_allocations() {
-    const auto report = [&](const char* label, const std::vector<size_t>& sizes) {
+    const auto report = [&](const char* label, const std::vector<size_t>& sizes, size_t live) {
       std::array<std::vector<double>, 3> series;
       for (int round = 0; round < rounds_; ++round) {
         const Figures times =
-            each([&]<class Allocator>() { return warm_nanoseconds<Allocator>(sizes); });
+            each([&]<class Allocator>() { return warm_nanoseconds<Allocator>(sizes, live); });
         for (size_t i = 0; i < times.size(); ++i) {
           series[i].push_back(times[i]);
         }
@@ -88,13 +97,20 @@ class Bench {
                           has_exact_sizes_ ? median(series[2]) : NAN};
       show(label, times, "<= PyTorch's", times[0] <= std::fmin(times[1], times[2]));
     };
-    report("Warm allocate and free, 4 KiB (ns)", {4096});
-    report("Warm allocate and free, 48 MiB (ns)", {size_t{48} << 20U});
-    report("Warm allocate and free, 8 sizes at once (ns)",
-           {300, 4096, 70000, 1000, 3000000, 512, 20000000, 9000});
+    std::mt19937 random(3);
+    const auto random_sizes = [&](size_t count) {
+      std::vector<size_t> sizes(count);
+      std::ranges::generate(
+          sizes, [&] { return std::exp2(std::uniform_real_distribution<>(8, 24)(random)); });
+      return sizes;
+    };
+    report("Warm allocate and free, one size (ns)", {size_t{48} << 20U}, 1);
+    report("  8 sizes that recur, 8 live (ns)", random_sizes(8), 8);
+    report("  sizes that vary from 256 B to 16 MiB, 4 live (ns)", random_sizes(4000), 4);
   }
 
   void copies() {
+    stay_on_this_core();  // the stream's thread inherits that; two cores may differ in speed
     const size_t bytes = size_t{rounds_ > 1 ? 256U : 8U} << 20U;
     PinnedSpace pinned(runtime_.driver());
     Device& device = runtime_.device(0);
@@ -184,24 +200,26 @@ class Bench {
     return static_cast<double>(memory.reserved.peak) / static_cast<double>(live.peak);
   }
 
-  // Allocates all the sizes, then frees them, over and over.
+  // Goes round the sizes, `live` at a time: allocates them all, and then frees them.
   template <class Allocator>
-  double warm_nanoseconds(const std::vector<size_t>& sizes) {
-    constexpr int kRepeats = 20000;
+  double warm_nanoseconds(const std::vector<size_t>& sizes, size_t live) {
+    constexpr size_t kAllocations = 40000;
     CountedMemory memory(runtime_.driver());
     Allocator allocator(memory);
-    std::vector<void*> handles(sizes.size());
-    const auto repeat = [&](int times) {
-      for (int i = 0; i < times; ++i) {
-        std::ranges::transform(sizes, handles.begin(),
-                               [&](size_t bytes) { return allocator.allocate(bytes); });
+    std::vector<void*> handles(live);
+    const auto run = [&] {
+      for (size_t done = 0, next = 0; done < kAllocations; done += live) {
+        for (void*& handle : handles) {
+          handle = allocator.allocate(sizes[next]);
+          next = next + 1 == sizes.size() ? 0 : next + 1;
+        }
         for (void* handle : handles) {
           allocator.free(handle);
         }
       }
     };
-    repeat(100);
-    return 1e9 * seconds([&] { repeat(kRepeats); }) / kRepeats / static_cast<double>(sizes.size());
+    run();
+    return 1e9 * seconds(run) / kAllocations;
   }
 
   static double status_mib(const std::string& field) {
@@ -227,7 +245,7 @@ int main(int argc, char** argv) try {
   pinion::bench::Bench bench(quick ? 1 : 21);
   std::printf(
       "\nThe pinned pool beside PyTorch's, with its default and its exact-size settings.\n");
-  std::printf("%-48s%10s%10s%10s  %s\n", "", "Pinion", "Default", "Exact", "Target");
+  std::printf("%-52s%10s%10s%10s  %s\n", "", "Pinion", "Default", "Exact", "Target");
   bench.footprints();
   bench.copies();  // starts a thread, without which the C library's locks are unrealistically cheap
   bench.warm_allocations();
