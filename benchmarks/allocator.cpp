@@ -20,7 +20,7 @@
 namespace pinion::bench {
 namespace {
 
-constexpr double kMiB = 1 << 20U;
+constexpr double kMiB = 1U << 20U;
 
 // Pinion, PyTorch's default, PyTorch's exact sizes. NaN where there is no figure.
 using Figures = std::array<double, 3>;
@@ -61,7 +61,7 @@ class Bench {
   explicit Bench(int rounds) : rounds_(rounds) {}
 
   void footprints() {
-    const Figures overhead = each([&]<class Allocator>() {
+    const Figures overhead = each([&]<class Allocator> {
       std::mt19937 random(1);
       double requested = 0;
       double reserved = 0;
@@ -76,10 +76,10 @@ class Bench {
     show("Overhead, 1 MiB to 1 GiB log-uniform (%)", overhead, "<= 3", overhead[0] <= 3);
 
     const Figures awkward =
-        each([&]<class Allocator>() { return reserved_for<Allocator>(129.5 * kMiB) / kMiB; });
+        each([&]<class Allocator> { return reserved_for<Allocator>(129.5 * kMiB) / kMiB; });
     show("Reserved for 129.5 MiB (MiB)", awkward, "<= 132", awkward[0] <= 132);
 
-    const Figures peak = each([&]<class Allocator>() { return batches_in_flight<Allocator>(); });
+    const Figures peak = each([&]<class Allocator> { return batches_in_flight<Allocator>(); });
     show("Peak reserved / peak live, 4 x 48 MiB +- 30%", peak, "<= 1.35", peak[0] <= 1.35);
   }
 
@@ -88,7 +88,7 @@ class Bench {
       std::array<std::vector<double>, 3> series;
       for (int round = 0; round < rounds_; ++round) {
         const Figures times =
-            each([&]<class Allocator>() { return warm_nanoseconds<Allocator>(sizes, live); });
+            each([&]<class Allocator> { return warm_nanoseconds<Allocator>(sizes, live); });
         for (size_t i = 0; i < times.size(); ++i) {
           series[i].push_back(times[i]);
         }

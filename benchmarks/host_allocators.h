@@ -49,7 +49,7 @@ template <bool kExact>
 class TorchAllocator {
  public:
   explicit TorchAllocator(MemorySource& memory) { impl_->memory = &memory; }
-  ~TorchAllocator() { impl_->empty_cache(); }
+  ~TorchAllocator() noexcept(false) { impl_->empty_cache(); }
   TorchAllocator(const TorchAllocator&) = delete;
   TorchAllocator& operator=(const TorchAllocator&) = delete;
 
@@ -61,6 +61,10 @@ class TorchAllocator {
 
  private:
   struct Impl final : at::CachingHostAllocatorImpl<c10::Stream, int> {
+    MemorySource* memory = nullptr;
+    mutable bool asked = false;
+
+   private:
     void allocate_host_memory(size_t bytes, void** address) override {
       *address = memory->allocate(bytes);
     }
@@ -74,9 +78,6 @@ class TorchAllocator {
       asked = true;
       return kExact ? size_t{1} << 20U : SIZE_MAX;
     }
-
-    MemorySource* memory = nullptr;
-    mutable bool asked = false;
   };
 
   std::unique_ptr<Impl> impl_ = std::make_unique<Impl>();

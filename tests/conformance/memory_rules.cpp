@@ -102,6 +102,7 @@ TEST_P(Memory, MovesBetweenThreads) {
   std::array<std::unique_ptr<Buffer>, 4> handed_over;
   const auto on_each_thread = [&](const auto& work) {
     std::vector<std::jthread> threads;
+    threads.reserve(handed_over.size());
     for (size_t index = 0; index < handed_over.size(); ++index) {
       threads.emplace_back(
           [&, index] { EXPECT_NO_THROW(work(index)) << rule("any thread may call a driver"); });

@@ -80,6 +80,7 @@ TEST_P(Pools, KeepToTheirLimit) {
 
 TEST_P(Pools, TakeFreesFromOtherThreads) {
   std::vector<std::jthread> threads;
+  threads.reserve(16);
   for (uint64_t seed = 0; seed < 16; ++seed) {
     threads.emplace_back([this, block = make(1000 * (seed + 1), seed)] {
       check_and_free(block);

@@ -60,6 +60,7 @@ TEST_P(Stress, NoValueIsCorruptedAndTheAccountsBalance) {
   pinned.configure({.pinned_memory_limit = 2 * kLimit});
   {
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (unsigned seed = 0; seed < 4; ++seed) {
       threads.emplace_back([this, seed] {
         std::mt19937 random(seed);
