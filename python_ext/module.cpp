@@ -7,6 +7,7 @@
 
 #include <exception>
 #include <string>
+#include <vector>
 
 #include "backend/runtime/driver.h"
 #include "backend/torch/generator.h"
@@ -35,6 +36,19 @@ void translate_errors(std::exception_ptr thrown) {  // NOLINT(performance-unnece
     py::set_error(error.status() == PINION_INVALID_ARGUMENT ? PyExc_ValueError : PyExc_RuntimeError,
                   error.what());
   }
+}
+
+struct WarningCollector final : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
+
+  std::vector<std::string> messages;
+};
+
+py::tuple collect_warnings(const py::object& function, const py::tuple& args) {
+  WarningCollector collector;
+  const c10::WarningUtils::WarningHandlerGuard guard(&collector);
+  const py::object result = function(*args);
+  return py::make_tuple(result, collector.messages);
 }
 
 void bind_registration(py::module_& module) {
@@ -105,6 +119,7 @@ void bind_generators(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(pinion::translate_errors);
+  module.def("collect_warnings", &pinion::collect_warnings);
   pinion::bind_registration(module);
   pinion::bind_devices(module);
   pinion::bind_pinned_memory(module);

@@ -4,6 +4,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
+#include <array>
+#include <bit>
 #include <limits>
 
 #include "backend/torch/compat.h"
@@ -54,6 +56,12 @@ bool has_contiguous_rows(const at::Tensor& values) {
   return values.is_contiguous() || values[0].is_contiguous();
 }
 
+// The same memory in a dtype that every kernel has. Many lack the unsigned and 8-bit float ones.
+at::Tensor as_bits(const at::Tensor& tensor) {
+  constexpr std::array kBySize{at::kChar, at::kShort, at::kInt, at::kLong, at::kComplexDouble};
+  return tensor.view(kBySize.at(std::countr_zero(tensor.itemsize())));
+}
+
 // `out` is contiguous. `rows` may be undefined.
 void gather_rows(const Lookup& lookup, const at::Tensor& values, const at::Tensor& fill,
                  const at::Tensor& out, const at::Tensor& rows) {
@@ -66,8 +74,8 @@ void gather_rows(const Lookup& lookup, const at::Tensor& values, const at::Tenso
   const at::Tensor flat = found.view(-1);
   at::DimVector mask_shape(values.dim(), 1);
   mask_shape[0] = flat.numel();
-  const at::Tensor picked = values.index({flat.clamp_min(0)});
-  out.copy_(picked.where(flat.ge(0).view(mask_shape), fill).reshape(out.sizes()));
+  const at::Tensor picked = as_bits(values).index({flat.clamp_min(0)});
+  as_bits(out).copy_(picked.where(flat.ge(0).view(mask_shape), as_bits(fill)).reshape(out.sizes()));
   if (rows.defined()) {
     rows.copy_(found);
   }

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private Python API, and every difference between its versions."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -9,6 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+from . import _C
 
 T = TypeVar("T", bound=Tensor)
 
@@ -23,6 +26,8 @@ def device_type() -> str:
 
 def register_device_module(name: str, module: ModuleType) -> None:
     torch._register_device_module(name, module)
+    # This initialises the device in PyTorch's eyes. Until then it skips `synchronize()`.
+    torch.accelerator.current_device_index()
 
 
 def has_device_module(name: str) -> bool:
@@ -55,6 +60,18 @@ def without_torch_function() -> AbstractContextManager[Any]:
 def functions_named(name: str) -> list[Callable[..., Any]]:
     """`torch.NAME` and `Tensor.NAME` as `__torch_function__` gets them, even if patched since."""
     return [getattr(torch._C._VariableFunctions, name), getattr(Tensor, name)]
+
+
+def with_python_warnings(op: Callable[..., Any]) -> Callable[..., Any]:
+    """In 2.11 an operator that is called through `torch.ops` prints its warnings instead."""
+
+    def call(*args: Any) -> Any:
+        result, messages = _C.collect_warnings(op, args)
+        for message in messages:
+            warnings.warn(message, stacklevel=3)
+        return result
+
+    return call
 
 
 def replace_tensors(cls: type[T], replace: Callable[[T], Tensor], tree: Any) -> Any:

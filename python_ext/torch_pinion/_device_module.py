@@ -77,6 +77,13 @@ def is_initialized() -> bool:
     return not _C.in_forked_child()
 
 
+def _lazy_init() -> None:
+    """There is nothing left to do after `register()`, but PyTorch must find this function.
+
+    Without it, 2.11 never counts the device as initialised, and `synchronize()` does not wait.
+    """
+
+
 def _is_in_bad_fork() -> bool:
     """PyTorch asks this before it seeds the device."""
     return _C.in_forked_child()

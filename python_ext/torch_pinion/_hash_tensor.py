@@ -160,9 +160,6 @@ class HashTensor(Tensor):
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self._parts())
 
-    def data_ptr(self) -> int:
-        return 0 if self._value is None else self._value.data_ptr()
-
     def _set_data(self, other: Tensor) -> None:
         """`self.data = other`, which is how `nn.Module` converts its parameters."""
         if not isinstance(other, HashTensor):
@@ -276,11 +273,14 @@ def _positions_as(
     dtype: torch.dtype, rows: Tensor, default: _Number | None, out: Tensor | None
 ) -> Tensor:
     """The result of `get` for a table without values."""
-    result = rows.to(dtype)
-    if default is not None:
-        result = result.where(rows >= 0, torch.full((), default, dtype=dtype))
-    elif not dtype.is_signed:
-        _require_found(rows, f"{dtype} has no marker for that, so give a default")
+    if default is None:
+        if not dtype.is_signed:
+            _require_found(rows, f"{dtype} has no marker for that, so give a default")
+        result = rows.to(dtype)
+    elif dtype.is_signed:
+        result = rows.to(dtype).masked_fill(rows < 0, default)
+    else:  # PyTorch has few kernels for unsigned dtypes, so the default goes in as int64 bits
+        result = rows.masked_fill(rows < 0, (int(default.real) + 2**63) % 2**64 - 2**63).to(dtype)
     if out is None:
         return result
     if (out.dtype, out.device) != (dtype, rows.device) or (out.numel() and out.shape != rows.shape):

@@ -14,6 +14,11 @@ T = TypeVar("T", bound=Tensor | HashMap)
 
 _ops = torch.ops.pinion
 
+# These may warn of the lock limit.
+_empty = _compat.with_python_warnings(_ops.pinned_empty)
+_pin_storage = _compat.with_python_warnings(_ops.pin_storage)
+_hold_pinned = _compat.with_python_warnings(_ops.hold_pinned)
+
 # PyTorch knows shared memory by its deleter, so a pin cannot take that one's place. It is kept on
 # the storage's Python object instead, which lives exactly as long as the storage.
 _SHARED_PIN = "_pinion_pin"
@@ -21,7 +26,7 @@ _SHARED_PIN = "_pinion_pin"
 
 def pinned_empty(size: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Returns an uninitialised CPU tensor from the pinned pool."""
-    return cast(Tensor, _ops.pinned_empty(size if isinstance(size, Sequence) else [size], dtype))
+    return cast(Tensor, _empty(size if isinstance(size, Sequence) else [size], dtype))
 
 
 def pin_(tensor: T) -> T:
@@ -35,9 +40,9 @@ def pin_(tensor: T) -> T:
     try:
         for storage in storages:
             if storage.is_shared() and storage.nbytes() > 0:
-                setattr(storage, _SHARED_PIN, _ops.hold_pinned(storage))
+                setattr(storage, _SHARED_PIN, _hold_pinned(storage))
             else:
-                _ops.pin_storage(storage)
+                _pin_storage(storage)
     except BaseException:
         for storage, was_pinned in zip(storages, were_pinned, strict=True):
             if not was_pinned:

@@ -90,6 +90,17 @@ def test_a_miss_is_a_key_error_where_no_marker_exists(device, dtype, values):
     assert table.get([10, 99], default=1).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn])
+def test_dtypes_with_few_kernels_are_gathered_from_rows_with_gaps(device, dtype):
+    values = torch.tensor([[1, 2], [3, 4]]).to(dtype).to(device).t()
+    assert HashTensor([5, 6], values).get([6, 0], default=8).tolist() == [[2, 4], [8, 8]]
+
+
+def test_the_largest_unsigned_default_is_exact():
+    table = HashTensor([5], dtype=torch.uint64)
+    assert table.get([5, 0], default=2**64 - 1).tolist() == [0, 2**64 - 1]
+
+
 def test_rows_are_gathered_straight_into_pinned_memory():
     out = torch.empty(3, 2, pin_memory=True)
     address, version = out.data_ptr(), out._version

@@ -95,9 +95,11 @@ def test_each_public_call_works_as_a_processs_first():
 
         def first_synchronize_waits():
             pinion.register()
-            stream = torch.pinion.Stream()
-            torch.pinion.synchronize()
-            assert stream.query() and torch.pinion.mem_get_info()[1] > 0
+            table = pinion.HashMap(torch.arange(4_000_000)).pin_memory()
+            # Reaches the device without any call that PyTorch takes for its first use.
+            table._copy_to(torch.device("pinion"), non_blocking=True)
+            torch.pinion.synchronize(0)
+            assert torch.pinion.default_stream(0).query()
 
         assert succeeds_in_child(first_pin_is_seen) and succeeds_in_child(first_synchronize_waits)
         """,

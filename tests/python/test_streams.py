@@ -39,6 +39,15 @@ def test_work_waits_for_earlier_copies_on_its_stream(keep_busy, read):
     assert read(upload(value)).item() == value
 
 
+@pytest.mark.parametrize("module", [torch.pinion, torch.accelerator])
+def test_synchronize_waits_for_every_stream(keep_busy, module):
+    side = torch.pinion.Stream()
+    with side:
+        keep_busy()
+    module.synchronize()
+    assert side.query()
+
+
 def test_a_lookup_waits_for_its_queries(keep_busy):
     table = pinion.HashMap([41, 42], device="pinion")
     keep_busy()
