@@ -49,7 +49,8 @@ template <bool kExact>
 class TorchAllocator {
  public:
   explicit TorchAllocator(MemorySource& memory) { impl_->memory = &memory; }
-  ~TorchAllocator() noexcept(false) { impl_->empty_cache(); }
+  // NOLINTNEXTLINE(bugprone-exception-escape): a benchmark may end if this fails.
+  ~TorchAllocator() { impl_->empty_cache(); }
   TorchAllocator(const TorchAllocator&) = delete;
   TorchAllocator& operator=(const TorchAllocator&) = delete;
 
@@ -60,9 +61,19 @@ class TorchAllocator {
   [[nodiscard]] bool has_exact_sizes() const { return impl_->asked; }
 
  private:
-  struct Impl final : at::CachingHostAllocatorImpl<c10::Stream, int> {
-    MemorySource* memory = nullptr;
+  struct Rounding : at::CachingHostAllocatorImpl<c10::Stream, int> {
     mutable bool asked = false;
+
+   private:
+    // NOLINTNEXTLINE: no `override`, as older versions have nothing to override.
+    size_t pinned_max_round_threshold() const {
+      asked = true;
+      return kExact ? size_t{1} << 20U : SIZE_MAX;
+    }
+  };
+
+  struct Impl final : Rounding {
+    MemorySource* memory = nullptr;
 
    private:
     void allocate_host_memory(size_t bytes, void** address) override {
@@ -72,12 +83,6 @@ class TorchAllocator {
       memory->deallocate(block->ptr_, block->size_);
     }
     bool query_event(int& /*event*/) override { return true; }
-
-    // No `override`: see has_exact_sizes().
-    size_t pinned_max_round_threshold() const {  // NOLINT
-      asked = true;
-      return kExact ? size_t{1} << 20U : SIZE_MAX;
-    }
   };
 
   std::unique_ptr<Impl> impl_ = std::make_unique<Impl>();
