@@ -2,7 +2,6 @@
 // table. Anything unusual, wrong arguments included, is left to the fallback.
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
-#include <c10/util/accumulate.h>
 
 #include "backend/runtime/transfers.h"
 #include "backend/torch/compat.h"
@@ -10,6 +9,7 @@
 #include "backend/torch/process_state.h"
 #include "ops/aten/fallback.h"
 #include "ops/aten/kernels.h"
+#include "ops/rows.h"
 
 namespace pinion {
 namespace {
@@ -19,13 +19,9 @@ using Arguments = std::span<const c10::IValue>;
 // `x[i]` takes negative indices, and those on the CPU. index_select() and index_copy_() do not.
 enum class Style : uint8_t { kSubscript, kVector };
 
-int64_t row_elements(const at::Tensor& table) {
-  return c10::multiply_integers(table.sizes().slice(1));
-}
-
 bool can_move_rows(const at::Tensor& table, const at::Tensor& index, Style style) {
   return is_pinion(table) && table.dim() > 0 && table.numel() > 0 && !table.is_conj() &&
-         !table.is_neg() && table[0].is_contiguous() && table.stride(0) >= row_elements(table) &&
+         !table.is_neg() && has_contiguous_rows(table) && table.stride(0) >= row_elements(table) &&
          index.defined() && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt) &&
          (index.device() == table.device() || (style == Style::kSubscript && index.is_cpu())) &&
          (style == Style::kSubscript || index.dim() == 1);
@@ -39,12 +35,6 @@ bool is_first_dim(const at::Tensor& table, const c10::IValue& dim) {
 at::Tensor only_index(const c10::IValue& indices) {
   const auto list = indices.toListRef();
   return list.size() == 1 && list[0].isTensor() ? list[0].toTensor() : at::Tensor();
-}
-
-at::DimVector packed_shape(const at::Tensor& table, const at::Tensor& index) {
-  at::DimVector shape(index.sizes());
-  shape.append(table.sizes().begin() + 1, table.sizes().end());
-  return shape;
 }
 
 void move(RowMove direction, const at::Tensor& table, const at::Tensor& index, Style style,
@@ -76,7 +66,7 @@ at::Tensor gather(const at::Tensor& table, const at::Tensor& index, Style style)
   if (!can_move_rows(table, index, style)) {
     return {};
   }
-  at::Tensor packed = table.new_empty(packed_shape(table, index));
+  at::Tensor packed = table.new_empty(gathered_shape(table, index));
   move(RowMove::kGather, table, index, style, packed);
   return packed;
 }
@@ -87,7 +77,7 @@ at::Tensor scatter(const at::Tensor& table, const at::Tensor& index, Style style
       values.is_alias_of(table) || index.is_alias_of(table)) {
     return {};
   }
-  const at::DimVector shape = packed_shape(table, index);
+  const at::DimVector shape = gathered_shape(table, index);
   const bool on_device = values.device() == table.device();
   const bool fits = style == Style::kSubscript
                         ? (on_device || (values.is_cpu() && values.dim() == 0)) &&

@@ -12,6 +12,7 @@
 #include "ops/hash/huge_pages.h"
 #include "ops/hash/keys.h"
 #include "ops/hash/lookup.h"
+#include "ops/rows.h"
 
 namespace pinion::hash {
 namespace {
@@ -21,12 +22,6 @@ void check_values(const at::Tensor& table, const at::Tensor& keys, const at::Ten
               " and the values on ", values.device(), ", but they must be on the same device");
   TORCH_CHECK_VALUE(values.dim() >= 1 && values.size(0) == keys.numel(), "gather: ", keys.numel(),
                     " keys need as many rows of values, not the shape ", values.sizes());
-}
-
-at::DimVector result_shape(const at::Tensor& values, const at::Tensor& query) {
-  at::DimVector shape(query.sizes());
-  shape.append(values.sizes().begin() + 1, values.sizes().end());
-  return shape;
 }
 
 // What stands for a missing element. Where nothing can, this makes sure that no key is missing.
@@ -50,10 +45,6 @@ at::Tensor missing_value(const Lookup& lookup, const at::Tensor& values, const a
                       " values have no marker for that; give a default");
   }
   return at::scalar_tensor(0, dtype);
-}
-
-bool has_contiguous_rows(const at::Tensor& values) {
-  return values.is_contiguous() || values[0].is_contiguous();
 }
 
 // The same memory in a dtype that every kernel has. Many lack the unsigned and 8-bit float ones.
@@ -88,7 +79,7 @@ std::tuple<at::Tensor, at::Tensor> gather(const at::Tensor& table, const at::Ten
   check_values(table, keys, values);
   const Lookup lookup(table, keys, query, valid);
   const at::Tensor marker = missing_value(lookup, values, query, fill);
-  const at::Tensor out = empty_on_huge_pages(result_shape(values, query), values.options());
+  const at::Tensor out = empty_on_huge_pages(gathered_shape(values, query), values.options());
   const at::Tensor rows = lookup.empty_rows();
   gather_rows(lookup, values, marker, out, rows);
   return {out, rows};
@@ -98,7 +89,7 @@ void gather_into(const at::Tensor& table, const at::Tensor& keys, const at::Tens
                  const at::Tensor& query, const std::optional<at::Tensor>& valid,
                  const std::optional<at::Scalar>& fill, const at::Tensor& out) {
   check_values(table, keys, values);
-  const at::DimVector shape = result_shape(values, query);
+  const at::DimVector shape = gathered_shape(values, query);
   TORCH_CHECK(out.device() == values.device(), "gather: the values are on ", values.device(),
               " and `out` on ", out.device(), ", but they must be on the same device");
   TORCH_CHECK_TYPE(out.dtype() == values.dtype(), "gather: `out` must have the values' dtype ",

@@ -1,12 +1,11 @@
 #include "ops/hash/lookup.h"
 
-#include <c10/util/accumulate.h>
-
 #include <cstring>
 
 #include "backend/hash/layout.h"
 #include "ops/hash/huge_pages.h"
 #include "ops/hash/launch.h"
+#include "ops/rows.h"
 
 namespace pinion::hash {
 
@@ -52,7 +51,7 @@ void Lookup::gather(const at::Tensor& values, const at::Tensor& fill, const at::
   request.rows = rows.defined() ? rows.mutable_data_ptr<int64_t>() : nullptr;
   request.out = out.mutable_data_ptr();
   request.values = values.const_data_ptr();
-  request.row_bytes = c10::multiply_integers(values.sizes().slice(1)) * element;
+  request.row_bytes = row_elements(values) * element;
   request.row_stride = values.stride(0) * element;
   for (size_t offset = 0; offset < sizeof(request.fill); offset += element) {
     std::memcpy(request.fill + offset, fill.const_data_ptr(), element);
