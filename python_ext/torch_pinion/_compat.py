@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -34,6 +36,35 @@ def register_device_module(name: str, module: ModuleType) -> None:
 
 def has_device_module(name: str) -> bool:
     return name in vars(torch) or f"torch.{name}" in sys.modules
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Calls `action` with the module now, or else once something has imported it."""
+    if name in sys.modules:
+        action(importlib.import_module(name))  # waits if another thread is importing it
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+
+def is_data_loader_iterator(value: object) -> bool:
+    return isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter)
 
 
 def process_reducer(cls: type) -> Callable[[Any], Any]:

@@ -31,6 +31,29 @@ class Record:
     name: str
 
 
+class Movable:
+    def __init__(self, x):
+        self.x, self.whole = x, self
+
+    def to(self, device, non_blocking=False):
+        return Movable(self.x.to(device, non_blocking=non_blocking))
+
+
+class MovesInPlace:
+    __slots__ = ("parts",)
+
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def to(self, device):
+        self.parts.update({name: part.to(device) for name, part in self.parts.items()})
+
+
+def tensor_dict(x):
+    tensordict = pytest.importorskip("tensordict")
+    return tensordict.TensorDict({"inner": {"x": x}}, batch_size=[2], device="cpu").lock_()
+
+
 class Labelled(dict):
     def __init__(self, label, **items):
         super().__init__(**items)
@@ -55,6 +78,9 @@ def prefetch_threads():
         (lambda x: types.MappingProxyType({"x": x}), lambda batch: batch["x"]),
         (lambda x: types.SimpleNamespace(x=x), lambda batch: batch.x),
         (lambda x: collections.deque([x], 3), lambda batch: batch[0]),
+        (lambda x: [Movable(x)], lambda batch: batch[0].x),
+        (lambda x: MovesInPlace(inner=Movable(x)), lambda batch: batch.parts["inner"].x),
+        (tensor_dict, lambda batch: batch["inner", "x"]),
         (lambda x: pack_sequence([x]), lambda batch: batch.data),
         (lambda x: pinion.HashTensor(["a", "b"], x), lambda batch: batch[["a", "b"]]),
         (lambda x: import_pyg().data.Data(x=x, more={"x": x}), lambda batch: batch.more["x"]),
@@ -90,10 +116,30 @@ def test_any_layout_arrives(device):
     assert (batch[5].device, batch[5][6]) == (device, 1)
 
 
-def test_a_loader_may_fill_one_buffer_again():
-    for buffer in (torch.empty(1 << 20), torch.empty(1 << 20, pin_memory=True)):
-        batches = Prefetcher((buffer.fill_(number) for number in range(20)), "pinion")
-        assert [batch.unique().tolist() for batch in batches] == [[n] for n in range(20)]
+@pytest.mark.parametrize("wrap", [lambda x: types.SimpleNamespace(x=x), Movable])
+def test_a_loader_may_fill_one_buffer_again(device, wrap):
+    size = 1 << 20
+    for buffer in (torch.empty(size), pinion.pinned_empty(size), torch.empty(size, device=device)):
+        batches = list(Prefetcher((wrap(buffer.fill_(number)) for number in range(20)), device))
+        assert [batch.x.aminmax() for batch in batches] == [(n, n) for n in range(20)]
+
+
+def test_a_batchs_own_to_decides_what_moves(device):
+    @dataclasses.dataclass
+    class Padded:
+        x: torch.Tensor
+        lengths: torch.Tensor
+
+        def to(self, device):
+            return Padded(self.x.to(device) * 2, self.lengths)
+
+    (batch,) = Prefetcher([Padded(torch.ones(2), torch.ones(1))], device)
+    assert (batch.x.device, batch.x.tolist(), batch.lengths.is_cpu) == (device, [2, 2], True)
+
+
+def test_a_copy_on_the_cpu_stays_pinned():
+    (batch,) = Prefetcher([[torch.ones(2, pin_memory=True), torch.ones(2)]], "cpu")
+    assert [tensor.is_pinned() for tensor in batch] == [True, False]
 
 
 def test_an_empty_loader_yields_nothing_and_an_unsized_one_has_no_length(device):

@@ -5,10 +5,11 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._hash_map import HashMap
@@ -16,24 +17,51 @@ from .._hash_map import HashMap
 Leaf = Tensor | HashMap
 
 
-def map_batch(batch: Any, convert: Callable[[Leaf], Leaf]) -> Any:
-    """A tensor that stands twice is converted once."""
-    return _Visitor(convert)(batch)
+def map_batch(
+    batch: Any, convert: Callable[[Leaf], Leaf], move: Callable[[Any], Any] | None = None
+) -> Any:
+    """Converts each tensor once. Objects with a `to` method of their own go to `move`, if given."""
+    return _Visitor(convert, move)(batch)
 
 
 class _Visitor:
     """Not a recursive closure, whose cycle would keep a batch until the collector runs."""
 
-    def __init__(self, convert: Callable[[Leaf], Leaf]) -> None:
-        self._convert = convert
-        self._done: dict[int, tuple[Leaf, Leaf]] = {}  # the original is held to keep its id
+    def __init__(self, convert: Callable[[Leaf], Leaf], move: Callable[[Any], Any] | None) -> None:
+        self._convert, self._move = convert, move
+        self._done: dict[int, tuple[Any, Any]] = {}  # the original is held to keep its id
 
     def __call__(self, value: Any) -> Any:
-        if not isinstance(value, Leaf):
+        is_leaf = isinstance(value, Leaf)
+        if not is_leaf and not _moves_itself(value):
             return _rebuild(value, self)
         if id(value) not in self._done:
-            self._done[id(value)] = value, self._convert(value)
+            self._done[id(value)] = value, value  # for an object that refers to itself
+            self._done[id(value)] = value, self._convert(value) if is_leaf else self._visit(value)
         return self._done[id(value)][1]
+
+    def _visit(self, value: Any) -> Any:
+        if self._move is not None:
+            return self._move(value)
+        if isinstance(value, tuple | list | dict | deque):
+            return _rebuild(value, self)
+        names = [*getattr(value, "__dict__", ()), *_filled_slots(value)]
+        return _with_attributes(value, names, self) if names else value
+
+
+def _moves_itself(value: Any) -> bool:
+    """A module's `to` would move the original, and an array's converts between units."""
+    return (
+        callable(getattr(type(value), "to", None))
+        and not isinstance(value, PackedSequence | nn.Module | np.ndarray)
+        and not _is_graph(value)
+    )
+
+
+def _filled_slots(value: Any) -> list[str]:
+    members = (item for cls in type(value).__mro__ for item in vars(cls).items())
+    slots = (name for name, member in members if isinstance(member, MemberDescriptorType))
+    return [name for name in slots if not name.startswith("__") and hasattr(value, name)]
 
 
 def _is_graph(value: Any) -> bool:

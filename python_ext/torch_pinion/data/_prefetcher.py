@@ -4,14 +4,15 @@ import contextlib
 import operator
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from .. import _C, _compat
-from ._ahead import Ahead
-from ._uploader import Uploader
+from ._ahead import PATIENCE_SECONDS, Ahead, Settings
+from ._uploader import Uploader, copy_on_cpu
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class Prefetcher(Generic[T]):
 
     Args:
         loader: Any iterable. It is advanced on a thread of the prefetcher's.
-        device: Pinion's or `cuda`. With `cpu`, batches are only loaded ahead.
+        device: Pinion's or `cuda`. With `cpu`, batches are copied on the CPU.
         depth: How many batches may be held ahead of the consumer.
         cores: The cores for the threads that copy. By default they may use any.
 
@@ -47,6 +48,10 @@ class Prefetcher(Generic[T]):
         self._depth = depth
         chosen = [] if cores is None else _checked_cores(cores)
         self._uploader = None if self.device.type == "cpu" else Uploader(self.device, chosen)
+        # Passes that a consumer or a thread still holds, with their iterators.
+        self._passes = weakref.WeakKeyDictionary[Ahead[Any], Iterator[T]]()
+        # What was loaded ahead from a loader that cannot start again is kept for the next pass.
+        self._unfinished: Ahead[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -54,27 +59,62 @@ class Prefetcher(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         self.wait_seconds = 0.0
         start = time.perf_counter()
-        uploader = self._uploader
-        with (
-            uploader.placed() if uploader else contextlib.nullcontext(),
-            contextlib.closing(Ahead(self._load(), self._depth)) as ahead,
-        ):
-            for item in ahead:
-                item = item.hand_over(self.device) if uploader else item
-                ahead.make_room()
-                self.wait_seconds += time.perf_counter() - start
-                yield item
-                del item
-                start = time.perf_counter()
+        uploader, patience = self._uploader, PATIENCE_SECONDS
+        ahead, settings = self._begin_pass(), self._settings()
+        with uploader.placed() if uploader else contextlib.nullcontext():
+            try:
+                while True:
+                    try:
+                        item = ahead.take(settings)
+                    except StopIteration:
+                        return
+                    try:
+                        item = item.hand_over(self.device) if uploader else item
+                    finally:
+                        ahead.make_room()
+                    self.wait_seconds += time.perf_counter() - start
+                    yield item
+                    del item
+                    start = time.perf_counter()
+            except KeyboardInterrupt:
+                patience = 0
+                raise
+            finally:
+                ahead.pause(patience)
+                if ahead is not self._unfinished:
+                    ahead.fail(StopIteration())
 
-    def _load(self) -> Generator[Any, None, None]:
-        """The work for the other thread, with this thread's settings."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passes": None, "_unfinished": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _passes=weakref.WeakKeyDictionary(), _unfinished=None)
+
+    def _begin_pass(self) -> Ahead[Any]:
+        ahead = self._unfinished
+        if ahead is not None and self._passes[ahead] is self.loader and not ahead.ended:
+            return ahead
+        earlier = dict(self._passes)
+        for ahead in earlier:  # a loader with persistent workers is about to reset its iterator
+            ahead.pause(None)
         batches = iter(self.loader)  # here, so that a DataLoader forks from this thread
-        uploader, device = self._uploader, self.device
-        stream = torch.accelerator.current_stream(device) if uploader else None
+        for ahead, iterator in earlier.items():
+            if iterator is batches and not ahead.ended:
+                ahead.fail(RuntimeError("Prefetcher: a later pass has restarted the loader"))
+        load = self._uploader.start if self._uploader else copy_on_cpu
+        ahead = Ahead[Any](map(load, batches), self._depth)
+        self._passes[ahead] = batches
+        self._unfinished = ahead if _cannot_restart(self.loader) else None
+        return ahead
+
+    def _settings(self) -> Settings:
+        """This thread's, for the one that loads."""
+        device = self.device
+        stream = torch.accelerator.current_stream(device) if self._uploader else None
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-        def load() -> Generator[Any, None, None]:
+        @contextlib.contextmanager
+        def settings() -> Iterator[None]:
             if _computes_on_cpu(device):  # a second team of threads would fight the consumer's
                 _compat.compute_alone_on_this_thread()
             with (
@@ -82,10 +122,15 @@ class Prefetcher(Generic[T]):
                 torch.inference_mode(inference),
                 torch.set_grad_enabled(grad),
             ):
-                # Not `yield from batches`, which would close a generator that the caller owns.
-                yield from map(uploader.start if uploader else lambda batch: batch, batches)
+                yield
 
-        return load()
+        return settings
+
+
+def _cannot_restart(loader: object) -> bool:
+    """Being an iterator does not tell: many loaders rewind in `__iter__` and return themselves."""
+    standard = type(loader).__module__ in ("builtins", "itertools")
+    return (standard and isinstance(loader, Iterator)) or _compat.is_data_loader_iterator(loader)
 
 
 def _computes_on_cpu(device: torch.device) -> bool:

@@ -1,15 +1,18 @@
 """Copies batches to an accelerator through pinned memory, on a stream of its own."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import _C, _compat
 from .._hash_map import HashMap
+from .._hash_tensor import HashTensor
 from .._pinned import is_pinned
 from ._batches import Leaf, map_batch
 
@@ -42,16 +45,20 @@ class Uploader:
             nonlocal borrowed
             if leaf.device.type != "cpu" or (isinstance(leaf, Tensor) and not _is_dense(leaf)):
                 with source_stream:  # which knows of the work that made it
-                    return leaf.to(self._device)
+                    return _copy_to(self._device, leaf)
             pinned = leaf if is_pinned(leaf) else _staged(leaf)
             borrowed |= pinned is leaf
             result = pinned.to(self._device, non_blocking=True)
             made.extend(result._parts() if isinstance(result, HashMap) else [result])
             return result
 
+        def move(batch: Any) -> Any:
+            with source_stream, _UploadsOn(self._stream, made):
+                return _moved_by_itself(self._device, batch)
+
         source_stream = torch.accelerator.current_stream(self._device)
         with _on_cores(self._cores), self._stream:
-            batch = map_batch(batch, send)
+            batch = map_batch(batch, send, move)
         upload = Upload(batch, made, self._stream.record_event())
         if borrowed:  # the loader may fill the same buffer again
             upload.done.synchronize()
@@ -69,6 +76,49 @@ class Uploader:
         finally:
             _C.place_stream(self._device.index, self._stream.stream_id, [])
             self._stream.synchronize()
+
+
+class _UploadsOn(TorchFunctionMode):
+    """Gives a stream the uploads of a batch's own `to`, to overlap the consumer's work."""
+
+    def __init__(self, stream: torch.Stream, made: list[Tensor]) -> None:
+        super().__init__()
+        self._stream, self._made = stream, made
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not Tensor.to or not (args[0].is_cpu and _is_dense(args[0])):
+            return func(*args, **(kwargs or {}))
+        with self._stream:
+            result = func(*args, **(kwargs or {}))
+        if result.device == self._stream.device:
+            self._stream.synchronize()  # the method may use the result next
+            self._made.append(result)
+        return result
+
+
+def copy_on_cpu(batch: Any) -> Any:
+    """As an upload does, it leaves the loader free to fill the same buffers again."""
+    cpu = torch.device("cpu")
+    return map_batch(
+        batch, functools.partial(_copy_to, cpu), functools.partial(_moved_by_itself, cpu)
+    )
+
+
+def _copy_to(device: torch.device, leaf: Leaf) -> Leaf:
+    """A table that is there already is not copied: it is looked up in, and not refilled."""
+    if isinstance(leaf, HashMap | HashTensor) or leaf.device != device:
+        return leaf.to(device)
+    stays_pinned = type(leaf) is Tensor and _is_dense(leaf) and leaf.is_pinned()
+    return _staged(leaf) if stays_pinned else leaf.clone()
+
+
+def _moved_by_itself(device: torch.device, batch: Any) -> Any:
+    """`to` gets a copy, as it may work in place, and would keep tensors that are there already."""
+    twin = map_batch(batch, lambda leaf: _copy_to(device, leaf) if leaf.device == device else leaf)
+    moved = twin.to(device)
+    return twin if moved is None else moved
 
 
 def _is_dense(tensor: Tensor) -> bool:
