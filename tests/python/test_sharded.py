@@ -66,6 +66,21 @@ def numbers_by_value(folder):
         assert table[[7]].item()
 
 
+def every_rank_sends_from_the_same_kind_of_device(folder):
+    """`pinion` stands for `cuda`: Gloo sends its tensors too, but the table is told otherwise."""
+    if device() == "cpu":
+        return
+    rank, config = dist.get_rank(), "cpu:gloo,pinion:other"
+    own, wires = ("pinion" if rank else "cpu"), []
+    for home in ("pinion", own):
+        with mock.patch.object(dist, "get_backend_config", return_value=config):
+            table = ShardedHashTensor([rank], torch.tensor([1.0 * rank], device=home))
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+            assert table[torch.tensor([1, 0], device=own)].tolist() == [1, 0]
+        wires.append({call.args[1].device.type for call in exchange.call_args_list})
+    assert wires == [{"pinion"}, {"cpu"}]
+
+
 def balance_and_one_request_for_each_key(folder):
     keys = torch.arange(30_000) << 20
     table = shard(keys, torch.ones(len(keys), 8))
@@ -115,6 +130,7 @@ def subgroup(folder):
 @pytest.mark.parametrize(("driver", "count"), [("host", 2), ("sim", 3)])
 def test_a_sharded_table_answers_as_a_whole_one(driver, count, tmp_path):
     checks = [queries, numbers_by_value, balance_and_one_request_for_each_key, gradients]
+    checks = *checks, every_rank_sends_from_the_same_kind_of_device
     run_ranks(count, tmp_path, driver, *checks, errors_reach_every_rank, subgroup)
 
 

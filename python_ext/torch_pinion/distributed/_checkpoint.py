@@ -26,7 +26,7 @@ def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
     state: State = {"version": VERSION, "kind": kind}
     for name, rows in columns.items():
         total = sum(peers.gather(len(rows)))
-        share = peers.resplit(rows.to(peers.wire(values.device)), _share(peers, total))
+        share = peers.resplit(rows.to(peers.wire), _share(peers, total))
         state[name] = _as_column(peers, share, total)
     return state
 
@@ -44,7 +44,7 @@ def read_state(peers: Peers, path: Any, name: str) -> State:
             share = torch.empty(
                 (_share(peers, entry.size[0]), *entry.size[1:]),
                 dtype=entry.properties.dtype,
-                device=peers.wire(torch.device("cpu")),
+                device=peers.wire,
             )
             state[column] = _as_column(peers, share, entry.size[0])
     load({name: state}, storage_reader=reader, process_group=peers.group)

@@ -34,14 +34,17 @@ class Peers:
             raise ValueError("this process is not a member of the group")
         pairs = dist.get_backend_config(group).split(",")
         self._backends = dict(pair.split(":") for pair in pairs)
+        # Where tensors must be for the group to send them. It chooses the backend, so it never
+        # depends on what one rank happens to send.
+        self.wire = torch.device("cpu")
+        if "cpu" not in self._backends:
+            self.wire = torch.device("cuda", torch.cuda.current_device())
 
-    def wire(self, device: torch.device) -> torch.device:
-        """Where a tensor from `device` must be for the group to send it."""
-        if device.type == "cuda" and self._backends.get("cuda") not in (None, "gloo"):
-            return device
-        if "cpu" in self._backends:
-            return torch.device("cpu")
-        return torch.device("cuda", torch.cuda.current_device())
+    def agree_on_wire(self, device: torch.device) -> None:
+        """Sends from `device`, if every rank has one of that type and a backend for it."""
+        direct = self._backends.get(device.type) not in (None, "gloo")
+        if set(self.gather(device.type)) == {device.type} and direct:
+            self.wire = device
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
@@ -63,18 +66,17 @@ class Peers:
             if failure is not None:
                 raise failure[0](f"on rank {rank}: {failure[1]}")
 
-    def tell(self, numbers: Sequence[Sequence[int]], device: torch.device) -> list[list[int]]:
+    def tell(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
         """Each sequence has a number for each rank. Returns, for each, those meant for this one."""
-        table = torch.tensor(numbers, dtype=torch.int64, device=self.wire(device)).t()
+        table = torch.tensor(numbers, dtype=torch.int64, device=self.wire).t()
         return self.send(table, Route([1] * self.size, [1] * self.size)).t().tolist()
 
     def send(self, rows: Tensor, route: Route) -> Tensor:
-        wire = self.wire(rows.device)
-        result = rows.new_empty((sum(route.received), *rows.shape[1:]), device=wire)
+        result = rows.new_empty((sum(route.received), *rows.shape[1:]), device=self.wire)
         width = rows.shape[1:].numel() * rows.itemsize
         dist.all_to_all_single(  # as bytes, since backends take only some dtypes
             _bytes(result),
-            _bytes(rows.detach().to(wire)),
+            _bytes(rows.detach().to(self.wire)),
             [count * width for count in route.received],
             [count * width for count in route.sent],
             self.group,
@@ -92,7 +94,7 @@ class Peers:
 
     def resplit(self, rows: Tensor, wanted: int) -> Tensor:
         """Cuts the ranks' rows, end to end, anew: this rank gets `wanted` of them."""
-        counts = self.tell([[len(rows)] * self.size, [wanted] * self.size], rows.device)
+        counts = self.tell([[len(rows)] * self.size, [wanted] * self.size])
         old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in counts)
         route = Route(
             [_overlap(old[self.rank], span) for span in new],

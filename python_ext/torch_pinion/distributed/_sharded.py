@@ -48,6 +48,7 @@ class ShardedHashTensor:
         self._fill(*_agreed(self._peers, keys, key_type, values))
 
     def _fill(self, keys: Encoded, key_type: KeyType, values: Tensor) -> None:
+        self._peers.agree_on_wire(values.device)
         self._table, rows = self._spread(keys, key_type, values)
         self._values = nn.Parameter(rows, values.requires_grad)
         self._length = sum(self._peers.gather(len(rows)))
@@ -56,7 +57,7 @@ class ShardedHashTensor:
         """Sends each row to its owner, and returns this rank's."""
         peers, device = self._peers, values.device
         keys, order, counts = group_by_owner(keys, peers.size)
-        route = Route(counts, *peers.tell([counts], device))
+        route = Route(counts, *peers.tell([counts]))
         keys = peers.send_keys(keys, route)
         rows = peers.send(values.detach()[order.to(device)], route)
         with peers.together():
@@ -125,9 +126,9 @@ class ShardedHashTensor:
                 checked_default(default, values.dtype)
             keys, counts, picks = self._distinct(query)
         except Exception:
-            peers.tell([[0] * peers.size, [_FAILED] * peers.size], values.device)
+            peers.tell([[0] * peers.size, [_FAILED] * peers.size])
             raise
-        received, flags = peers.tell([counts, [wishes] * peers.size], values.device)
+        received, flags = peers.tell([counts, [wishes] * peers.size])
         if _FAILED in flags:
             raise RuntimeError(f"the query on rank {flags.index(_FAILED)} raised an error")
         route = Route(counts, received)
