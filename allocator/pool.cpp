@@ -36,9 +36,9 @@ Pool::~Pool() {
 }
 
 template <class Attempt>
-auto Pool::with_retries(size_t bytes, const Attempt& attempt) {
+auto Pool::with_retries(size_t bytes, const std::string& refusal, const Attempt& attempt) {
   if (bytes > std::min(limit(), kLargestRequest)) {
-    fail(bytes);
+    fail(bytes, refusal);
   }
   if (auto result = attempt()) {
     return result;
@@ -55,19 +55,20 @@ auto Pool::with_retries(size_t bytes, const Attempt& attempt) {
   if (auto result = attempt()) {
     return result;
   }
-  fail(bytes);
+  fail(bytes, refusal);
 }
 
 void* Pool::allocate(size_t bytes, StreamId stream) {
-  return with_retries(bytes, [&] {
+  std::string refusal;
+  return with_retries(bytes, refusal, [&] {
     const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
     void* address = take(bytes, size, stream);
-    return address != nullptr ? address : grow(bytes, size, stream);
+    return address != nullptr ? address : grow(bytes, size, stream, refusal);
   });
 }
 
 void Pool::charge(size_t requested, size_t reserved) {
-  with_retries(reserved, [&] {
+  with_retries(reserved, {}, [&] {
     const std::scoped_lock lock(mutex_);
     if (reserved > room()) {
       return false;
@@ -147,7 +148,7 @@ void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
   return block->address;
 }
 
-void* Pool::grow(size_t bytes, size_t size, StreamId stream) {
+void* Pool::grow(size_t bytes, size_t size, StreamId stream, std::string& refusal) {
   release_outgrown(size);
   std::unique_lock lock(mutex_);
   if (size > room()) {
@@ -162,6 +163,7 @@ void* Pool::grow(size_t bytes, size_t size, StreamId stream) {
   void* address = nullptr;
   try {
     address = source_.allocate(segment_size);
+    refusal = address == nullptr ? source_.refusal() : std::string();
   } catch (...) {
     lock.lock();
     promised_ -= segment_size;
@@ -182,16 +184,17 @@ void* Pool::grow(size_t bytes, size_t size, StreamId stream) {
   return take_locked(bytes, size, stream);
 }
 
-void Pool::fail(size_t bytes) {
+void Pool::fail(size_t bytes, const std::string& refusal) {
   const std::scoped_lock lock(mutex_);
   ++stats_.failures;
   const size_t live = stats_.allocated_bytes.current;
   const bool limited = limit_ != kNoLimit;
-  throw OutOfMemory(
-      name_ + " is out of memory: asked for " + format_bytes(bytes) + ", with " +
-      format_bytes(live) + " live, " + format_bytes(stats_.reserved_bytes.current - live) +
-      " cached and " + (limited ? format_bytes(limit_) + " allowed" : "no limit set") +
-      ". Free some memory" + (limited ? ", raise the limit" : "") + " or ask for less.");
+  throw OutOfMemory(name_ + " is out of memory: asked for " + format_bytes(bytes) + ", with " +
+                    format_bytes(live) + " live, " +
+                    format_bytes(stats_.reserved_bytes.current - live) + " cached and " +
+                    (limited ? format_bytes(limit_) + " allowed" : "no limit set") +
+                    ". Free some memory" + (limited ? ", raise the limit" : "") +
+                    " or ask for less." + (refusal.empty() ? "" : " (" + refusal + ")"));
 }
 
 bool Pool::deallocate(void* address) noexcept {

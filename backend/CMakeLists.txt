@@ -15,6 +15,8 @@ add_library(pinion_hash STATIC
   hash/cpu_rehash.cpp hash/cpu_text.cpp)
 target_include_directories(pinion_hash PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_hash PUBLIC pinion_abi)
+# These kernels are tuned one by one, and their headers are cheap.
+set_target_properties(pinion_hash PROPERTIES UNITY_BUILD OFF)
 
 add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
 target_link_libraries(pinion_driver_common PUBLIC pinion_hash Threads::Threads)

@@ -9,6 +9,13 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+# Headers are most of what a source costs, LibTorch's above all, so a target's sources are compiled
+# as one. Names in their unnamed namespaces must differ.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
 # The runtime looks for built-in drivers in `lib`, here as in an installation.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
@@ -22,7 +29,7 @@ endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;$<$<BOOL:${PINION_WERROR}>:-Werror>>")
 if(PINION_SANITIZE)
-  add_compile_options(-fsanitize=${PINION_SANITIZE} -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=${PINION_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${PINION_SANITIZE})
 endif()
 
@@ -31,6 +38,11 @@ find_package(Threads REQUIRED)
 function(pinion_hide_symbols)
   set_target_properties(${ARGN} PROPERTIES
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
+# For the folders of tests, which spend far longer in the optimiser than they run.
+function(pinion_optimise_lightly)
+  add_compile_options("$<$<CONFIG:Release>:-O1>")
 endfunction()
 
 # A driver exports pinion_driver() and nothing else.

@@ -1,20 +1,30 @@
-add_library(pinion_ops OBJECT
-  aten/aliases.cpp aten/autocast.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
+add_library(pinion_ops OBJECT)
+# A few groups of about equal cost, so that several cores have work and an edit rebuilds one.
+set_target_properties(pinion_ops PROPERTIES UNITY_BUILD_MODE GROUP)
+function(add_ops_group group)
+  target_sources(pinion_ops PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
+add_ops_group(autocast aten/autocast.cpp)
+add_ops_group(device
+  aten/aliases.cpp aten/attention.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
+  pinning.cpp races.cpp register.cpp)
+add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp
   hash/build.cpp hash/contents.cpp hash/gather_autograd.cpp hash/gather_kernels.cpp
   hash/hash_map.cpp hash/hash_tensor.cpp hash/key_kinds.cpp hash/keys.cpp hash/launch.cpp
   hash/lookup.cpp hash/numbers.cpp hash/ops.cpp hash/relabel.cpp hash/saved.cpp hash/table.cpp
   hash/table_kernels.cpp hash/texts.cpp hash/updates.cpp
-  huge_pages.cpp pinning.cpp races.cpp register.cpp sampling.cpp)
+  huge_pages.cpp sampling.cpp)
 if(PINION_WITH_PYTHON)
-  target_sources(pinion_ops PRIVATE python_calls.cpp)
+  add_ops_group(tables python_calls.cpp)
 endif()
-set_source_files_properties(c_api/calls.cpp PROPERTIES
-  COMPILE_DEFINITIONS PINION_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)
 target_link_libraries(pinion_ops PUBLIC pinion_backend_torch)
 pinion_hide_symbols(pinion_ops)

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/cuda_bridge.h"
 #include "backend/torch/pinned_allocator.h"
 #include "backend/torch/pool_adapter.h"
 #include "backend/torch/process_state.h"
@@ -20,7 +21,7 @@ class Pin {
  public:
   explicit Pin(const c10::Storage& storage)
       : range_(translating_out_of_memory(
-            [&] { return &pinned_space().pin(storage.mutable_data(), storage.nbytes()); })) {}
+            [&] { return &space_for_pinning().pin(storage.mutable_data(), storage.nbytes()); })) {}
 
   ~Pin() {
     if (race_check::active()) {
@@ -49,8 +50,17 @@ Pin* pin_of(const c10::Storage& storage) {
   return storage.data_ptr().cast_context<Pin>(delete_pin);
 }
 
+// As PyTorch's pool or another library has. CUDA refuses to pin such memory again.
+bool is_pinned_by_others(const c10::Storage& storage) {
+  const PinnedSpace* space = installed_pinned_space();
+  const auto* first = static_cast<const std::byte*>(storage.data());
+  return space != nullptr && !in_forked_child() && space->driver().cuda_extension() != nullptr &&
+         storage.nbytes() > 0 && !is_pinned_address(first) && is_cuda_pinned(first) &&
+         is_cuda_pinned(first + storage.nbytes() - 1);
+}
+
 bool is_in_pool(const c10::Storage& storage) {
-  return pinned_space().pool().owns(storage.data());
+  return pinned_space().pool().owns(storage.data()) || is_pinned_by_others(storage);
 }
 
 bool is_dense_cpu(const at::Tensor& tensor) {
@@ -115,14 +125,14 @@ void unpin_storage(const c10::Storage& storage) {
   } else if (storage.nbytes() == 0) {
     storage.set_data_ptr_noswap(c10::DataPtr(nullptr, at::kCPU));
   } else {
-    TORCH_CHECK_VALUE(!is_pinned_address(storage.data()),
+    TORCH_CHECK_VALUE(!is_pinned_storage(storage),
                       "unpin_: this memory is from the pinned pool, or pinned through another "
                       "tensor. Use clone() for an unpinned copy");
   }
 }
 
 bool is_pinned_storage(const c10::Storage& storage) {
-  return is_pinned_address(storage.data());
+  return is_pinned_address(storage.data()) || is_pinned_by_others(storage);
 }
 
 }  // namespace pinion

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backend/hash/vector_path.h"
+#include "backend/torch/cuda_bridge.h"
 #include "backend/torch/generator.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
@@ -60,6 +61,7 @@ void set_device(PythonCalls& calls) {
     return runtime != nullptr ? runtime->device_count() : 0;
   };
   calls.device_name = [](int32_t index) { return runtime().device(index).name(); };
+  calls.runs_on_cuda = runs_on_cuda;
   calls.cpu_addressable = [](int32_t index) { return runtime().device(index).cpu_addressable(); };
   calls.generator = [](int32_t index) -> at::Generator {
     runtime().device(index);  // checks the index
@@ -88,6 +90,7 @@ void set_pinning(PythonCalls& calls) {
   calls.pin_storage = pin_storage;
   calls.unpin_storage = unpin_storage;
   calls.hold_pinned = hold_pinned;
+  calls.pins_with_cuda = [] { return pinned_space().driver().cuda_extension() != nullptr; };
   calls.is_pinned_storage = is_pinned_storage;
 }
 

@@ -35,6 +35,7 @@ struct PythonCalls {
   bool (*in_forked_child)();
   int32_t (*device_count)();
   std::string (*device_name)(int32_t index);
+  bool (*runs_on_cuda)();
   bool (*cpu_addressable)(int32_t index);
   at::Generator (*generator)(int32_t index);
   std::map<std::string, int64_t> (*fallback_counts)();
@@ -52,6 +53,7 @@ struct PythonCalls {
   void (*pin_storage)(const at::Storage& storage);
   void (*unpin_storage)(const at::Storage& storage);
   Tensor (*hold_pinned)(const at::Storage& storage);
+  bool (*pins_with_cuda)();
   bool (*is_pinned_storage)(const at::Storage& storage);
 
   // Keys.

@@ -14,9 +14,11 @@
 #include <utility>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/compat_sparse.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/pinned_allocator.h"
 #include "ops/aten/boxed_tensors.h"
+#include "ops/aten/routing.h"
 
 namespace pinion {
 namespace {
@@ -25,8 +27,9 @@ using race_check::Call;
 
 struct Operator {
   enum class Role : uint8_t {
-    kNone,    // touches no data, or only through other operators
-    kKernel,  // what it calls in turn is its own business
+    kNone,          // touches no data, or only through other operators
+    kKernel,        // what it calls in turn is its own business
+    kSparseKernel,  // kKernel for sparse tensors, and kNone for dense ones
     kCopy,
     kExport,  // the last that tolist() and numpy() call before they read memory
   };
@@ -46,18 +49,22 @@ Operator classify(const c10::OperatorHandle& op) {
   if (name == "aten::resolve_neg") {
     return {.role = Role::kExport, .name = "tolist() or numpy()"};
   }
+  const bool has_sparse_kernel = (op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU) ||
+                                  op.hasKernelForDispatchKey(c10::DispatchKey::SparseCsrCPU)) &&
+                                 !is_sparse_bookkeeping(op.operator_name());
   const bool has_kernel = op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
                           op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) ||
                           (name.starts_with("pinion::") && name != "pinion::hash_copy");
   const bool is_view = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   });
-  if (!has_kernel || is_view || op.hasTag(at::Tag::inplace_view) ||
+  if (!(has_kernel || has_sparse_kernel) || is_view || op.hasTag(at::Tag::inplace_view) ||
       name.starts_with("aten::empty") || name == "aten::record_stream" ||
-      name == "aten::is_set_to" || name == "aten::_copy_from") {
+      name == "aten::is_set_to" || name == "aten::_copy_from" ||
+      name == "aten::_has_compatible_shallow_copy_type") {
     return {};
   }
-  Operator result{.role = Role::kKernel,
+  Operator result{.role = has_kernel ? Role::kKernel : Role::kSparseKernel,
                   .name = name == "aten::_local_scalar_dense" ? "item()" : name,
                   .waits = op.hasTag(at::Tag::data_dependent_output) ||
                            op.hasTag(at::Tag::dynamic_output_shape)};
@@ -83,9 +90,22 @@ const Operator& operator_of(const at::RecordFunction& function) {
   return found->second;
 }
 
+bool is_plain_sparse(const c10::IValue& value) {
+  return value.isTensor() && compat::is_sparse(value.toTensor()) &&
+         !compat::is_wrapper(value.toTensor());
+}
+
+bool holds_sparse(const c10::IValue& value) {
+  return is_plain_sparse(value) ||
+         (is_tensor_list(value) && std::ranges::any_of(value.toListRef(), is_plain_sparse));
+}
+
+// Visits a sparse tensor's parts in its place.
 template <class Visit>
 void visit_tensors(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
+  if (is_plain_sparse(value)) {
+    std::ranges::for_each(compat::sparse_parts(value.toTensor()), visit);
+  } else if (value.isTensor() && value.toTensor().defined()) {
     visit(value.toTensor());
   } else if (is_tensor_list(value)) {
     for (const c10::IValue& element : value.toListRef()) {
@@ -161,7 +181,12 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function) 
   for (const c10::IValue& input : inputs) {
     visit_tensors(input, [&](const at::Tensor& tensor) { plain &= compat::is_plain(tensor); });
   }
-  if (!plain) {
+  // A sparse copy is made of dense ones.
+  const bool sparse = std::ranges::any_of(inputs, holds_sparse);
+  const bool direct =
+      sparse ? op.role == Operator::Role::kKernel || op.role == Operator::Role::kSparseKernel
+             : op.role != Operator::Role::kSparseKernel;
+  if (!plain || !direct) {
     return nullptr;
   }
   auto running = std::make_unique<Running>(op);
@@ -201,14 +226,14 @@ void after(const at::RecordFunction& function, at::ObserverContext* context) {
   }
 }
 
-std::mutex mutex;  // guards the next two
+std::mutex checks_mutex;  // guards the next two
 int checks = 0;
 at::CallbackHandle callback = 0;
 
 }  // namespace
 
 RaceCheck::RaceCheck(race_check::Locate locate) : started_(race_check::start(locate)) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(checks_mutex);
   if (checks++ == 0) {
     callback = at::addGlobalCallback(at::RecordFunctionCallback(before, after)
                                          .needsInputs(true)
@@ -226,7 +251,7 @@ std::vector<std::string> RaceCheck::finish() {
     return {};
   }
   {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(checks_mutex);
     if (--checks == 0) {
       at::removeCallback(callback);
     }

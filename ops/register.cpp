@@ -10,6 +10,7 @@
 #include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
 #include "ops/aten/kernels.h"
+#include "ops/aten/routing.h"
 
 namespace pinion {
 namespace {
@@ -24,21 +25,25 @@ void register_kernels() {
   register_views(aten);
   register_storage_ops(aten);
   register_copy(aten);
-  if (!cpu_addresses_all()) {
-    register_fills(aten);
-    // Ours check their indices on the host, which PyTorch's CUDA kernels need not wait for.
-    if (!runs_on_cuda()) {
-      register_row_ops(aten);
-    }
-  }
+  register_data_assignment(aten);
+  register_data_assignment(make_library("aten", c10::DispatchKey::AutogradPrivateUse1));
+  register_attention();
   if (!runs_on_cuda()) {
-    register_recurrent_cells(aten);
-    register_recurrent_cells(make_library("aten", c10::DispatchKey::AutogradPrivateUse1));
+    register_recurrent_cells(make_library("aten", c10::DispatchKey::CompositeImplicitAutograd));
   }
   register_autocast(make_library("aten", c10::DispatchKey::AutocastPrivateUse1),
                     make_library("_", c10::DispatchKey::AutocastPrivateUse1));
   register_collectives(make_library("c10d", c10::DispatchKey::PrivateUse1));
-  register_fallback(aten);
+  register_collectives(make_library("c10d", c10::DispatchKey::SparsePrivateUse1));
+  Shortcuts shortcuts;
+  if (!cpu_addresses_all()) {
+    add_fills(shortcuts);
+    // Ours check their indices on the host, which PyTorch's CUDA kernels need not wait for.
+    if (!runs_on_cuda()) {
+      add_row_ops(shortcuts);
+    }
+  }
+  register_fallback(shortcuts);
   // The fallbacks of these keys resolve their bit with a copy, which would come back here for ever.
   for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     make_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());

@@ -63,6 +63,7 @@ void bind_devices(py::module_& module) {
   module.def("in_forked_child", calls.in_forked_child);
   module.def("device_count", calls.device_count);
   module.def("device_name", calls.device_name);
+  module.def("runs_on_cuda", calls.runs_on_cuda);
   module.def("cpu_addressable", calls.cpu_addressable);
   module.def("fallback_counts", calls.fallback_counts);
   module.def("place_stream", calls.place_stream);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/drivers/common/background_copy.h"
+#include "backend/torch/compat_sparse.h"
 #include "ops/python_calls.h"
 #include "python_ext/bindings.h"
 
@@ -32,6 +33,11 @@ void refresh_leaf_shape(const Tensor& leaf) {
   }
 }
 
+void set_sparse_data(const Tensor& leaf, const Tensor& data) {
+  compat::set_sparse_data(leaf, data);
+  refresh_leaf_shape(leaf);
+}
+
 // Both are CPU tensors without gaps, and have one layout.
 void copy_bytes(const Tensor& to, const Tensor& from) {
   drivers::background_copy(to.mutable_data_ptr(), from.const_data_ptr(), from.nbytes());
@@ -44,6 +50,7 @@ void bind_tensor_functions(py::module_& module) {
   define(module, "pin_storage", calls.pin_storage);
   define(module, "unpin_storage", calls.unpin_storage);
   define(module, "hold_pinned", calls.hold_pinned);
+  define(module, "pins_with_cuda", calls.pins_with_cuda);
   define(module, "is_pinned_storage", calls.is_pinned_storage);
   define(module, "cpu_alias", calls.cpu_alias);
   define(module, "call_on_cpu", calls.call_on_cpu);
@@ -65,6 +72,7 @@ void bind_tensor_functions(py::module_& module) {
            return pinned_empty(size, dtype);
          });
   define(module, "copy_bytes", &copy_bytes);
+  define(module, "set_sparse_data", &set_sparse_data);
   define(module, "refresh_leaf_shape", &refresh_leaf_shape);
 }
 

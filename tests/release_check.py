@@ -96,6 +96,7 @@ def cmake(step):
     (torch,) = step.bin.parent.glob("lib/*/site-packages/torch")
     build = step.source / "build" / "plain"
     options = [f"-DPINION_TORCH_ROOT={torch}", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON"]
+    options.append("-DCMAKE_UNITY_BUILD=OFF")  # each source must compile alone too
     step.run("cmake", "-S", step.source, "-B", build, "-G", "Ninja", *options)
     step.run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
     tests = ["tests/python/test_package.py", "--setup=unregistered"]

@@ -11,18 +11,9 @@ namespace pinion::hash {
 
 // One bit for each slot that holds `word`. Only taken slots hold anything.
 PINION_HOST_DEVICE inline uint32_t slots_with(const Bucket& bucket, uint64_t word) {
-#ifdef __CUDA_ARCH__
-  // Three wide loads through the L1 cache, where five atomic ones would each go to L2.
-  const auto* pairs = reinterpret_cast<const ulonglong2*>(bucket.keys);
-  const ulonglong2 first = pairs[0];
-  const ulonglong2 second = pairs[1];
-  const uint64_t keys[kSlots]{first.x, first.y, second.x, second.y, bucket.keys[4]};
-#else
-  const auto& keys = bucket.keys;
-#endif
   uint32_t slots = 0;
   for (uint32_t slot = 0; slot < kSlots; ++slot) {
-    slots |= static_cast<uint32_t>(read_beside_writer(keys[slot]) == word) << slot;
+    slots |= static_cast<uint32_t>(read_beside_writer(bucket.keys[slot]) == word) << slot;
   }
   return slots;
 }

@@ -8,6 +8,12 @@ namespace pinion {
 
 static_assert(PINION_ALIGNMENT % Pool::kAlignment == 0);
 
+namespace {
+
+thread_local std::string last_refusal;
+
+}  // namespace
+
 void* DriverMemory::allocate(size_t bytes) {
   uint32_t flags = 0;
   return allocate_with_flags(bytes, flags);
@@ -15,12 +21,18 @@ void* DriverMemory::allocate(size_t bytes) {
 
 void* DriverMemory::allocate_with_flags(size_t bytes, uint32_t& flags) {
   void* address = nullptr;
-  const PinionStatus status = driver_.api().allocate(device_, kind_, bytes, &address, &flags);
-  if (status == PINION_OUT_OF_MEMORY) {
+  last_refusal.clear();
+  try {
+    driver_.check(driver_.api().allocate(device_, kind_, bytes, &address, &flags), "allocate");
+  } catch (const OutOfMemory& error) {
+    last_refusal = error.what();
     return nullptr;
   }
-  driver_.check(status, "allocate");
   return address;
+}
+
+std::string DriverMemory::refusal() {
+  return last_refusal;
 }
 
 void DriverMemory::deallocate(void* address, size_t bytes) {

@@ -17,6 +17,7 @@ class DriverMemory : public MemorySource {
       : driver_(driver), device_(device), kind_(kind) {}
 
   void* allocate(size_t bytes) override;
+  std::string refusal() override;
   void deallocate(void* address, size_t bytes) override;
   std::shared_ptr<Fence> fence(StreamId stream) override;
 

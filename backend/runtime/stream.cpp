@@ -41,7 +41,8 @@ void Stream::wait(const Event& event) const {
 }
 
 void Stream::wait(const Stream& other) const {
-  if (&other != this && !other.idle()) {
+  const bool same = other.handle_ == handle_ && other.device_ == device_;  // one may be borrowed
+  if (!same && !other.idle()) {
     Event event(driver_, other.device());
     event.record(other);
     wait(event);

@@ -72,13 +72,35 @@ inline void set_conj(const at::TensorBase& tensor, bool conjugate) {
   tensor.unsafeGetTensorImpl()->_set_conj(conjugate);
 }
 
-// Whether it has memory of its own, and no transform or subclass stands between operators and that.
-inline bool is_plain(const at::TensorBase& tensor) {
+// Whether a transform or a subclass stands between operators and the tensor's memory.
+inline bool is_wrapper(const at::TensorBase& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
                                            DispatchKey::FuncTorchBatched, DispatchKey::Batched,
                                            DispatchKey::FuncTorchGradWrapper});
-  return tensor.has_storage() && !tensor.key_set().has_any(kWrappers) && !tensor.is_meta();
+  return tensor.key_set().has_any(kWrappers);
+}
+
+// Whether it has one storage with real memory, which operators use directly.
+inline bool is_plain(const at::TensorBase& tensor) {
+  return tensor.has_storage() && !is_wrapper(tensor) && !tensor.is_meta();
+}
+
+// Whether `tensor.data = other` may be done. PyTorch's list of dense backends lacks PrivateUse1.
+inline bool can_set_data(const at::Tensor& tensor, const at::Tensor& other) {
+  const auto is_ordinary = [](c10::DispatchKeySet keys) {
+    using enum c10::BackendComponent;
+    return keys.has_any(c10::DispatchKeySet(c10::DispatchKey::Dense)) &&
+           keys.has_any(c10::DispatchKeySet({CPUBit, CUDABit, PrivateUse1Bit}));
+  };
+  return tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set()) ||
+         (is_ordinary(tensor.key_set()) && is_ordinary(other.key_set()));
+}
+
+// PyTorch names a CUDA stream that it does not own by its address.
+inline c10::Stream external_cuda_stream(c10::DeviceIndex device, void* native) {
+  return c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, device},
+                     reinterpret_cast<c10::StreamId>(native));
 }
 
 // Whether the tensor takes part in forward-mode differentiation.

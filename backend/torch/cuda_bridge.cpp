@@ -1,5 +1,6 @@
 #include "backend/torch/cuda_bridge.h"
 
+#include <ATen/Context.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -8,6 +9,7 @@
 #include <mutex>
 #include <vector>
 
+#include "backend/torch/compat.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/race_check.h"
@@ -90,6 +92,27 @@ const Stream& cuda_stream(const c10::Stream& stream) {
 
 c10::Stream current_cuda_stream(c10::DeviceIndex index) {
   return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream({c10::kCUDA, index});
+}
+
+c10::Stream exchange_cuda_stream(const c10::Stream& stream) {
+  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->exchangeStream(stream);
+}
+
+std::optional<c10::Stream> as_cuda_stream(const Stream& stream) {
+  static const bool kHandlesAreNative = [] {
+    void* per_thread = reinterpret_cast<void*>(2);  // NOLINT(performance-no-int-to-ptr): CUDA's.
+    return runtime().cuda_extension()->borrow_stream(per_thread) == per_thread;
+  }();
+  if (!kHandlesAreNative || stream.handle() == nullptr) {
+    return std::nullopt;
+  }
+  return compat::external_cuda_stream(static_cast<c10::DeviceIndex>(stream.device()),
+                                      stream.handle());
+}
+
+bool is_cuda_pinned(const void* address) {
+  return !in_forked_child() && torch_has_gpu() &&
+         at::globalContext().isPinnedPtr(address, at::kCUDA);
 }
 
 c10::DataPtr adopt_cuda_memory(const c10::Storage& storage, c10::Device device) {

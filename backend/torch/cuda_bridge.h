@@ -6,6 +6,7 @@
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
+#include <optional>
 #include <string>
 
 #include "backend/runtime/runtime.h"
@@ -26,6 +27,13 @@ void replace_cuda_driver(const std::string& path);
 
 const Stream& cuda_stream(const c10::Stream& stream);
 c10::Stream current_cuda_stream(c10::DeviceIndex index);
+// Makes the stream current on its device, and returns the one that was.
+c10::Stream exchange_cuda_stream(const c10::Stream& stream);
+// A stream of the registered device as one of PyTorch's, if the driver's handles are CUDA's own.
+std::optional<c10::Stream> as_cuda_stream(const Stream& stream);
+
+// Whether CUDA counts the address as pinned, whoever pinned it. False without a GPU.
+bool is_cuda_pinned(const void* address);
 
 // Memory that a kernel has just taken from PyTorch's CUDA allocator, as `device`'s own. That
 // allocator knows only the current CUDA stream, so when the memory is freed, that stream waits for

@@ -1,21 +1,28 @@
 // After a non-blocking copy, PyTorch tells CUDA's host allocator which stream reads the memory, and
 // that allocator ignores memory that is not its own. Pinion's pool would then reuse a freed block
 // too early. So a proxy takes that allocator's place, hears of such copies, and passes all else on.
+//
+// Where there is a GPU, factories with `pin_memory=True` ask CUDA's allocator whatever the
+// accelerator is. So once the device is registered, the proxy serves them from Pinion's pool.
 #include "backend/torch/cuda_host_allocator.h"
 
-#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 
 #include <mutex>
 #include <utility>
 
 #include "backend/torch/cuda_bridge.h"
+#include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
 
 namespace pinion {
 namespace {
 
 struct Proxy : at::HostAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    return (installed_runtime() != nullptr ? pinned_allocator() : inner)->allocate(bytes);
+  }
+
   bool record_event(void* address, void* context, c10::Stream stream) override {
     PinnedSpace& space = *installed_pinned_space();
     return (space.driver().cuda_extension() != nullptr &&
@@ -51,7 +58,6 @@ struct Proxy : at::HostAllocator {
 // NOLINTEND(bugprone-macro-parentheses)
 
 #define PINION_EACH_FUNCTION(APPLY)            \
-  APPLY(allocate)                              \
   APPLY(is_simple_data_ptr)                    \
   APPLY(raw_deleter)                           \
   APPLY(allocation_stream_info)                \
@@ -82,13 +88,9 @@ using WholeProxy = PINION_EACH_FUNCTION(PINION_OPEN) Proxy PINION_EACH_FUNCTION(
 
 }  // namespace
 
-void share_pinned_memory_with_cuda() {
+void install_cuda_host_proxy() {
   static std::once_flag once;
-  std::call_once(once, [] {
-    // Until this has run, ATen answers is_pinned() without asking CUDA.
-    at::globalContext().lazyInitDevice(at::kCUDA);
-    at::setHostAllocator(at::kCUDA, new WholeProxy, /*priority=*/1);
-  });
+  std::call_once(once, [] { at::setHostAllocator(at::kCUDA, new WholeProxy, /*priority=*/1); });
 }
 
 }  // namespace pinion

@@ -59,13 +59,18 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  // Whatever the CPU's kernels take, apart from quantized tensors.
+  // The dtypes that tensors can be converted to and from. The others only name a pattern of bits.
   [[nodiscard]] c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
     resolve_device(device.index());
     c10::DeviceCapability capability;
-    auto& types = capability.capability_data.supported_scalar_types;
-    types.has_QInt8 = types.has_QUInt8 = types.has_QInt32 = types.has_QUInt4x2 =
-        types.has_QUInt2x4 = 0;
+    capability.capability_data.capability_bits = 0;
+    for (uint16_t index = 0; index < c10::NumScalarTypes; ++index) {
+      const auto type = static_cast<c10::ScalarType>(index);
+      const bool whole_bytes = c10::isIntegralType(type, /*includeBool=*/true) ||
+                               c10::isComplexType(type) ||
+                               (c10::isFloatingType(type) && type != c10::kFloat4_e2m1fn_x2);
+      capability.capability_data.capability_bits |= uint64_t{whole_bytes} << index;
+    }
     return capability;
   }
 

@@ -45,10 +45,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return exchangeDevice(index);
   }
 
-  // With `pin_memory=True`, PyTorch's factories still use CUDA's pool where there is one.
+  // Memory that was pinned before registration may be from CUDA's pool.
   bool isPinnedPtr(const void* address) const override {
-    return is_pinned_address(address) || (runs_on_cuda() && !in_forked_child() &&
-                                          at::globalContext().isPinnedPtr(address, at::kCUDA));
+    return is_pinned_address(address) || (runs_on_cuda() && is_cuda_pinned(address));
   }
 
   [[nodiscard]] at::Allocator* getPinnedMemoryAllocator() const override {

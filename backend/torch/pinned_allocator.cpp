@@ -2,6 +2,9 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 
+#include <algorithm>
+#include <mutex>
+
 #include "backend/torch/compat.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/pool_adapter.h"
@@ -24,7 +27,7 @@ class PinnedAllocator final : public at::HostAllocator {
  public:
   // Even 0 bytes get an address, or an empty pinned tensor would report that it is not pinned.
   c10::DataPtr allocate(size_t bytes) override {
-    void* address = translating_out_of_memory([&] { return pinned_space().allocate(bytes); });
+    void* address = translating_out_of_memory([&] { return space_for_pinning().allocate(bytes); });
     return {address, address, free_pinned_memory, c10::DeviceType::CPU};
   }
 
@@ -86,6 +89,20 @@ void trim_pinned() {
   if (installed_pinned_space() != nullptr && !in_forked_child()) {
     pinned_space().trim();
   }
+}
+
+PinnedSpace& space_for_pinning() {
+  PinnedSpace& space = pinned_space();
+  if (Runtime* runtime = installed_runtime(); runtime != nullptr && runtime->cuda_extension()) {
+    static std::once_flag once;
+    std::call_once(once, [&] {
+      const auto is_unused = [](const auto& device) { return device->streams().empty(); };
+      if (std::ranges::all_of(runtime->devices(), is_unused)) {
+        current_stream(resolve_device());
+      }
+    });
+  }
+  return space;
 }
 
 c10::Allocator* pinned_allocator() {

@@ -4,10 +4,16 @@
 #include <c10/core/Allocator.h>
 #include <pinion/pinned_pool.h>
 
+#include "backend/runtime/pinned_space.h"
+
 namespace pinion {
 
 // Makes no driver call. False in a forked child, which inherits no locks.
 bool is_pinned_address(const void* address);
+
+// pinned_space(), for pinning more. CUDA pins in the context of a GPU that is in use, so if none is
+// yet, this starts the current device. Otherwise every rank would get a context on GPU 0.
+PinnedSpace& space_for_pinning();
 
 // Works before registration too.
 c10::Allocator* pinned_allocator();

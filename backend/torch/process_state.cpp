@@ -15,7 +15,7 @@
 namespace pinion {
 namespace {
 
-std::mutex mutex;  // held to change the two pointers, and across fork()
+std::mutex state_mutex;  // held to change the two pointers, and across fork()
 std::atomic<Runtime*> the_runtime = nullptr;
 std::atomic<PinnedSpace*> the_space = nullptr;
 std::atomic<bool> forked = false;
@@ -32,13 +32,13 @@ void for_each_pool(void (Pool::*action)()) {
 }
 
 void before_fork() {
-  mutex.lock();
+  state_mutex.lock();
   for_each_pool(&Pool::lock);
 }
 
 void after_fork() {
   for_each_pool(&Pool::unlock);
-  mutex.unlock();
+  state_mutex.unlock();
 }
 
 void after_fork_in_child() {
@@ -49,7 +49,7 @@ void after_fork_in_child() {
 std::unique_lock<std::mutex> lock_state() {
   [[maybe_unused]] static const int watching =
       pthread_atfork(before_fork, after_fork, after_fork_in_child);
-  return std::unique_lock(mutex);
+  return std::unique_lock(state_mutex);
 }
 
 void refuse_forked_child() {
@@ -58,7 +58,7 @@ void refuse_forked_child() {
               "on the CPU and let the parent pin and copy, or use the 'spawn' start method");
 }
 
-int32_t current_device() {
+int32_t device_of_thread() {
   const bool registered = the_runtime != nullptr && c10::impl::hasDeviceGuardImpl(kDeviceType);
   if (!registered && (the_space.load()->driver().cuda_extension() == nullptr || !torch_has_gpu())) {
     return 0;
@@ -68,7 +68,7 @@ int32_t current_device() {
 
 std::unique_ptr<PinnedSpace> make_space(const Driver& driver) {
   return std::make_unique<PinnedSpace>(
-      driver, [](const std::string& text) { TORCH_WARN(text); }, current_device);
+      driver, [](const std::string& text) { TORCH_WARN(text); }, device_of_thread);
 }
 
 Driver default_pinning_driver() {
@@ -85,8 +85,15 @@ Driver default_pinning_driver() {
 
 // The proxy reads the_space, so this comes after that is set.
 void share_with_cuda_if_it_can() {
-  if (the_space.load()->driver().cuda_extension() != nullptr && torch_has_gpu()) {
-    share_pinned_memory_with_cuda();
+  if (!torch_has_gpu()) {
+    return;
+  }
+  const bool pins_for_cuda = the_space.load()->driver().cuda_extension() != nullptr;
+  if (pins_for_cuda) {  // until this has run, ATen answers is_pinned() without asking CUDA
+    at::globalContext().lazyInitDevice(at::kCUDA);
+  }
+  if (pins_for_cuda || the_runtime != nullptr) {
+    install_cuda_host_proxy();
   }
 }
 

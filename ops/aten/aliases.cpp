@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/compat_sparse.h"
 #include "backend/torch/cuda_bridge.h"
 #include "backend/torch/device_allocator.h"
 #include "backend/torch/guard.h"
@@ -49,14 +50,17 @@ c10::DataPtr move_or_copy(const c10::Storage& alias, c10::Device device, bool ma
 
 void refuse_layout(c10::Device device) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, device,
-                              " holds only dense tensors, not sparse or quantized ones. Use "
-                              "to_dense() or sparse=False, or keep this part on the CPU");
+                              " holds no quantized or oneDNN tensors. Use dequantize() or "
+                              "to_dense(), or keep this part on the CPU");
 }
 
 // A kernel that threw may have queued work on memory that is about to be freed.
 Aliases::~Aliases() {
   for (const auto& [own, cuda] : handed_over_) {
     own->driver().backlog().attempt([own, cuda] { own->wait(*cuda); });
+  }
+  for (const c10::Stream& stream : replaced_) {
+    exchange_cuda_stream(stream);
   }
 }
 
@@ -68,6 +72,10 @@ void Aliases::follow(c10::Device device) {
   const Stream& own = current_stream(device);
   if (kind_ == c10::kCPU) {
     own.synchronize();
+  } else if (const auto same = keeps_cuda_stream_ ? std::nullopt : as_cuda_stream(own)) {
+    if (const c10::Stream previous = exchange_cuda_stream(*same); previous != *same) {
+      replaced_.push_back(previous);
+    }
   } else if (std::ranges::none_of(handed_over_, [&](auto pair) { return pair.first == &own; })) {
     const Stream& cuda = cuda_stream(current_cuda_stream(device.index()));
     cuda.wait(own);
@@ -76,6 +84,9 @@ void Aliases::follow(c10::Device device) {
 }
 
 at::Tensor Aliases::alias(const at::Tensor& tensor, Access access) {
+  if (compat::is_sparse(tensor)) {
+    return alias_sparse(tensor, access != Access::kRead);
+  }
   const bool staged = stages(tensor.device());
   const bool needs_upload = staged && access != Access::kRead;
   for (TensorPair& pair : tensors_) {
@@ -92,6 +103,22 @@ at::Tensor Aliases::alias(const at::Tensor& tensor, Access access) {
   }
   tensors_.push_back({.device = tensor, .alias = alias, .needs_upload = needs_upload});
   return alias;
+}
+
+at::Tensor Aliases::alias_sparse(const at::Tensor& tensor, bool written) {
+  compat::SparseParts parts = compat::sparse_parts(tensor);
+  for (at::Tensor& part : parts) {
+    part = alias(part, written ? Access::kUpdate : Access::kRead);
+  }
+  for (SparsePair& pair : sparse_) {
+    if (pair.device.is_same(tensor)) {
+      pair.written |= written;
+      return pair.alias;
+    }
+  }
+  sparse_.push_back(
+      {.device = tensor, .alias = compat::make_sparse_like(tensor, parts), .written = written});
+  return sparse_.back().alias;
 }
 
 c10::Storage Aliases::alias_storage(const c10::Storage& storage, bool staged) {
@@ -143,6 +170,31 @@ void Aliases::write_back() {
       upload(alias.storage(), device);
     }
   }
+  for (const SparsePair& pair : sparse_) {
+    if (pair.written) {
+      write_back_sparse(pair);
+    }
+  }
+}
+
+// The kernel may have kept each part, replaced it, or made it another view of the same storage.
+void Aliases::write_back_sparse(const SparsePair& pair) {
+  const c10::Device device = pair.device.device();
+  compat::SparseParts parts = compat::sparse_parts(pair.alias);
+  for (at::Tensor& part : parts) {
+    const auto is_part = [&](const TensorPair& known) { return known.alias.is_same(part); };
+    const auto holds_part = [&](const StoragePair& known) {
+      return known.alias.is_alias_of(part.storage());
+    };
+    const bool new_view =
+        std::ranges::none_of(tensors_, is_part) && std::ranges::any_of(storages_, holds_part);
+    const at::Tensor own = adopt(part, device);
+    if (new_view && stages(device)) {
+      upload(part.storage(), own);
+    }
+    part = own;
+  }
+  compat::set_sparse_parts(pair.device, pair.alias, parts);
 }
 
 at::Tensor Aliases::adopt(const at::Tensor& result, c10::Device device) {
@@ -151,8 +203,20 @@ at::Tensor Aliases::adopt(const at::Tensor& result, c10::Device device) {
       return pair.device;
     }
   }
+  for (const auto& pair : sparse_) {
+    if (pair.alias.is_same(result)) {
+      return pair.device;
+    }
+  }
   if (result.device().type() != kind_) {  // some CUDA kernels return seeds and sizes on the CPU
     return result;
+  }
+  if (compat::is_sparse(result)) {
+    compat::SparseParts parts = compat::sparse_parts(result);
+    for (at::Tensor& part : parts) {
+      part = adopt(part, device);
+    }
+    return compat::make_sparse_like(result, parts);
   }
   if (result.layout() != at::kStrided || result.is_quantized()) {
     refuse_layout(device);

@@ -14,19 +14,21 @@ namespace pinion {
 
 enum class Access : uint8_t { kRead, kUpdate, kOverwrite };
 
-// The error for tensors that cannot be shown to a kernel as one storage.
+// The error for tensors that cannot be shown to a kernel.
 [[noreturn]] void refuse_layout(c10::Device device);
 
 class Aliases {
  public:
-  // `kind` is the kernel's device type: the CPU, or CUDA if runs_on_cuda().
-  explicit Aliases(c10::DeviceType kind = c10::kCPU) : kind_(kind) {}
+  // `kind` is the kernel's device type: the CPU, or CUDA if runs_on_cuda(). A kernel that also gets
+  // real `cuda` tensors must stay on their stream.
+  explicit Aliases(c10::DeviceType kind = c10::kCPU, bool keeps_cuda_stream = false)
+      : kind_(kind), keeps_cuda_stream_(keeps_cuda_stream) {}
   ~Aliases();
   Aliases(const Aliases&) = delete;
   Aliases& operator=(const Aliases&) = delete;
 
-  // Orders the kernel after the device's current stream: the CPU waits, and CUDA's stream is made
-  // to.
+  // Orders the kernel after the device's current stream. The CPU waits for it. For CUDA it becomes
+  // the current stream while this object lives, or else the current one is made to wait.
   void follow(c10::Device device);
 
   // Follows the tensor's device. Equal tensors and storages get equal aliases, so the kernel's
@@ -46,19 +48,29 @@ class Aliases {
     at::Tensor alias;
     bool needs_upload;
   };
+  struct SparsePair {
+    at::Tensor device;
+    at::Tensor alias;
+    bool written;
+  };
   struct StoragePair {
     c10::Storage device;
     c10::Storage alias;
   };
 
   [[nodiscard]] bool stages(c10::Device device) const;
+  at::Tensor alias_sparse(const at::Tensor& tensor, bool written);
+  void write_back_sparse(const SparsePair& pair);
   c10::Storage alias_storage(const c10::Storage& storage, bool staged);
   c10::Storage adopt_storage(const c10::Storage& alias, c10::Device device, bool may_take);
 
   c10::DeviceType kind_;
+  bool keeps_cuda_stream_;
+  c10::SmallVector<c10::Stream, 1> replaced_;  // the CUDA streams to make current again
   // Each device's stream, and the CUDA stream that it has still to wait for.
   c10::SmallVector<std::pair<const Stream*, const Stream*>, 1> handed_over_;
   c10::SmallVector<TensorPair, 4> tensors_;
+  c10::SmallVector<SparsePair, 0> sparse_;  // their parts are among tensors_
   c10::SmallVector<StoragePair, 4> storages_;
 };
 

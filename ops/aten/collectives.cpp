@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/compat_sparse.h"
 #include "backend/torch/guard.h"
 #include "ops/aten/aliases.h"
 #include "ops/aten/boxed_tensors.h"
@@ -27,6 +28,9 @@ class Transfer {
       return tensor;
     }
     device_ = tensor.device();
+    if (compat::is_sparse(tensor)) {
+      return aliases_.alias(tensor, access);
+    }
     // A view of our own, as the caller may reshape its tensor before the call ends.
     return aliases_.alias(compat::view_storage_like(tensor.storage(), tensor), access);
   }

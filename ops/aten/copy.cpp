@@ -62,7 +62,7 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
 
 // PyTorch's kernel broadcasts, converts, follows strides and refuses overlap, all in one pass.
 void copy_as(c10::DeviceType kind, const at::Tensor& from, const at::Tensor& to) {
-  Aliases aliases(kind);
+  Aliases aliases(kind, /*keeps_cuda_stream=*/from.is_cuda() || to.is_cuda());
   const at::Tensor source = is_pinion(from) ? aliases.alias(from, Access::kRead) : from;
   const at::Tensor target = is_pinion(to) ? aliases.alias(to, Access::kOverwrite) : to;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

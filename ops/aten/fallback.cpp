@@ -5,8 +5,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
 
-#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,16 +54,22 @@ c10::Device device_of_call(std::span<const c10::IValue> arguments) {
   return resolve_device();
 }
 
-bool holds_nested(const c10::IValue& value) {
-  return value.isTensor()
-             ? value.toTensor().is_nested()
-             : is_tensor_list(value) && std::ranges::any_of(value.toListRef(), holds_nested);
+// The key of `backend` for the layout that the dispatcher has chosen.
+c10::DispatchKey key_on(c10::BackendComponent backend, c10::DispatchKeySet keys) {
+  using c10::DispatchKey;
+  for (const auto layout :
+       {DispatchKey::NestedTensor, DispatchKey::SparseCsr, DispatchKey::Sparse}) {
+    if (keys.has_any(c10::DispatchKeySet(layout))) {
+      return c10::toRuntimePerBackendFunctionalityKey(layout, backend);
+    }
+  }
+  return c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, backend);
 }
 
 // Turns one call's arguments into their counterparts on the kernel's device, `target`.
-class Arguments {
+class Converter {
  public:
-  Arguments(const c10::FunctionSchema& schema, c10::Device device, c10::Device target,
+  Converter(const c10::FunctionSchema& schema, c10::Device device, c10::Device target,
             Aliases& aliases)
       : schema_(schema), device_(device), target_(target), aliases_(aliases) {}
 
@@ -96,7 +102,12 @@ class Arguments {
                                    bool indices) const {
     const bool written = is_written(schema_, argument);
     if (tensor.device() == device_) {
-      return aliases_.alias(tensor, written ? Access::kUpdate : Access::kRead);
+      at::Tensor alias = aliases_.alias(tensor, written ? Access::kUpdate : Access::kRead);
+      // Some kernels compute what their backward needs only if an input requires a gradient.
+      if (tensor.requires_grad() && c10::GradMode::is_enabled() && !alias.is_inference()) {
+        alias.set_requires_grad(true);
+      }
+      return alias;
     }
     TORCH_CHECK(tensor.is_cpu() && (indices || (tensor.dim() == 0 && !written)),
                 "Expected all tensors to be on the same device, but found at least two devices, ",
@@ -113,30 +124,34 @@ class Arguments {
 
 }  // namespace
 
-void run_elsewhere(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  const auto given = std::span(*stack).last(op.schema().arguments().size());
+  const c10::DeviceGuard guard(device_of_call(given));  // CPU kernels set none
+  op.redispatchBoxed(c10::DispatchKeySet(key_on(c10::BackendComponent::CPUBit, keys)), stack);
+}
+
+void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
-  const auto given = std::span(*stack).subspan(first);
-  const c10::Device device = device_of_call(given);
-  const bool nested = std::ranges::any_of(given, holds_nested);
-  using c10::DispatchKey;
-  const DispatchKey cuda_key = nested ? DispatchKey::NestedTensorCUDA : DispatchKey::CUDA;
-  const DispatchKey cpu_key = nested ? DispatchKey::NestedTensorCPU : DispatchKey::CPU;
+  const c10::Device device = device_of_call(std::span(*stack).subspan(first));
+  const c10::DispatchKey cuda_key = key_on(c10::BackendComponent::CUDABit, keys);
   const bool on_cuda = runs_on_cuda() && op.hasComputedKernelForDispatchKey(cuda_key);
-  const DispatchKey key = on_cuda ? cuda_key : cpu_key;
+  const c10::DispatchKey key = on_cuda ? cuda_key : key_on(c10::BackendComponent::CPUBit, keys);
   const c10::Device target = on_cuda ? c10::Device(c10::kCUDA, device.index()) : c10::kCPU;
   TORCH_CHECK_NOT_IMPLEMENTED(on_cuda || op.hasComputedKernelForDispatchKey(key),
-                              op.operator_name(), " cannot run on ", device,
-                              ": PyTorch has no CPU kernel for it");
+                              op.operator_name(), " cannot run on ", device, ": PyTorch has no ",
+                              key, " kernel for it");
   const bool staged = !on_cuda && is_opaque(device);
   if (staged) {
     count_staged_call(c10::toString(op.operator_name()));
   }
 
   Aliases aliases(target.type());
-  const Arguments arguments(schema, device, target, aliases);
+  const Converter converter(schema, device, target, aliases);
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    arguments.convert(schema.arguments()[i], (*stack)[first + i]);
+    converter.convert(schema.arguments()[i], (*stack)[first + i]);
   }
   const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;

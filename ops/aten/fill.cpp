@@ -1,10 +1,10 @@
 // Fills on opaque devices, without staging.
+#include <ATen/core/ivalue.h>
 #include <ATen/ops/empty.h>
 
 #include "backend/runtime/transfers.h"
 #include "backend/torch/guard.h"
-#include "ops/aten/fallback.h"
-#include "ops/aten/kernels.h"
+#include "ops/aten/routing.h"
 
 namespace pinion {
 namespace {
@@ -30,9 +30,9 @@ at::Tensor zero(std::span<const c10::IValue> arguments) {
 
 }  // namespace
 
-void register_fills(torch::Library& aten) {
-  aten.impl("fill_.Scalar", with_fallback<fill_scalar>());
-  aten.impl("zero_", with_fallback<zero>());
+void add_fills(Shortcuts& shortcuts) {
+  shortcuts["aten::fill_.Scalar"] = fill_scalar;
+  shortcuts["aten::zero_"] = zero;
 }
 
 }  // namespace pinion

@@ -1,15 +1,17 @@
-// Decides which operators reach the fallback.
+#include "ops/aten/routing.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/native_dropout_native.h>
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "backend/torch/compat.h"
-#include "backend/torch/cuda_bridge.h"
 #include "ops/aten/aliases.h"
 #include "ops/aten/fallback.h"
 #include "ops/aten/kernels.h"
@@ -18,60 +20,206 @@ namespace pinion {
 namespace {
 
 using c10::DispatchKey;
+using c10::OperatorHandle;
+using Operators = std::vector<OperatorHandle>;
+using Names = std::span<const std::string_view>;
 
-torch::CppFunction fallback() {
-  return torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>();
+constexpr auto kSparseBookkeeping =
+    std::to_array<std::string_view>({"aten::_coalesced_",
+                                     "aten::_dimI",
+                                     "aten::_dimV",
+                                     "aten::_indices",
+                                     "aten::_nnz",
+                                     "aten::_sparse_coo_tensor_with_dims",
+                                     "aten::_sparse_coo_tensor_with_dims_and_tensors",
+                                     "aten::_values",
+                                     "aten::ccol_indices",
+                                     "aten::clone",
+                                     "aten::col_indices",
+                                     "aten::copy_",
+                                     "aten::copy_sparse_to_sparse_",
+                                     "aten::crow_indices",
+                                     "aten::dense_dim",
+                                     "aten::empty.memory_format",
+                                     "aten::empty_like",
+                                     "aten::indices",
+                                     "aten::is_coalesced",
+                                     "aten::is_pinned",
+                                     "aten::resize_",
+                                     "aten::resize_as_sparse_",
+                                     "aten::row_indices",
+                                     "aten::sparse_dim",
+                                     "aten::sparse_resize_",
+                                     "aten::sparse_resize_and_clear_",
+                                     "aten::values",
+                                     "aten::zero_"});
+
+constexpr auto kNestedBookkeeping =
+    std::to_array<std::string_view>({"aten::_to_copy", "aten::copy_", "aten::empty_like"});
+
+// Composite kernels that choose by device type inside. For ours they call the second operator,
+// which only a vendor can supply.
+const std::map<std::string_view, const char*>& device_aware_composites() {
+  static const std::map<std::string_view, const char*> kComposites{
+      {"aten::convolution", "aten::convolution_overrideable"},
+      {"aten::_convolution", "aten::convolution_overrideable"},
+      {"aten::convolution_backward", "aten::convolution_backward_overrideable"},
+      {"aten::mode.values", nullptr}};
+  return kComposites;
 }
 
-// Composite kernels that choose by device type inside, and know nothing of ours.
-constexpr std::array kDeviceAwareComposites{"convolution", "_convolution", "convolution_backward",
-                                            "mode.values"};
+std::optional<DispatchKey> first_kernel(const OperatorHandle& op,
+                                        std::initializer_list<DispatchKey> keys) {
+  const auto* found =
+      std::ranges::find_if(keys, [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
+  return found != keys.end() ? std::optional(*found) : std::nullopt;
+}
 
-// A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
-// So operators that have one of `composites` beside a kernel for `cpu` are routed by name.
-void route(torch::Library& aten, DispatchKey own, DispatchKey cpu,
-           std::initializer_list<DispatchKey> composites) {
-  make_library("_", own).fallback(fallback());
+std::optional<DispatchKey> explicit_composite(const OperatorHandle& op) {
+  return first_kernel(op, {DispatchKey::CompositeExplicitAutogradNonFunctional,
+                           DispatchKey::CompositeExplicitAutograd});
+}
+
+// Whether `out` has the arguments of `plain`, and then only arguments for its results.
+bool is_out_form(const c10::FunctionSchema& out, const c10::FunctionSchema& plain) {
+  const auto [rest, unmatched] = std::ranges::mismatch(
+      out.arguments(), plain.arguments(), [](const c10::Argument& a, const c10::Argument& b) {
+        return a.name() == b.name() && *a.type() == *b.type();
+      });
+  return unmatched == plain.arguments().end() && rest != out.arguments().end() &&
+         std::all_of(rest, out.arguments().end(), std::mem_fn(&c10::Argument::is_out));
+}
+
+// An operator that is sent to the fallback by name. Its composite kernel would end in `delegate`,
+// so once a vendor has registered that one, the composite runs after all.
+class Route final : public c10::OperatorKernel {
+ public:
+  Route(const OperatorHandle& op, std::optional<OperatorHandle> delegate, Shortcut shortcut)
+      : composite_(explicit_composite(op)), delegate_(std::move(delegate)), shortcut_(shortcut) {}
+
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (composite_ && delegate_ && has_device_kernel(*delegate_)) {
+      op.callBoxedForDispatchKey(*composite_, *stack);
+    } else if (shortcut_ == nullptr || !try_shortcut(op.schema().arguments().size(), *stack)) {
+      run_elsewhere(op, keys, stack);
+    }
+  }
+
+ private:
+  bool try_shortcut(size_t count, torch::jit::Stack& stack) const {
+    at::Tensor result = shortcut_(std::span(stack).last(count));
+    if (!result.defined()) {
+      return false;
+    }
+    torch::jit::drop(stack, count);
+    stack.emplace_back(std::move(result));
+    return true;
+  }
+
+  std::optional<DispatchKey> composite_;
+  std::optional<OperatorHandle> delegate_;
+  Shortcut shortcut_;
+};
+
+Operators aten_operators() {
+  Operators operators;
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findOp(name);
-    const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
-    if (name.getNamespace() == "aten" && op && has(cpu) && !has(own) &&
-        std::ranges::any_of(composites, has)) {
-      aten.impl(c10::toString(name).c_str(), fallback());
+    if (const auto op =
+            name.getNamespace() == "aten" ? dispatcher.findSchema(name) : std::nullopt) {
+      operators.push_back(*op);
+    }
+  }
+  return operators;
+}
+
+using ByName = std::multimap<std::string_view, OperatorHandle>;
+
+std::optional<OperatorHandle> delegate_of(const OperatorHandle& op, const ByName& unrouted) {
+  const auto aware = device_aware_composites().find(c10::toString(op.operator_name()));
+  if (aware != device_aware_composites().end() && aware->second != nullptr) {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(aware->second, "");
+  }
+  std::string_view name = op.schema().name();
+  name.remove_suffix(name.ends_with('_') && !name.ends_with("__") ? 1 : 0);
+  for (auto [each, end] = unrouted.equal_range(name); each != end; ++each) {
+    if (is_out_form(each->second.schema(), op.schema())) {
+      return each->second;
+    }
+  }
+  return std::nullopt;
+}
+
+// A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
+// So operators that have one beside a CPU kernel are routed by name.
+void route_dense(const Operators& operators, const Shortcuts& shortcuts) {
+  make_library("_", DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>());
+  torch::Library& aten = make_library("aten", DispatchKey::PrivateUse1);
+  std::map<std::string, OperatorHandle> routed;
+  ByName unrouted;
+  for (const OperatorHandle& op : operators) {
+    std::string name = c10::toString(op.operator_name());
+    const bool by_name = shortcuts.contains(name) || device_aware_composites().contains(name) ||
+                         (op.hasKernelForDispatchKey(DispatchKey::CPU) && explicit_composite(op));
+    if (by_name && !has_device_kernel(op)) {
+      routed.emplace(std::move(name), op);
+    } else if (name == "aten::native_dropout" && !has_device_kernel(op)) {
+      // It has no generator argument to replace. Given device tensors it draws from the device's.
+      aten.impl(name.c_str(), TORCH_FN(at::native::native_dropout_cpu));
+    } else {
+      unrouted.emplace(op.schema().name(), op);
+    }
+  }
+  for (const auto& [name, op] : routed) {
+    const Shortcut shortcut = shortcuts.contains(name) ? shortcuts.at(name) : nullptr;
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                std::make_unique<Route>(op, delegate_of(op, unrouted), shortcut)));
+  }
+}
+
+// The same for tensors of another layout, whose keys are `own` and `cpu`.
+void route_layout(const Operators& operators, DispatchKey own, DispatchKey cpu, Names bookkeeping) {
+  const auto fallback = torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>;
+  make_library("_", own).fallback(fallback());
+  torch::Library& aten = make_library("aten", own);
+  for (const OperatorHandle& op : operators) {
+    if (!op.hasKernelForDispatchKey(cpu) || op.hasKernelForDispatchKey(own)) {
+      continue;
+    }
+    const std::string name = c10::toString(op.operator_name());
+    if (std::ranges::count(bookkeeping, name) > 0) {
+      aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_device_neutral>());
+    } else if (explicit_composite(op) ||
+               first_kernel(op, {DispatchKey::CompositeImplicitAutograd,
+                                 DispatchKey::CompositeImplicitAutogradNestedTensor})) {
+      aten.impl(name.c_str(), fallback());
     }
   }
 }
 
-void refuse(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
+void refuse(const OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
   refuse_layout(kDeviceType);
 }
 
 }  // namespace
 
-void register_fallback(torch::Library& aten) {
-  // It has no generator argument to replace. Given device tensors it draws from the device's.
-  aten.impl("native_dropout", TORCH_FN(at::native::native_dropout_cpu));
-  for (const char* name : kDeviceAwareComposites) {
-    aten.impl(name, fallback());
-  }
-  route(aten, DispatchKey::PrivateUse1, DispatchKey::CPU,
-        {DispatchKey::CompositeExplicitAutograd,
-         DispatchKey::CompositeExplicitAutogradNonFunctional});
+bool is_sparse_bookkeeping(const c10::OperatorName& name) {
+  return std::ranges::count(kSparseBookkeeping, c10::toString(name)) > 0;
+}
+
+void register_fallback(const Shortcuts& shortcuts) {
+  const Operators operators = aten_operators();
+  route_dense(operators, shortcuts);
+  route_layout(operators, DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU,
+               kSparseBookkeeping);
+  route_layout(operators, DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU,
+               kSparseBookkeeping);
   // nn.TransformerEncoder makes nested tensors of padded batches by itself.
-  route(make_library("aten", DispatchKey::NestedTensorPrivateUse1),
-        DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU,
-        {DispatchKey::CompositeExplicitAutograd, DispatchKey::CompositeImplicitAutograd,
-         DispatchKey::CompositeImplicitAutogradNestedTensor});
-  for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
-                                DispatchKey::QuantizedPrivateUse1}) {
-    make_library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse>());
-  }
-  // Without a choice, attention takes its slow path. The fast one here is the CPU's kernel.
-  if (!runs_on_cuda()) {
-    at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-        &at::native::_fused_sdp_choice_cpp);
-  }
+  route_layout(operators, DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU,
+               kNestedBookkeeping);
+  make_library("_", DispatchKey::QuantizedPrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&refuse>());
 }
 
 }  // namespace pinion

@@ -1,14 +1,14 @@
 // Reads and writes rows by position on opaque devices, where the fallback would stage the whole
 // table. Anything unusual, wrong arguments included, is left to the fallback.
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/ivalue.h>
 #include <ATen/native/Resize.h>
 
 #include "backend/runtime/transfers.h"
 #include "backend/torch/compat.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
-#include "ops/aten/fallback.h"
-#include "ops/aten/kernels.h"
+#include "ops/aten/routing.h"
 #include "ops/rows.h"
 
 namespace pinion {
@@ -111,7 +111,7 @@ at::Tensor index_select_out(Arguments arguments) {
   return out.copy_(rows);
 }
 
-at::Tensor index(Arguments arguments) {
+at::Tensor subscript(Arguments arguments) {
   return gather(arguments[0].toTensor(), only_index(arguments[1]), Style::kSubscript);
 }
 
@@ -132,12 +132,12 @@ at::Tensor index_put(Arguments arguments) {
 
 }  // namespace
 
-void register_row_ops(torch::Library& aten) {
-  aten.impl("index_select", with_fallback<index_select>());
-  aten.impl("index_select.out", with_fallback<index_select_out>());
-  aten.impl("index.Tensor", with_fallback<index>());
-  aten.impl("index_copy_", with_fallback<index_copy>());
-  aten.impl("_index_put_impl_", with_fallback<index_put>());
+void add_row_ops(Shortcuts& shortcuts) {
+  shortcuts["aten::index_select"] = index_select;
+  shortcuts["aten::index_select.out"] = index_select_out;
+  shortcuts["aten::index.Tensor"] = subscript;
+  shortcuts["aten::index_copy_"] = index_copy;
+  shortcuts["aten::_index_put_impl_"] = index_put;
 }
 
 }  // namespace pinion

@@ -76,4 +76,9 @@ void register_storage_ops(torch::Library& aten) {
   aten.impl("record_stream", TORCH_FN(record_stream));
 }
 
+// Without this, Module.to() makes new parameters, which no optimizer and no tied weight follows.
+void register_data_assignment(torch::Library& aten) {
+  aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(compat::can_set_data));
+}
+
 }  // namespace pinion

@@ -23,12 +23,12 @@ constexpr std::string_view kTorch = "torch.";
 constexpr std::string_view kByteOrder = "little";
 static_assert(std::endian::native == std::endian::little);
 
-void require(bool condition) {
+void require_tensor(bool condition) {
   TORCH_CHECK_VALUE(condition, "it has something else where a dense tensor should be");
 }
 
 const Node& item(const Node& node, size_t index, Type type) {
-  require(index < node.items.size() && node.items[index]->type == type);
+  require_tensor(index < node.items.size() && node.items[index]->type == type);
   return *node.items[index];
 }
 
@@ -36,7 +36,7 @@ std::vector<int64_t> read_sizes(const Node& tuple) {
   std::vector<int64_t> sizes(tuple.items.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
     sizes[i] = item(tuple, i, Type::kInt).number;
-    require(sizes[i] >= 0);
+    require_tensor(sizes[i] >= 0);
   }
   return sizes;
 }
@@ -92,16 +92,16 @@ at::Tensor ArchiveReader::storage(const std::string& key) {
 }
 
 at::Tensor ArchiveReader::tensor(const Node& node) {
-  require(node.type == Type::kCall);
+  require_tensor(node.type == Type::kCall);
   const std::string& function = item(node, 0, Type::kGlobal).text;
   const bool typed = function == kRebuildTyped;
-  require(typed || function == kRebuildUntyped);
+  require_tensor(typed || function == kRebuildUntyped);
   const Node& arguments = item(node, 1, Type::kTuple);
   const Node& id = item(item(arguments, 0, Type::kPersistent), 0, Type::kTuple);
   const at::ScalarType dtype = typed ? dtype_of_storage_class(item(id, 1, Type::kGlobal).text)
                                      : read_dtype(item(arguments, 6, Type::kGlobal));
   const at::Tensor bytes = storage(item(id, 2, Type::kString).text);
-  require(bytes.numel() % static_cast<int64_t>(c10::elementSize(dtype)) == 0);
+  require_tensor(bytes.numel() % static_cast<int64_t>(c10::elementSize(dtype)) == 0);
   // This checks that the view lies within the storage.
   at::Tensor view = bytes.view(dtype).as_strided(read_sizes(item(arguments, 2, Type::kTuple)),
                                                  read_sizes(item(arguments, 3, Type::kTuple)),

@@ -46,9 +46,9 @@ bool needs_gradient(const at::Tensor& tensor) {
   return (at::GradMode::is_enabled() && tensor.requires_grad()) || compat::has_tangent(tensor);
 }
 
-Result gather(at::TensorList table, const at::Tensor& query, const ops::Optional& text,
-              const ops::Optional& valid, const at::Tensor& values,
-              const std::optional<at::Scalar>& fill) {
+Result gather_with_gradient(at::TensorList table, const at::Tensor& query,
+                            const ops::Optional& text, const ops::Optional& valid,
+                            const at::Tensor& values, const std::optional<at::Scalar>& fill) {
   const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return ops::hash_gather(table, query, text, valid, values, fill);
@@ -60,9 +60,10 @@ Result gather(at::TensorList table, const at::Tensor& query, const ops::Optional
   return {results[0], results[1]};
 }
 
-void gather_into(at::TensorList table, const at::Tensor& query, const ops::Optional& text,
-                 const ops::Optional& valid, const at::Tensor& values,
-                 const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+void gather_into_without_gradient(at::TensorList table, const at::Tensor& query,
+                                  const ops::Optional& text, const ops::Optional& valid,
+                                  const at::Tensor& values, const std::optional<at::Scalar>& fill,
+                                  const at::Tensor& out) {
   TORCH_CHECK(!needs_gradient(values) && !needs_gradient(out),
               "gather: `out=` does not support gradients, but the values or `out` require them. "
               "Leave `out` out, or use torch.no_grad()");
@@ -71,8 +72,8 @@ void gather_into(at::TensorList table, const at::Tensor& query, const ops::Optio
 }
 
 TORCH_LIBRARY_IMPL(pinion, Autograd, library) {
-  library.impl("hash_gather", TORCH_FN(gather));
-  library.impl("hash_gather_into", TORCH_FN(gather_into));
+  library.impl("hash_gather", TORCH_FN(gather_with_gradient));
+  library.impl("hash_gather_into", TORCH_FN(gather_into_without_gradient));
 }
 
 }  // namespace

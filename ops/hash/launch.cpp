@@ -1,7 +1,6 @@
 #include "ops/hash/launch.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "backend/hash/cpu_kernels.h"
@@ -23,8 +22,7 @@ class Site {
       : runtime(device.is_cuda() ? cuda_runtime() : pinion::runtime()),
         stream(device.is_cuda() ? cuda_stream(current_cuda_stream(device.index()))
                                 : current_stream(device)),
-        device_(device),
-        current_(device) {}
+        device_(device) {}
 
   // The address at which a kernel finds the tensor. A map replaces its table as it grows, and then
   // no caller could tell the allocator who still reads it, so this does.
@@ -78,9 +76,6 @@ class Site {
   }
 
   at::Device device_;
-  // The driver would put the old device back at once, which makes a context on it. PyTorch does
-  // not.
-  c10::DeviceGuard current_;
   bool must_wait_ = false;
 };
 
@@ -101,7 +96,7 @@ void add_addresses(PinionHashLookup& lookup, const Table& table, const at::Tenso
 
 // Runs on_cpu(request) or on_device(runtime, stream, request), which writes the table.
 template <class Request, class OnCpu, class OnDevice>
-auto write_table(const Table& table, Request request, const OnCpu& on_cpu, OnDevice on_device) {
+auto launch_writing(const Table& table, Request request, const OnCpu& on_cpu, OnDevice on_device) {
   request.struct_size = sizeof(request);
   request.table = table.lines().mutable_data_ptr();
   request.bucket_count = table.bucket_count();
@@ -123,7 +118,7 @@ void launch_update(const Table& table, const at::Tensor& words, const at::Tensor
   update.rows = own_rows.defined() ? own_rows.const_data_ptr<int64_t>() : nullptr;
   update.count = words.numel();
   update.row_end = row_end;
-  write_table(table, update, on_cpu, on_device);
+  launch_writing(table, update, on_cpu, on_device);
 }
 
 }  // namespace
@@ -143,7 +138,7 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
   build.seed = seed;
   build.keys = static_cast<const uint64_t*>(own_words.const_data_ptr());
   build.count = words.numel();
-  return write_table(
+  return launch_writing(
       table, build, [](const auto& request) { return cpu_build(request, torch_threads()); },
       build_table);
 }
@@ -180,7 +175,7 @@ void launch_rehash(const Table& table, const Table& from) {
   rehash.from = from.device().is_cpu() ? from.lines().const_data_ptr()
                                        : Site(from.device()).use(from.lines());
   rehash.from_bucket_count = from.bucket_count();
-  write_table(
+  launch_writing(
       table, rehash, [](const auto& request) { cpu_rehash(request, torch_threads()); },
       rehash_table);
 }

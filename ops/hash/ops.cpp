@@ -4,8 +4,10 @@
 #include <torch/library.h>
 
 TORCH_LIBRARY(pinion, library) {
+  // Each may wait for the host, upload a query or read pinned memory, so no CUDA graph may hold it.
+  // That also keeps a table out of a graph's inputs, which are copied on every replay.
   const auto define = [&](const char* schema) {
-    library.def(schema, {at::Tag::pt2_compliant_tag});
+    library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
   };
   // Without a seed, each call draws its own.
   define("hash_build(Tensor keys, Tensor? text, SymInt capacity, int? seed) -> Tensor[]");

@@ -118,9 +118,12 @@ Relabelled relabel_on_gpu(const Keys& keys) {
   const at::Tensor numbers = keys.items.reshape(-1);
   const Table table = Table::holding(numbers.narrow(0, 0, 0), keys.count(), 0, numbers);
   const Lookup lookup(table, numbers);
-  launch_build(table, lookup.words(), fresh_seed());
+  const at::Tensor positions = at::arange(keys.count(), lookup.words().options());
+  if (launch_build(table, lookup.words(), fresh_seed()) < 0) {  // no duplicates, so none to count
+    return {.distinct = numbers.clone(), .rows = positions.view(keys.items.sizes())};
+  }
   const at::Tensor firsts = lookup.find();
-  const at::Tensor is_first = firsts.eq(at::arange(keys.count(), firsts.options()));
+  const at::Tensor is_first = firsts.eq(positions);
   return {.distinct = keys.take(is_first.nonzero()),
           .rows = is_first.cumsum(0).sub_(1).index_select(0, firsts).view(keys.items.sizes())};
 }

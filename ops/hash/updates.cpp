@@ -1,8 +1,10 @@
 #include "ops/hash/updates.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <span>
 
 #include "backend/hash/cpu_kernels.h"
@@ -17,19 +19,44 @@
 namespace pinion::hash {
 namespace {
 
-// Undefined if all are misses.
-at::Tensor positions_of_misses(const at::Tensor& rows) {
-  const bool all =
-      rows.is_cpu() && std::ranges::count(std::span(rows.const_data_ptr<int64_t>(), rows.numel()),
-                                          -1) == rows.numel();
-  return all && rows.numel() > 0 ? at::Tensor() : rows.lt(0).nonzero().view(-1);
+// What an insert must know on the host.
+struct Misses {
+  int64_t used;          // the table's rows so far
+  at::Tensor rows;       // of every key, flat, where the plan is made
+  at::Tensor positions;  // of the misses; undefined if all are
+};
+
+// One download brings both counts, as each is a wait for the GPU.
+Misses misses_on_gpu(const Table& table, const at::Tensor& rows) {
+  constexpr auto kRowsWord = static_cast<int64_t>(offsetof(Header, rows) / sizeof(int64_t));
+  const at::Tensor missing = rows.lt(0);
+  const at::Tensor counts = at::stack({table.lines()[0][kRowsWord], missing.sum()}).cpu();
+  const int64_t count = counts.const_data_ptr<int64_t>()[1];
+  Misses misses{.used = counts.const_data_ptr<int64_t>()[0], .rows = rows, .positions = {}};
+  if (count == 0) {
+    misses.positions = rows.narrow(0, 0, 0);
+  } else if (count < rows.numel()) {
+    misses.positions = missing.nonzero_static(count).view(-1);
+  }
+  return misses;
+}
+
+Misses find_misses(const Table& table, const Keys& keys, const at::Tensor& found) {
+  if (!keys.text && !working_device(found.device()).is_cpu()) {
+    return misses_on_gpu(table, found.view(-1));
+  }
+  const at::Tensor rows = found.cpu().view(-1);
+  const std::span numbers(rows.const_data_ptr<int64_t>(), rows.numel());
+  const bool all = !numbers.empty() && std::ranges::count(numbers, -1) == rows.numel();
+  return {.used = static_cast<int64_t>(table.header().rows),
+          .rows = rows,
+          .positions = all ? at::Tensor() : rows.lt(0).nonzero().view(-1)};
 }
 
 // The row of every key after the insert, and the keys to add; nothing if there are none.
-std::optional<Relabelled> plan(const Keys& keys, const at::Tensor& found, int64_t first_row) {
-  const at::Device device = keys.text ? at::kCPU : working_device(found.device());
-  const at::Tensor rows = found.to(device).view(-1);
-  const at::Tensor positions = positions_of_misses(rows);
+std::optional<Relabelled> plan(const Keys& keys, const Misses& misses) {
+  const auto& [first_row, rows, positions] = misses;
+  const at::Device device = rows.device();
   if (!positions.defined()) {
     Relabelled added = relabel(keys.to(device));
     added.rows.add_(first_row);
@@ -41,12 +68,16 @@ std::optional<Relabelled> plan(const Keys& keys, const at::Tensor& found, int64_
   const Relabelled added = relabel(keys.to(device).take(positions));
   return Relabelled{
       .distinct = added.distinct,
-      .rows = rows.scatter_(0, positions, added.rows.add_(first_row)).view(found.sizes())};
+      .rows = rows.scatter_(0, positions, added.rows.add_(first_row)).view(keys.items.sizes())};
 }
 
 // Where the table is sure to have room, the CPU needs no plan. Returns nothing where it does.
-at::Tensor insert_directly(const Table& table, const Keys& keys, const Header& header) {
-  if (!table.device().is_cpu() || keys.text || header.size != header.rows ||
+at::Tensor insert_directly(const Table& table, const Keys& keys) {
+  if (!table.device().is_cpu() || keys.text) {
+    return {};
+  }
+  const Header header = table.header();
+  if (header.size != header.rows ||
       keys.count() > table.capacity() - static_cast<int64_t>(header.rows)) {
     return {};
   }
@@ -81,13 +112,13 @@ Inserted insert(const Table& table, const Keys& keys, Growth growth) {
   if (!own.text) {
     own.items = cast_keys(own.items, table.keys().items.scalar_type());
   }
-  const Header header = table.header();
-  if (at::Tensor rows = insert_directly(table, own, header); rows.defined()) {
+  if (at::Tensor rows = insert_directly(table, own); rows.defined()) {
     return {.rows = std::move(rows), .table = table};
   }
   const at::Tensor found = Lookup(table, own).find();
-  const auto used = static_cast<int64_t>(header.rows);
-  const std::optional<Relabelled> planned = plan(own, found, used);
+  const Misses misses = find_misses(table, own, found);
+  const int64_t used = misses.used;
+  const std::optional<Relabelled> planned = plan(own, misses);
   if (!planned) {
     return {.rows = found, .table = table};
   }

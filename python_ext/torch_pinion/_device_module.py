@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ __all__ = [
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",
+    "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
@@ -38,6 +41,7 @@ __all__ = [
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
     "set_rng_state_all",
@@ -84,6 +88,11 @@ def is_initialized() -> bool:
     return not _C.in_forked_child()
 
 
+def init() -> None:
+    """`register()` has done the work. In a forked child this is an error, as with CUDA."""
+    get_device_name()
+
+
 def _lazy_init() -> None:
     """There is nothing left to do after `register()`, but PyTorch must find this function.
 
@@ -102,6 +111,16 @@ def device_count() -> int:
 
 def get_device_name(device: _Device = None) -> str:
     return _C.device_name(_index(device))
+
+
+@dataclass(frozen=True)
+class _DeviceProperties:
+    name: str
+    total_memory: int  # the most bytes that the pool may hold
+
+
+def get_device_properties(device: _Device = None) -> _DeviceProperties:
+    return _DeviceProperties(get_device_name(device), mem_get_info(device)[1])
 
 
 def current_device() -> int:
@@ -235,6 +254,10 @@ def seed() -> None:
     manual_seed(secrets.randbits(64))
 
 
+def seed_all() -> None:
+    manual_seed_all(secrets.randbits(64))
+
+
 def initial_seed() -> int:
     return _C.initial_seed(current_device())
 
@@ -263,7 +286,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 

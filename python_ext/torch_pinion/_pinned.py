@@ -1,5 +1,8 @@
 """Pinned memory. None of this needs `register()`."""
 
+import os
+import warnings
+import weakref
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -15,6 +18,10 @@ T = TypeVar("T", bound=Tensor | HashMap)
 # PyTorch knows shared memory by its deleter, so a pin cannot take that one's place. It is kept on
 # the storage's Python object instead, which lives exactly as long as the storage.
 _SHARED_PIN = "_pinion_pin"
+
+# Private memory that CUDA has pinned in place. Linux cannot share such pages with a child.
+_copied_by_fork: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_HARMLESS_FORK_BYTES = 64 << 20
 
 
 def pinned_empty(size: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -41,6 +48,9 @@ def pin_(tensor: T) -> T:
             if not was_pinned:
                 _unpin(storage)
         raise
+    if _C.pins_with_cuda():
+        pinned_here = (s for s, was in zip(storages, were_pinned, strict=True) if not was)
+        _copied_by_fork.update(s for s in pinned_here if not s.is_shared())
     return tensor
 
 
@@ -77,6 +87,20 @@ def trim_pinned() -> None:
 def _unpin(storage: UntypedStorage) -> None:
     vars(storage).pop(_SHARED_PIN, None)
     _C.unpin_storage(storage)
+    _copied_by_fork.discard(storage)
+
+
+def _warn_before_fork() -> None:
+    size = sum(storage.nbytes() for storage in _copied_by_fork if _C.is_pinned_storage(storage))
+    if size > _HARMLESS_FORK_BYTES:
+        warnings.warn(
+            f"each forked worker gets its own copy of the {size >> 20} MiB that pin_() has pinned "
+            "for the GPU. Call share_memory_() before pin_(), and they all read one copy",
+            stacklevel=2,
+        )
+
+
+os.register_at_fork(before=_warn_before_fork)
 
 
 def _parts(call: str, whole: Tensor | HashMap) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _C, _compat, _device_module, _dlpack, _sharing
+from . import _C, _compat, _compat_accelerator, _data_parallel, _device_module, _dlpack, _sharing
 
 _lock = threading.Lock()
 
@@ -61,12 +61,25 @@ def register(
             if not already_named:
                 torch.utils.rename_privateuse1_backend(name)
             _compat.register_device_module(name, _device_module)
-            if not hasattr(torch.Tensor, f"is_{name}"):
-                torch.utils.generate_methods_for_privateuse1_backend()
+            _generate_methods(name)
+            _compat_accelerator.install()
+            _data_parallel.install()
             _dlpack.install()
             _sharing.install()
+            if _C.runs_on_cuda():  # or torch.cuda would neither report nor release its memory
+                torch.cuda.init()
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
+
+
+def _generate_methods(name: str) -> None:
+    """Such as `Tensor.pinion()`. The program may have generated some, and none may exist twice."""
+    torch.utils.generate_methods_for_privateuse1_backend(
+        for_tensor=not hasattr(torch.Tensor, name),
+        for_module=not hasattr(torch.nn.Module, name),
+        for_packed_sequence=not hasattr(torch.nn.utils.rnn.PackedSequence, name),
+        for_storage=not hasattr(torch.UntypedStorage, name),
+    )
 
 
 def register_from_environment() -> None:

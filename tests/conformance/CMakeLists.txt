@@ -1,3 +1,5 @@
+pinion_optimise_lightly()
+
 add_executable(pinion-conformance
   copy_rules.cpp hash_rules.cpp main.cpp memory_rules.cpp optional_rules.cpp pool_rules.cpp
   stream_rules.cpp subject.cpp)

@@ -1,3 +1,5 @@
+pinion_optimise_lightly()
+
 function(pinion_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})

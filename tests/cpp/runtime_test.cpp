@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kBytes = size_t{8} << 20U;
 
-const PinionDriver& host() {
+const PinionDriver& host_api() {
   static const Driver driver = Driver::load("host");
   return driver.api();
 }
@@ -51,7 +51,7 @@ TEST(Runtime, AnEventOrdersTwoStreamsEvenAfterItIsDestroyed) {
 }
 
 TEST(Runtime, ADriverWithoutStreamsIsSynchronous) {
-  PinionDriver table = host();
+  PinionDriver table = host_api();
   table.struct_size = offsetof(PinionDriver, stream_create);
   Runtime runtime(Driver(&table, "test"), {});
   expect_ordered_round_trips(runtime);
@@ -71,7 +71,7 @@ TEST(Runtime, ChecksItsOptions) {
 }
 
 TEST(Runtime, ALostDeviceIsNotTakenForOutOfMemory) {
-  PinionDriver table = host();
+  PinionDriver table = host_api();
   table.allocate = [](int32_t, PinionMemoryKind, size_t, void**, uint32_t*) -> PinionStatus {
     return PINION_DEVICE_LOST;
   };

@@ -1,5 +1,7 @@
 # The cuda driver's own sources over a stand-in for the CUDA runtime. None of this is installed.
 
+pinion_optimise_lightly()
+
 add_library(test_cuda_runtime SHARED memory.cpp runtime.cpp)
 target_include_directories(test_cuda_runtime PUBLIC include)
 target_link_libraries(test_cuda_runtime PRIVATE pinion_driver_common)
@@ -13,17 +15,21 @@ target_compile_options(test_driver_cuda PRIVATE -fno-strict-aliasing)
 add_test(NAME conformance.cuda_stand_in
          COMMAND pinion-conformance --driver $<TARGET_FILE:test_driver_cuda>)
 
-function(add_cuda_test name)
-  pinion_add_test(${name} ${ARGN} test_cuda_runtime)
+function(add_cuda_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_cuda_runtime GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE CUDA_DRIVER="$<TARGET_FILE:test_driver_cuda>")
   add_dependencies(${name} test_driver_cuda)
 endfunction()
 
-add_cuda_test(cuda_driver_test SOURCES driver_test.cpp LIBRARIES pinion_runtime)
+add_cuda_program(cuda_driver_test driver_test.cpp)
+target_link_libraries(cuda_driver_test PRIVATE pinion_runtime)
+add_test(NAME cuda_driver_test COMMAND cuda_driver_test)
 if(PINION_WITH_TORCH)
-  add_library(test_cuda_backend OBJECT backend.cpp)
-  target_link_libraries(test_cuda_backend PUBLIC pinion_ops test_cuda_runtime)
-  # Two programs, as a process registers for life.
-  add_cuda_test(cuda_tensors_test SOURCES tensors_test.cpp LIBRARIES test_cuda_backend pinion_ops)
-  add_cuda_test(cuda_aliases_test SOURCES aliases_test.cpp LIBRARIES test_cuda_backend pinion_ops)
+  add_cuda_program(cuda_torch_test aliases_test.cpp backend.cpp tensors_test.cpp)
+  target_link_libraries(cuda_torch_test PRIVATE pinion_ops)
+  # A process for each suite, as registration is for life.
+  foreach(suite CudaAliases CudaBesideHost CudaTensors)
+    add_test(NAME ${suite} COMMAND cuda_torch_test --gtest_filter=${suite}.*)
+  endforeach()
 endif()

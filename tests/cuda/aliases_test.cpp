@@ -16,8 +16,10 @@
 #include <thread>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/cuda_bridge.h"
 #include "backend/torch/generator.h"
 #include "backend/torch/guard.h"
+#include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
 #include "ops/aten/fallback_counts.h"
 #include "ops/pinning.h"
@@ -42,9 +44,13 @@ void let_streams_run() {
 
 class CudaAliases : public testing::Test {
  protected:
-  static void SetUpTestSuite() { warnings = register_quietly({.driver = CUDA_DRIVER}, {}); }
+  static void SetUpTestSuite() {
+    from_cudas_pool = at::getHostAllocator(at::kCUDA)->allocate(8).get();  // which never frees
+    warnings = register_quietly({.driver = CUDA_DRIVER}, {});
+  }
   void TearDown() override { EXPECT_TRUE(fallback_counts().empty()); }
 
+  static inline void* from_cudas_pool = nullptr;
   static inline std::vector<std::string> warnings;
   const at::Tensor host = at::arange(12, at::kFloat).view({3, 4});
 };
@@ -99,16 +105,44 @@ TEST_F(CudaAliases, AKernelWaitsForTheDevicesStreamAndTheHostDoesNot) {
   EXPECT_TRUE(result.cpu().equal(host.neg()));
 }
 
-TEST_F(CudaAliases, TheDevicesStreamWaitsForAKernel) {
+TEST_F(CudaAliases, TheDevicesStreamWaitsForACopyFromACudaTensor) {
   const at::Tensor x = host.add(50).to(kDevice);
   const at::Tensor back = pinned_empty({3, 4}, at::kFloat);
   {
+    const at::Tensor on_cuda = x.to(at::kCUDA);
     const Hold hold(nullptr);
-    back.copy_(x.neg(), /*non_blocking=*/true);
+    back.copy_(x.copy_(on_cuda.neg()), /*non_blocking=*/true);
     let_streams_run();
   }
   current_stream(kDevice).synchronize();
   EXPECT_TRUE(back.equal(host.add(50).neg()));
+}
+
+TEST_F(CudaAliases, AKernelRunsOnTheDevicesOwnStreamWithoutEvents) {
+  const at::Tensor x = host.to(kDevice);
+  const c10::Stream before = current_cuda_stream(0);
+  const Hold cudas_own(nullptr);
+  at::Tensor result;
+  {
+    const Hold hold(own_stream());
+    const uint64_t calls = stand_in::ordering_calls();
+    result = x.neg().neg();
+    EXPECT_EQ(stand_in::ordering_calls(), calls);
+  }
+  EXPECT_EQ(current_cuda_stream(0), before);
+  EXPECT_TRUE(result.cpu().equal(host));
+}
+
+TEST_F(CudaAliases, ACopyFromAFactorysPinnedMemoryDoesNotBlock) {
+  const at::Tensor x = at::empty({3, 4}, kDevice);
+  const auto pinned = [] { return at::empty({3, 4}, at::TensorOptions().pinned_memory(true)); };
+  ASSERT_TRUE(is_pinned_address(pinned().data_ptr()));
+  {
+    const Hold hold(own_stream());
+    x.copy_(pinned().copy_(host), /*non_blocking=*/true);
+    pinned().zero_();
+  }
+  EXPECT_TRUE(x.cpu().equal(host));
 }
 
 TEST_F(CudaAliases, AFreedResultIsNotReusedWhileAnotherStreamReadsIt) {
@@ -153,8 +187,7 @@ TEST_F(CudaAliases, RandomNumbersFollowTheDevicesGenerator) {
 }
 
 TEST_F(CudaAliases, BothPoolsCountAsPinned) {
-  const c10::DataPtr cudas = at::getHostAllocator(at::kCUDA)->allocate(8);
-  EXPECT_TRUE(at::from_blob(cudas.get(), {2}).is_pinned());
+  EXPECT_TRUE(at::from_blob(from_cudas_pool, {2}).is_pinned());
   EXPECT_TRUE(host.pin_memory().is_pinned());
   EXPECT_FALSE(host.is_pinned());
 }
@@ -166,6 +199,13 @@ TEST_F(CudaAliases, TablesGrowAndPassGradients) {
   const at::Tensor leaf = host.to(kDevice).requires_grad_();
   HashTensor(keys, leaf).get(keys.add(1), 0).sum().backward();
   EXPECT_TRUE(leaf.grad().sum(1).cpu().equal(at::tensor({0.F, 4.F, 4.F})));
+}
+
+TEST(CudaBesideHost, FactoriesPinInTheRegisteredDevicesPool) {
+  register_quietly({.driver = "host"}, {});
+  const at::Tensor pinned = at::empty({3}, at::TensorOptions().pinned_memory(true));
+  EXPECT_TRUE(pinned.is_pinned());
+  EXPECT_EQ(pinned_stats().requested_bytes, pinned.nbytes());
 }
 
 }  // namespace

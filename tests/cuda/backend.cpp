@@ -1,6 +1,7 @@
 #include "tests/cuda/backend.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/CachingHostAllocator.h>
@@ -17,6 +18,7 @@
 #include <bit>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "backend/torch/compat.h"
 #include "ops/aten/kernels.h"
@@ -30,7 +32,9 @@ void check(cudaError_t error) {
 }
 
 c10::Device current() {
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(current_device())};
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device)};
 }
 
 thread_local std::array<c10::StreamId, kDevices> current_streams{};
@@ -66,11 +70,14 @@ cudaStream_t stream_of(c10::Device device) {
   return native(Guard().getStream(device));
 }
 
-// Like PyTorch's, it gives a freed block to the next request of that size at once.
+// Like PyTorch's, it gives a freed block to its stream's next request of that size at once.
 struct Cache {
+  using Kind = std::tuple<int, size_t, cudaStream_t>;
+
   std::mutex mutex;  // guards all below
-  std::map<void*, std::pair<int, size_t>> blocks;
-  std::multimap<std::pair<int, size_t>, void*> idle;
+  bool initialised = false;
+  std::map<void*, Kind> blocks;
+  std::multimap<Kind, void*> idle;
   size_t allocated = 0;
 };
 
@@ -82,13 +89,14 @@ Cache& cache() {
 void give_back(void* address) {
   const std::scoped_lock lock(cache().mutex);
   cache().idle.emplace(cache().blocks.at(address), address);
-  cache().allocated -= cache().blocks.at(address).second;
+  cache().allocated -= std::get<size_t>(cache().blocks.at(address));
 }
 
 struct DeviceAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const std::scoped_lock lock(cache().mutex);
-    const std::pair kind(current_device(), bytes);
+    TORCH_CHECK(cache().initialised, "Allocator not initialized for device");
+    const Cache::Kind kind(current_device(), bytes, stream_of(current()));
     void* address = nullptr;
     if (auto block = cache().idle.extract(kind)) {
       address = block.mapped();
@@ -128,7 +136,10 @@ struct HostAllocator final : at::HostAllocator {
 
 struct CUDAHooks final : at::CUDAHooksInterface {
   explicit CUDAHooks(at::CUDAHooksArgs /*arguments*/) {}
-  void init() const override {}
+  void init() const override {
+    const std::scoped_lock lock(cache().mutex);
+    cache().initialised = true;
+  }
   [[nodiscard]] bool isBuilt() const override { return true; }
   [[nodiscard]] bool isAvailable() const override { return true; }
   [[nodiscard]] bool hasCUDA() const override { return true; }
@@ -146,6 +157,7 @@ struct CUDAHooks final : at::CUDAHooksInterface {
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
                          std::optional<at::Device> device, std::optional<bool> /*pinned*/) {
+  at::globalContext().lazyInitDevice(at::kCUDA);
   const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(size, stride, c10::GetAllocator(at::kCUDA),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA),
@@ -205,7 +217,11 @@ at::Tensor neg(const at::Tensor& self) {
   return result;
 }
 
+// It goes through the host, where a real kernel would wait only for a result or a shape.
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const bool waits =
+      op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+  const CountAs counted(waits ? 1 : 0);
   at::native::cpu_fallback(op, stack);
 }
 

@@ -1,12 +1,15 @@
 // What the conformance suite does not ask of the cuda driver, over the stand-in runtime.
 #include <gtest/gtest.h>
 #include <stand_in.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <vector>
 
+#include "backend/drivers/cuda/find.h"
 #include "backend/hash/cpu_kernels.h"
 #include "backend/runtime/hash_tables.h"
 #include "backend/runtime/pinned_space.h"
@@ -96,10 +99,90 @@ TEST_F(CudaDriver, GivingBackAfterMainIsNoError) {
 }
 
 TEST_F(CudaDriver, LeavesTheThreadsDeviceAsItWas) {
+  cudaSetDevice(0);
   download(upload(Words(5)), 5);
   int current = -1;
   cudaGetDevice(&current);
   EXPECT_EQ(current, 0);
+}
+
+TEST_F(CudaDriver, ARankOnTheSecondGpuMakesNoContextOnTheFirst) {
+  stand_in::forget_contexts();
+  std::jthread([&] {
+    Words host(5);
+    download(upload(host), 5);
+    PinnedSpace space(driver);
+    space.pool().deallocate(space.allocate(8));
+    space.unpin(space.pin(host.data(), 8));
+  }).join();
+  EXPECT_TRUE(stand_in::has_context(1));
+  EXPECT_FALSE(stand_in::has_context(0));
+}
+
+TEST_F(CudaDriver, PinsAReadOnlyMapping) {
+  void* page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  PinnedSpace space(driver);
+  PinnedRange& range = space.pin(page, 4096);
+  EXPECT_TRUE(stand_in::is_pinned(page));
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+  space.unpin(range);
+  munmap(page, 4096);
+}
+
+TEST(CudaProbe, ASlotThatIsLiveBeforeItsWordOrRowArrivesGivesNoWrongRow) {
+  const Words keys{11, 12, 13};
+  std::vector<hash::Bucket> table(2);
+  hash::cpu_build({sizeof(PinionHashBuild), table.data(), 1, 0, keys.data(), keys.size()},
+                  kCallingThread);
+  const auto find = [&](uint64_t word, bool words_arrived) {
+    PinionHashLookup lookup{};
+    lookup.table = table.data();
+    lookup.bucket_count = 1;
+    lookup.row_count = keys.size();
+    lookup.queries = &word;
+    return drivers::cuda::find_row_with(lookup, 0, [&](hash::Bucket bucket) {
+      words_arrived ? (void)std::ranges::fill(bucket.rows, 0)
+                    : (void)std::ranges::fill(bucket.keys, 0);
+      return bucket;
+    });
+  };
+  EXPECT_EQ(find(13, true), 2);
+  EXPECT_EQ(find(0, false), -1);
+}
+
+TEST_F(CudaDriver, GathersRowsOfEveryWidthInBatchesOfEverySize) {
+  constexpr uint64_t kKeys = 50;
+  Words keys(kKeys);
+  std::iota(keys.begin(), keys.end(), 0);
+  const uint64_t buckets = hash::bucket_count_for(kKeys);
+  hash::Bucket* table = upload(std::vector<hash::Bucket>(1 + buckets));
+  build_table(runtime, stream, {sizeof(PinionHashBuild), table, buckets, 5, upload(keys), kKeys});
+  std::mt19937_64 random(0);
+  // The large batches give a warp 32, 8 and 2 queries, with a last warp that is not full.
+  for (const auto& [width, count] : std::vector<std::pair<uint64_t, uint64_t>>{
+           {1, 1}, {1, 33}, {6, 77}, {48, 5}, {600, 9}, {3, 524301}, {9, 131101}, {17, 32801}}) {
+    std::vector<uint8_t> values(kKeys * width);
+    std::ranges::generate(values, std::ref(random));
+    Words queries(count);
+    std::ranges::generate(queries, [&] { return random() % (kKeys + 9); });
+    std::vector<uint8_t> expected((count + 1) * width);  // the last row must stay as it is
+    PinionHashLookup lookup{};
+    lookup.table = table;
+    lookup.bucket_count = buckets;
+    lookup.row_count = kKeys;
+    lookup.queries = upload(queries);
+    lookup.count = count;
+    lookup.out = upload(expected);
+    lookup.values = upload(values);
+    lookup.row_bytes = lookup.row_stride = width;
+    std::ranges::fill(lookup.fill, 7);
+    look_up(runtime, stream, lookup);
+    for (uint64_t i = 0; i < count * width; ++i) {
+      const uint64_t row = queries[i / width];
+      expected[i] = row < kKeys ? values[(row * width) + (i % width)] : 7;
+    }
+    ASSERT_TRUE(download(static_cast<uint8_t*>(lookup.out), expected.size()) == expected) << width;
+  }
 }
 
 TEST_F(CudaDriver, CopiesAndMapsAcrossRegistrations) {

@@ -6,10 +6,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <iterator>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "tests/cuda/state.h"
 
@@ -67,14 +69,27 @@ void add(const void* address, size_t bytes, Kind kind) {
 
 // Each kind is given back by its own call, and at its base address.
 size_t remove(const void* address, Kind kind, cudaError_t error) {
+  current_device();
   const std::scoped_lock lock(ranges().mutex);
   const auto entry = ranges().by_address.find(static_cast<const std::byte*>(address));
   require(entry != ranges().by_address.end() && entry->second.kind == kind, error);
   return ranges().by_address.extract(entry).mapped().bytes;
 }
 
+bool is_writable(const void* address) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    const uintptr_t end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
+    if (reinterpret_cast<uintptr_t>(address) < end) {
+      return line.at(line.find(' ') + 2) == 'w';
+    }
+  }
+  return false;
+}
+
 // AddressSanitizer guards only the heap, and a protection key only whole pages.
 void* allocate(size_t bytes, Kind kind) {
+  current_device();
   require(bytes > 0);
   require(bytes <= kCapacity, cudaErrorMemoryAllocation);
   void* address = nullptr;
@@ -128,7 +143,7 @@ using stand_in::require;
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call([&] {
-    require(device >= 0 && device < stand_in::kDevices, cudaErrorInvalidDevice);
+    require(device >= 0 && device < stand_in::device_count(), cudaErrorInvalidDevice);
     (void)std::snprintf(properties->name, sizeof(properties->name), "Stand-in GPU %d", device);
     properties->totalGlobalMem = stand_in::kCapacity;
     properties->hostNumaId = device;
@@ -158,8 +173,10 @@ cudaError_t cudaFreeHost(void* address) {
 cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned flags) {
   return call([&] {
     require(bytes > 0 && (flags & cudaHostRegisterPortable) != 0);
-    require(!kind_of(address, bytes, cudaErrorHostMemoryAlreadyRegistered),
-            cudaErrorHostMemoryAlreadyRegistered);
+    stand_in::current_device();
+    const auto kind = kind_of(address, bytes, cudaErrorHostMemoryAlreadyRegistered);
+    require(kind != Kind::kRegisteredHost, cudaErrorHostMemoryAlreadyRegistered);
+    require(!kind && ((flags & cudaHostRegisterReadOnly) != 0 || stand_in::is_writable(address)));
     stand_in::add(address, bytes, Kind::kRegisteredHost);
   });
 }

@@ -21,6 +21,7 @@ inline void require(bool condition, cudaError_t error = cudaErrorInvalidValue) {
 // Runs the body of a call, unless all calls fail, and keeps its error for cudaGetLastError().
 cudaError_t call(const std::function<void()>& body);
 
+// For a call that needs a context. A thread that has none gets device 0's.
 int current_device();
 
 // While one lives, this thread may touch device memory. Otherwise that faults, where the processor

@@ -9,6 +9,7 @@
 #include <gtest/gtest.h>
 #include <pinion/hash_map.h>
 #include <pinion/hash_tensor.h>
+#include <pinion/pinning.h>
 #include <stand_in.h>
 
 #include <vector>
@@ -88,6 +89,29 @@ TEST_F(CudaTensors, AMapChangesAsOnTheCpu) {
   EXPECT_TRUE(map.compact().cpu().equal(model.compact()));
   EXPECT_TRUE(map.keys().items.cpu().equal(model.keys().items));
   EXPECT_TRUE(hash::relabel(query.to(kGpu)).rows.cpu().equal(hash::relabel(query).rows));
+}
+
+TEST_F(CudaTensors, AnInsertWaitsOnlyForTheCountsThatItNeeds) {
+  HashMap map = HashMap(longs({1, 2})).to(kGpu);
+  map.reserve(100);
+  const auto waits_of = [&](const std::vector<int64_t>& batch, const std::vector<int64_t>& rows) {
+    const at::Tensor on_gpu = longs(batch).to(kGpu);
+    const uint64_t before = stand_in::host_waits();
+    const at::Tensor found = map.insert(on_gpu);
+    const uint64_t waits = stand_in::host_waits() - before;
+    EXPECT_TRUE(found.cpu().equal(longs(rows)));
+    return waits;
+  };
+  EXPECT_EQ(waits_of({2, 1, 2}, {1, 0, 1}), 1);
+  EXPECT_EQ(waits_of({5, 1, 6}, {2, 0, 3}), 2);
+  EXPECT_EQ(waits_of({7, 8, 7, 1}, {4, 5, 4, 0}), 3);
+}
+
+TEST_F(CudaTensors, PinningWhatPyTorchHasPinnedChangesNothing) {
+  const at::Tensor pinned = keys.pin_memory();
+  pin_(pinned);
+  EXPECT_TRUE(is_pinned(pinned));
+  EXPECT_TRUE(fails_with<c10::ValueError>("pinned pool", [&] { unpin_(pinned); }));
 }
 
 TEST_F(CudaTensors, KeysMayBeStrings) {

@@ -11,7 +11,8 @@ SETUPS = {
     "host": {"driver": "host", "devices": 2},
     "sim": {"driver": "sim"},
     "bare-sim": {"driver": "sim", "optional_functions": False, "hash_extension": False},
-    "cuda": {"driver": "cuda"},
+    # The rehearsal of `make gpu-check` names the stand-in here.
+    "cuda": {"driver": os.environ.get("PINION_TEST_CUDA_DRIVER", "cuda")},
     "cuda-stand-in": {"driver": built_path("lib/libtest_driver_cuda.so")},
     # Only the tests marked `tables`, on `cuda` tensors if there is a GPU.
     "unregistered": None,
@@ -27,11 +28,13 @@ def pytest_configure(config):
     for marker in (
         "setups(*names): run only with these values of --setup",
         "tables: its tests of `device` need no registration, unless they are marked `registered`",
+        "two_devices: skipped where there is one",
         "registered: uses the pinion device whatever `device` is",
     ):
         config.addinivalue_line("markers", marker)
     if config.option.setup not in ("cuda", "unregistered"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that these run alike on every machine
+    torch.backends.cudnn.enabled = False  # it would use TF32
     if (options := SETUPS[config.option.setup]) is not None:
         pinion.register(**options)
 
@@ -56,6 +59,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("two_devices") and torch.pinion.device_count() < 2:
+        pytest.skip("needs a second GPU")
 
 
 @pytest.hookimpl(wrapper=True)

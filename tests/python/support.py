@@ -42,6 +42,11 @@ def run_script(*arguments, **options):
     return run_command(sys.executable, *arguments, **options)
 
 
+def path_with(folder):
+    """For PYTHONPATH, which may be how the package itself is found."""
+    return os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def run_python(*parts):
     """Runs code in a new process that has imported, but not registered, Pinion."""
     code = "import pytest, torch, torch_pinion as pinion\n" + "\n".join(map(textwrap.dedent, parts))

@@ -71,6 +71,23 @@ def ddp(folder):
         torch.testing.assert_close(actual, expected, check_device=False)
 
 
+def sparse_ddp(folder):
+    table = nn.Embedding(9, 2, sparse=True)
+    ids = torch.randint(9, (dist.get_world_size(), 4))
+
+    def train(model, batch):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        return list(model.parameters())
+
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(table).to("pinion"))
+    actual = train(wrapped, ids[dist.get_rank()].to("pinion"))
+    torch.testing.assert_close(actual, train(table, ids), check_device=False)
+
+
 @pytest.mark.parametrize(("driver", "count"), [("host", 2), ("sim", 3)])
 def test_collectives_and_ddp_match_the_cpu(driver, count, tmp_path):
-    run_ranks(count, tmp_path, driver, collectives, ddp)
+    run_ranks(count, tmp_path, driver, collectives, ddp, sparse_ddp)

@@ -201,3 +201,11 @@ def test_every_operator_passes_opcheck():
     for name, calls in samples.items():
         for args in calls:
             torch.library.opcheck(getattr(torch.ops.pinion, name).default, args)
+
+
+def test_no_operator_is_captured_in_a_cuda_graph():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pinion::")]
+    assert names
+    for name in names:
+        operator = getattr(torch.ops.pinion, name.removeprefix("pinion::")).default
+        assert torch.Tag.cudagraph_unsafe in operator.tags, name

@@ -21,8 +21,7 @@ def _fresh_compiler():
 
 
 @backends
-def test_a_compiled_model_trains_as_on_the_cpu(backend, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would use TF32
+def test_a_compiled_model_trains_as_on_the_cpu(backend):
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.GELU(), nn.Flatten())
     batches = [torch.randn(size, 2, 5, 5) for size in (4, 6, 7)]
 

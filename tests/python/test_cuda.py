@@ -1,13 +1,17 @@
 """The cuda driver from Python. tests/cuda has what needs a stand-in for PyTorch's CUDA backend."""
 
+import os
+import random
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch_pinion as pinion
-from support import ROOT, assert_same, built_library, run_python
+from support import ROOT, assert_same, built_library, run_command, run_python
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -63,7 +67,7 @@ def test_the_proxy_passes_on_every_function_of_pytorchs_host_allocator():
         )
         virtual |= set(re.findall(r"^ *virtual [^(~]*?(\w+)\(", body[0], re.M))
     source = (ROOT / "backend/torch/cuda_host_allocator.cpp").read_text()
-    assert virtual - set(re.findall(r"APPLY\((\w+)\)", source)) == {"record_event"}
+    assert virtual - set(re.findall(r"APPLY\((\w+)\)", source)) == {"allocate", "record_event"}
 
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
@@ -133,3 +137,82 @@ def test_cuda_sees_pinned_memory_and_a_freed_block_waits_for_its_copy():
     del source
     pinion.pinned_empty(1000).fill_(2)
     assert copied.sum().item() == 1000
+
+
+@needs_gpu
+@pytest.mark.setups("unregistered")
+def test_a_table_compiles_with_cuda_graphs_and_sees_later_changes():
+    keys = torch.arange(100, device="cuda") * 3
+    table = pinion.HashTensor(keys, keys.float())
+    run = torch.compile(lambda query: table.get(query + 3, default=0) * 2, mode="reduce-overhead")
+    for step in range(4):
+        table[[3]] = step
+        assert run(keys[:2]).tolist() == [2 * step, 12]
+
+
+@needs_gpu
+@pytest.mark.setups("cuda")
+def test_cuda_reports_the_memory_of_its_kernels_results():
+    before = torch.cuda.memory_allocated()
+    result = torch.ones(1 << 20, device="pinion").cos()
+    assert torch.cuda.memory_allocated() - before == result.nbytes
+
+
+@pytest.mark.setups("cuda", "cuda-stand-in")
+def test_forking_warns_of_private_memory_that_is_pinned_in_place(recwarn):
+    def warnings_of_a_fork():
+        recwarn.clear()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        return [str(each.message) for each in recwarn if "pin_" in str(each.message)]
+
+    private = pinion.pin_(torch.empty(65 << 20, dtype=torch.uint8))
+    (message,) = warnings_of_a_fork()
+    assert re.search("65 MiB.*share_memory_", message)
+    pinion.pin_(private.share_memory_())
+    assert warnings_of_a_fork() == []
+
+
+@pytest.mark.setups("cuda", "cuda-stand-in")
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_mapping_can_be_pinned(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(5000))
+    mapped = pinion.pin_(torch.from_numpy(np.load(tmp_path / "rows.npy", mmap_mode="r")))
+    assert_same(mapped.to("pinion", non_blocking=True), torch.arange(5000))
+
+
+@pytest.mark.setups("cuda", "cuda-stand-in")
+def test_wide_copies_agree_with_the_cpu_at_any_offset_and_length():
+    rng, dtypes = random.Random(0), [getattr(torch, name) for name in DTYPES.split()]
+    before = pinion.fallback_counts()
+    for _ in range(300):
+        source = torch.randint(100, (3, 2, 48)).to(rng.choice(dtypes))
+        target = torch.zeros(3, 2, 48, dtype=rng.choice([source.dtype, rng.choice(dtypes)]))
+        length, order = rng.choice([1, 7, 16, 30, 48]), rng.sample(range(3), 3)
+        starts = [min(rng.choice([0, 0, 1, 16]), 48 - length) for _ in range(2)]
+        pairs = [(source, target), (source.to("pinion"), target.to("pinion"))]
+        for pair in pairs:
+            read, written = (
+                x.narrow(2, start, length) for x, start in zip(pair, starts, strict=True)
+            )
+            written.permute(order).copy_(read.permute(order))
+        assert_same(pairs[1][1], target)
+    assert pinion.fallback_counts() == before
+
+
+@pytest.mark.setups("host")
+def test_the_ptx_loads_buckets_and_packs_in_wide_accesses():
+    tritons = Path(torch.__file__).parents[1] / "triton/backends/nvidia/bin"
+    if not (tool := shutil.which("cuobjdump") or shutil.which("cuobjdump", path=tritons)):
+        pytest.skip("needs cuobjdump")
+    ptx = run_command(tool, "--dump-ptx", built_library("pinion_driver_cuda")).stdout
+
+    def count(kernel, instruction):
+        (code,) = (part for part in ptx.split(".entry")[1:] if kernel in part.partition("(")[0])
+        return len(re.findall(instruction, code))
+
+    wide = r"\.global(\.\w+)*\.(v4\.[buf]32|v2\.[buf]64)"
+    assert count("FindRow", "ld" + wide) >= 4
+    assert count("GatherRows", "shfl") > 0
+    assert min(count("CopyItemILj4", access + wide) for access in ("ld", "st")) > 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, run_command, run_script
+from support import ROOT, path_with, run_command, run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
@@ -62,7 +62,11 @@ def test_python_code_runs(code, tmp_path):
     script.write_text(pyg + code)
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     run_script(
-        script, cwd=tmp_path, PYTHONPATH=ROOT / "benchmarks", GLOO_SOCKET_IFNAME="lo", **one_rank
+        script,
+        cwd=tmp_path,
+        PYTHONPATH=path_with(ROOT / "benchmarks"),
+        GLOO_SOCKET_IFNAME="lo",
+        **one_rank,
     )
 
 

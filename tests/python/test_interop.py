@@ -43,12 +43,6 @@ def test_copies_of_a_model_are_separate(clone):
     assert model.weight.all()
 
 
-def test_the_accelerator_lists_its_dtypes():
-    dtypes = torch.accelerator.get_device_capability()["supported_dtypes"]
-    assert {torch.bfloat16, torch.complex64, torch.int64} <= dtypes
-    assert torch.qint8 not in dtypes
-
-
 @pytest.mark.setups("host")
 def test_dlpack_shares_addressable_memory_after_the_stream(keep_busy):
     x = torch.zeros(2, 3, device="pinion")

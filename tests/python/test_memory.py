@@ -54,6 +54,13 @@ def test_more_than_any_machine_has_is_out_of_memory():
         torch.empty(1 << 60, dtype=torch.uint8, device="pinion")
 
 
+@pytest.mark.setups("sim", "cuda", "cuda-stand-in")
+@pytest.mark.parametrize("options", [{"device": "pinion"}, {"pin_memory": True}], ids=str)
+def test_out_of_memory_has_the_drivers_message(options):
+    with pytest.raises(torch.OutOfMemoryError, match=r"asked for .*\(driver '\w+'.*allocate.*: \w"):
+        torch.empty(1 << 58, dtype=torch.uint8, **options)
+
+
 def test_resizing_keeps_the_contents_and_views_follow():
     x = torch.arange(4, device="pinion:1")
     view = x[1:]

@@ -7,7 +7,7 @@ import torch
 from pyg_peer import import_pyg
 from torch.nn import functional
 
-pytestmark = pytest.mark.setups("host", "sim")
+pytestmark = pytest.mark.setups("host", "sim", "cuda")
 
 
 def assert_trains_alike(model, inputs, labels):
@@ -31,6 +31,7 @@ def test_graph_networks_train(name):
     assert_trains_alike(model, inputs, torch.randint(3, (50,)))
 
 
+@pytest.mark.setups("host", "sim")  # a GPU rounds too differently for so many layers
 def test_resnet_trains():
     model = pytest.importorskip("timm").create_model("resnet18", num_classes=10)
     assert_trains_alike(model, [torch.randn(4, 3, 64, 64)], torch.randint(10, (4,)))

@@ -99,22 +99,13 @@ def test_tensors_on_mixed_devices_are_refused(mix):
 @on_cpu_kernels
 def test_what_cannot_run_says_why():
     x = torch.ones(2, 2, device="pinion")
-    for make_other_layout in (
-        x.to_sparse,
-        x.to_sparse_csr,
-        lambda: torch.eye(2).to_sparse().to("pinion"),
-        lambda: torch.eye(2).to_sparse_csr().to("pinion") @ x,
-        lambda: torch.sparse_coo_tensor(x[:1].long(), x[0], (3,)),
-        lambda: nn.Embedding(2, 2, sparse=True).to("pinion")(x.long()).sum().backward(),
-    ):
-        with pytest.raises(NotImplementedError, match="only dense tensors"):
-            make_other_layout()
+    with pytest.raises(NotImplementedError, match="no quantized or oneDNN"):
+        x.to_mkldnn()
     with pytest.raises(NotImplementedError, match="no CPU kernel"):
         torch._masked_scale(x, x.byte(), 1.0)
 
 
-def test_training_matches_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would use TF32
+def test_training_matches_the_cpu():
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3),
         nn.BatchNorm2d(4),

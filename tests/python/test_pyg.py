@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch_pinion as pinion
 from pyg_peer import import_pyg
-from support import ROOT, assert_same, run_python, run_script
+from support import ROOT, assert_same, path_with, run_python, run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
@@ -15,7 +15,9 @@ def pyg():
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_node_loaders_give_the_rows_of_raw_ids(start):
-    run_script(ROOT / "tests/python/node_loaders.py", start, PYTHONPATH=str(ROOT / "benchmarks"))
+    run_script(
+        ROOT / "tests/python/node_loaders.py", start, PYTHONPATH=path_with(ROOT / "benchmarks")
+    )
 
 
 def test_a_worker_does_not_take_keys_for_positions(pyg):

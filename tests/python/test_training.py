@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-# CUDA's kernels round differently, and draw other random numbers.
-pytestmark = pytest.mark.setups("host", "sim", "bare-sim", "cuda-stand-in")
+# CUDA's kernels round differently.
+on_cpu_kernels = pytest.mark.setups("host", "sim", "bare-sim", "cuda-stand-in")
 
 assert_close = functools.partial(torch.testing.assert_close, check_device=False)
 
@@ -40,6 +40,7 @@ def test_recurrent_layers_match_to_the_second_derivative(kind, bias, monkeypatch
     assert_close(run("pinion"), run("cpu"), rtol=1e-4, atol=1e-4)
 
 
+@on_cpu_kernels
 def test_attention_takes_the_fused_kernel():
     query = torch.randn(2, 2, 8, 4)
 
@@ -98,6 +99,7 @@ def test_optimizers_match(name, options):
     assert_close(train("pinion"), train("cpu"))
 
 
+@on_cpu_kernels
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_casts_by_operator(dtype):
     layer, x = nn.Linear(4, 4).to("pinion"), torch.randn(3, 4, device="pinion")

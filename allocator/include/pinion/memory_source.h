@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 namespace pinion {
 
@@ -26,6 +27,8 @@ class MemorySource {
   virtual ~MemorySource() = default;
   // Returns memory aligned to Pool::kAlignment, or null if there is none to be had.
   virtual void* allocate(size_t bytes) = 0;
+  // Why the calling thread's last allocate() returned null, for the pool's error. May be empty.
+  virtual std::string refusal() { return {}; }
   // If this throws, the memory is still the caller's.
   virtual void deallocate(void* address, size_t bytes) = 0;
   // Marks the end of the stream's work so far; null if that has all finished. Never blocks.

@@ -87,14 +87,15 @@ class Pool {
   };
   enum class Patience : uint8_t { kSkipBusy, kWait };
 
+  // `refusal` is the source's reason for the last attempt that it refused.
   template <class Attempt>
-  auto with_retries(size_t bytes, const Attempt& attempt);
+  auto with_retries(size_t bytes, const std::string& refusal, const Attempt& attempt);
   void* take(size_t bytes, size_t size, StreamId stream);
-  void* grow(size_t bytes, size_t size, StreamId stream);
+  void* grow(size_t bytes, size_t size, StreamId stream, std::string& refusal);
   void release_outgrown(size_t size);
   void release_idle(Patience patience);
   void release(std::vector<Leaving> leaving);
-  [[noreturn]] void fail(size_t bytes);
+  [[noreturn]] void fail(size_t bytes, const std::string& refusal);
 
   // These need mutex_.
   [[nodiscard]] size_t room() const;

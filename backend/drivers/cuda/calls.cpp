@@ -30,6 +30,42 @@ PinionStatus status_of(cudaError_t error) {
   }
 }
 
+// Functions of CUDA's driver API, which is not linked, so that this library loads without it.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  if (function == nullptr) {
+    throw Failure(PINION_UNSUPPORTED, std::string("the NVIDIA driver lacks ") + name);
+  }
+  return reinterpret_cast<Function*>(function);
+}
+
+struct Contexts {
+  int (*get_current)(void**) = driver_function<int(void**)>("cuCtxGetCurrent");
+  int (*set_current)(void*) = driver_function<int(void*)>("cuCtxSetCurrent");
+  int (*primary_state)(int, unsigned*, int*) =
+      driver_function<int(int, unsigned*, int*)>("cuDevicePrimaryCtxGetState");
+};
+
+const Contexts& contexts() {
+  static const Contexts kContexts;
+  return kContexts;
+}
+
+// Returns -1 if the thread has no context.
+int current_device(void*& context) {
+  int device = -1;
+  if (contexts().get_current(&context) == 0 && context != nullptr) {
+    check_release(cudaGetDevice(&device), "cudaGetDevice");
+  }
+  return device;
+}
+
 }  // namespace
 
 void check(cudaError_t error, const char* call) {
@@ -46,19 +82,31 @@ void check_release(cudaError_t error, const char* call) {
   }
 }
 
-DeviceScope::DeviceScope(int32_t device) {
-  int current = device;
-  check_release(cudaGetDevice(&current), "cudaGetDevice");
-  if (current != device) {
-    check(cudaSetDevice(device), "cudaSetDevice");
-    previous_ = current;
+DeviceScope::DeviceScope(int32_t device) : switched_(current_device(previous_) != device) {
+  if (switched_) {
+    check_release(cudaSetDevice(device), "cudaSetDevice");
   }
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ >= 0 && cudaSetDevice(previous_) != cudaSuccess) {
-    (void)cudaGetLastError();
+  if (switched_) {
+    (void)contexts().set_current(previous_);
   }
+}
+
+int32_t device_in_use() {
+  void* context = nullptr;
+  if (const int device = current_device(context); device >= 0) {
+    return device;
+  }
+  unsigned flags = 0;
+  int active = 0;
+  for (int device = 0; contexts().primary_state(device, &flags, &active) == 0; ++device) {
+    if (active != 0) {
+      return device;
+    }
+  }
+  return 0;
 }
 
 }  // namespace pinion::drivers::cuda

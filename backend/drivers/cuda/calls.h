@@ -16,7 +16,8 @@ void check(cudaError_t error, const char* call);
 // The same for a call that gives something back. After main() the runtime has done that itself.
 void check_release(cudaError_t error, const char* call);
 
-// The thread's current device is shared with PyTorch, so it is put back afterwards.
+// The thread's current context is shared with PyTorch, so it is put back afterwards. A thread that
+// had none gets none: selecting "its" device 0 again would make a context there.
 class DeviceScope {
  public:
   explicit DeviceScope(int32_t device);
@@ -25,8 +26,13 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;  // if it was another
+  void* previous_ = nullptr;  // a CUcontext
+  bool switched_ = false;
 };
+
+// Calls on pinned memory need a context too, but any will do. This is the thread's device, or one
+// that has a context already, or else device 0.
+int32_t device_in_use();
 
 template <class Body>
 PinionStatus on_device(int32_t device, const Body& body) {

@@ -1,4 +1,4 @@
-// Converts an element between two of the driver interface's types, as PyTorch's CPU kernels do.
+// Converts elements between two of the driver interface's types, as PyTorch's CPU kernels do.
 #pragma once
 
 #include <pinion/driver.h>
@@ -14,7 +14,7 @@ namespace pinion::drivers::cuda {
 template <class To, class From>
 PINION_HOST_DEVICE To same_bits(From from) {
   To to;
-  std::memcpy(&to, &from, sizeof(to));
+  std::memcpy(static_cast<void*>(&to), &from, sizeof(to));
   return to;
 }
 
@@ -27,76 +27,107 @@ PINION_HOST_DEVICE inline uint16_t to_bfloat16(float number) {
   return static_cast<uint16_t>((bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U);
 }
 
-// `Number` is int64_t or double, each of which holds its family exactly.
-template <class Number>
-PINION_HOST_DEVICE void store_as(std::byte* to, PinionType type, Number number) {
+inline constexpr uint32_t kWidestAccess = sizeof(Bytes16);
+
+// Adjacent elements, which are loaded and stored in as few accesses as there can be.
+template <class T, uint32_t kCount>
+struct alignas(sizeof(T) * kCount < kWidestAccess ? sizeof(T) * kCount : kWidestAccess) Pack {
+  T elements[kCount];
+};
+
+template <class To, class From, uint32_t kCount, class Convert>
+PINION_HOST_DEVICE Pack<To, kCount> converted(const Pack<From, kCount>& from, Convert convert) {
+  Pack<To, kCount> to;
+  for (uint32_t i = 0; i < kCount; ++i) {
+    to.elements[i] = static_cast<To>(convert(from.elements[i]));
+  }
+  return to;
+}
+
+template <class To, class Number, uint32_t kCount, class Convert>
+PINION_HOST_DEVICE void store_pack(std::byte* to, const Pack<Number, kCount>& numbers,
+                                   Convert convert) {
+  at<Pack<To, kCount>>(to) = converted<To>(numbers, convert);
+}
+
+// `Number` is int64_t, float or double, each of which holds its family exactly.
+template <class Number, uint32_t kCount>
+PINION_HOST_DEVICE void store_as(std::byte* to, PinionType type,
+                                 const Pack<Number, kCount>& numbers) {
+  const auto integer = [](Number number) { return static_cast<int64_t>(number); };
+  const auto single = [](Number number) { return static_cast<float>(number); };
   switch (type) {
     case PINION_TYPE_BOOL:
-      at<uint8_t>(to) = number != 0 ? 1 : 0;
-      break;
+      return store_pack<uint8_t>(to, numbers, [](Number number) { return number != 0; });
     case PINION_TYPE_UINT8:
     case PINION_TYPE_INT8:
-      at<uint8_t>(to) = static_cast<uint8_t>(static_cast<int64_t>(number));
-      break;
+      return store_pack<uint8_t>(to, numbers, integer);
     case PINION_TYPE_INT16:
-      at<int16_t>(to) = static_cast<int16_t>(static_cast<int64_t>(number));
-      break;
+      return store_pack<int16_t>(to, numbers, integer);
     case PINION_TYPE_INT32:
-      at<int32_t>(to) = static_cast<int32_t>(static_cast<int64_t>(number));
-      break;
+      return store_pack<int32_t>(to, numbers, integer);
     case PINION_TYPE_INT64:
-      at<int64_t>(to) = static_cast<int64_t>(number);
-      break;
+      return store_pack<int64_t>(to, numbers, integer);
     case PINION_TYPE_FLOAT16:
-      at<Half>(to) = static_cast<Half>(static_cast<float>(number));
-      break;
+      return store_pack<uint16_t>(to, numbers, [](Number number) {
+        return same_bits<uint16_t>(static_cast<Half>(static_cast<float>(number)));
+      });
     case PINION_TYPE_BFLOAT16:
-      at<uint16_t>(to) = to_bfloat16(static_cast<float>(number));
-      break;
+      return store_pack<uint16_t>(
+          to, numbers, [](Number number) { return to_bfloat16(static_cast<float>(number)); });
     case PINION_TYPE_FLOAT32:
-      at<float>(to) = static_cast<float>(number);
-      break;
+      return store_pack<float>(to, numbers, single);
     default:
-      at<double>(to) = static_cast<double>(number);
+      return store_pack<double>(to, numbers, [](Number number) { return number; });
   }
 }
 
-PINION_HOST_DEVICE inline int64_t load_integer(const std::byte* from, PinionType type) {
+template <class Number, class From, uint32_t kCount>
+PINION_HOST_DEVICE Pack<Number, kCount> load_pack(const std::byte* from) {
+  const Pack<From, kCount> loaded = at<Pack<From, kCount>>(from);
+  return converted<Number>(loaded, [](From element) { return element; });
+}
+
+template <uint32_t kCount>
+PINION_HOST_DEVICE Pack<int64_t, kCount> load_integers(const std::byte* from, PinionType type) {
   switch (type) {
     case PINION_TYPE_BOOL:
-      return at<uint8_t>(from) != 0 ? 1 : 0;
+      return converted<int64_t>(load_pack<uint8_t, uint8_t, kCount>(from),
+                                [](uint8_t element) { return element != 0; });
     case PINION_TYPE_UINT8:
-      return at<uint8_t>(from);
+      return load_pack<int64_t, uint8_t, kCount>(from);
     case PINION_TYPE_INT8:
-      return at<int8_t>(from);
+      return load_pack<int64_t, int8_t, kCount>(from);
     case PINION_TYPE_INT16:
-      return at<int16_t>(from);
+      return load_pack<int64_t, int16_t, kCount>(from);
     case PINION_TYPE_INT32:
-      return at<int32_t>(from);
+      return load_pack<int64_t, int32_t, kCount>(from);
     default:
-      return at<int64_t>(from);
+      return load_pack<int64_t, int64_t, kCount>(from);
   }
 }
 
-PINION_HOST_DEVICE inline double load_float(const std::byte* from, PinionType type) {
-  switch (type) {
-    case PINION_TYPE_FLOAT16:
-      return static_cast<float>(at<Half>(from));
-    case PINION_TYPE_BFLOAT16:
-      return same_bits<float>(uint32_t{at<uint16_t>(from)} << 16U);
-    case PINION_TYPE_FLOAT32:
-      return at<float>(from);
-    default:
-      return at<double>(from);
+template <uint32_t kCount>
+PINION_HOST_DEVICE Pack<float, kCount> load_floats(const std::byte* from, PinionType type) {
+  if (type == PINION_TYPE_FLOAT32) {
+    return load_pack<float, float, kCount>(from);
   }
+  return converted<float>(load_pack<uint16_t, uint16_t, kCount>(from), [type](uint16_t bits) {
+    return type == PINION_TYPE_FLOAT16 ? static_cast<float>(same_bits<Half>(bits))
+                                       : same_bits<float>(uint32_t{bits} << 16U);
+  });
 }
 
-PINION_HOST_DEVICE inline void convert(std::byte* to, PinionType to_type, const std::byte* from,
-                                       PinionType from_type) {
+// Converts `kCount` adjacent elements. Both addresses are aligned as a Pack of them is.
+template <uint32_t kCount>
+PINION_HOST_DEVICE void convert(std::byte* to, PinionType to_type, const std::byte* from,
+                                PinionType from_type) {
   if (from_type <= PINION_TYPE_INT64) {
-    store_as(to, to_type, load_integer(from, from_type));
+    store_as(to, to_type, load_integers<kCount>(from, from_type));
+  } else if (from_type == PINION_TYPE_FLOAT64) {
+    store_as(to, to_type, load_pack<double, double, kCount>(from));
   } else {
-    store_as(to, to_type, load_float(from, from_type));
+    store_as(to, to_type, load_floats<kCount>(from, from_type));
   }
 }
 

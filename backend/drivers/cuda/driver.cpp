@@ -77,6 +77,7 @@ PinionDriver make_driver() {
   add_memory_functions(driver);
   add_stream_functions(driver);
   add_move_kernels(driver);
+  add_strided_copy(driver);
   return driver;
 }
 

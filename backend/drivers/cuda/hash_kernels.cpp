@@ -2,6 +2,7 @@
 // ranges of buckets.
 #include <cstddef>
 
+#include "backend/drivers/cuda/find.h"
 #include "backend/drivers/cuda/functions.h"
 #include "backend/drivers/cuda/kernel_parts.h"
 #include "backend/hash/probe.h"
@@ -112,28 +113,68 @@ struct FinishBucket {
   }
 };
 
+struct FinishHeader {
+  void* table;
+  Header header;
+  int64_t* duplicate;
+
+  PINION_HOST_DEVICE void operator()(uint64_t /*only*/) const {
+    *duplicate = static_cast<int64_t>(header_of(table).reserved[0]);
+    header_of(table) = header;
+  }
+};
+
 struct FindRow {
   PinionHashLookup lookup;
 
-  PINION_HOST_DEVICE void operator()(uint64_t i) const { lookup.rows[i] = find_row(lookup, i); }
+  PINION_HOST_DEVICE void operator()(uint64_t i) const {
+    lookup.rows[i] = find_row_quickly(lookup, i);
+  }
 };
 
-// All of a row's lanes probe. They read the same addresses, which costs a warp no more than one.
-struct GatherRow {
+// Each lane of a warp finds one query's row. Then all lanes copy those rows together.
+struct GatherRows {
+  // Enough warps to fill the largest GPUs. A smaller batch gives each warp fewer queries.
+  static constexpr uint64_t kWantedWarps = 16384;
+
+  GatherRows(const PinionHashLookup& request, RowLanes row_lanes)
+      : lookup(request), lanes(row_lanes), fill(as_pattern(request.fill)) {
+    while (per_warp > (kWarpLanes >> lanes.shift) && warps() < kWantedWarps) {
+      per_warp /= 2;
+    }
+  }
+
+  [[nodiscard]] uint64_t warps() const { return (lookup.count + per_warp - 1) / per_warp; }
+
+  [[nodiscard]] PINION_HOST_DEVICE int64_t prepare(uint64_t warp, uint32_t lane) const {
+    const uint64_t i = (warp * per_warp) + lane;
+    if (lane >= per_warp || i >= lookup.count) {
+      return -1;
+    }
+    const int64_t row = find_row_quickly(lookup, i);
+    if (lookup.rows != nullptr) {
+      lookup.rows[i] = row;
+    }
+    return row;
+  }
+
+  template <class RowOf>
+  PINION_HOST_DEVICE void finish(uint64_t warp, uint32_t lane, const RowOf& row_of) const {
+    const auto* values = static_cast<const std::byte*>(lookup.values);
+    for (uint32_t done = 0; done < per_warp; done += kWarpLanes >> lanes.shift) {
+      const uint32_t finder = done + (lane >> lanes.shift);
+      const int64_t row = row_of(finder);
+      if (const uint64_t i = (warp * per_warp) + finder; i < lookup.count) {
+        lanes.write(lane, static_cast<std::byte*>(lookup.out) + (i * lookup.row_bytes),
+                    row >= 0 ? values + (row * lookup.row_stride) : nullptr, fill);
+      }
+    }
+  }
+
   PinionHashLookup lookup;
   RowLanes lanes;
   Bytes16 fill;
-
-  PINION_HOST_DEVICE void operator()(uint64_t item) const {
-    const uint64_t i = lanes.row_of(item);
-    const int64_t row = find_row(lookup, i);
-    if (lookup.rows != nullptr && lanes.lane_of(item) == 0) {
-      lookup.rows[i] = row;
-    }
-    const auto* values = static_cast<const std::byte*>(lookup.values);
-    lanes.write(item, static_cast<std::byte*>(lookup.out) + (i * lookup.row_bytes),
-                row >= 0 ? values + (row * lookup.row_stride) : nullptr, fill);
-  }
+  uint32_t per_warp = kWarpLanes;  // a multiple of the rows that a warp copies at once
 };
 
 PINION_HOST_DEVICE bool has_erased(void* table) {
@@ -222,6 +263,7 @@ void clear_buckets(void* table, uint64_t bucket_count, cudaStream_t queue) {
 PinionStatus build(int32_t device, PinionStream* stream, const PinionHashBuild* request,
                    int64_t* duplicate) {
   return on_stream(device, stream, [&](cudaStream_t queue) {
+    const Reply reply;
     const Header header = new_header(request->seed, request->count);
     Header collecting = header;
     collecting.reserved[0] = UINT64_MAX;  // which is -1
@@ -229,12 +271,9 @@ PinionStatus build(int32_t device, PinionStream* stream, const PinionHashBuild* 
     launch(queue, 1, WriteHeader{request->table, collecting});
     launch(queue, request->count, ClaimSlot{*request});
     launch(queue, request->count > 0 ? request->bucket_count : 0, FinishBucket{*request});
-    check(cudaMemcpyAsync(duplicate,
-                          static_cast<std::byte*>(request->table) + offsetof(Header, reserved),
-                          sizeof(*duplicate), cudaMemcpyDeviceToHost, queue),
-          "cudaMemcpyAsync");
-    launch(queue, 1, WriteHeader{request->table, header});
+    launch(queue, 1, FinishHeader{request->table, header, reply.address()});
     check(cudaStreamSynchronize(queue), "cudaStreamSynchronize");
+    *duplicate = *reply.address();
   });
 }
 
@@ -246,8 +285,9 @@ PinionStatus lookup(int32_t device, PinionStream* stream, const PinionHashLookup
     }
     const RowLanes lanes(request->row_bytes,
                          bits_of(request->out) | bits_of(request->values) | request->row_stride);
-    launch(queue, lanes.items(request->count),
-           GatherRow{*request, lanes, as_pattern(request->fill)});
+    if (const GatherRows kernel(*request, lanes); kernel.warps() > 0) {
+      check(launch_warps(queue, kernel.warps(), kernel), "launching a kernel");
+    }
   });
 }
 

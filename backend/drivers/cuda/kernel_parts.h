@@ -1,5 +1,5 @@
-// What the kernels share. A kernel is a struct that does one item of work when it is called. None
-// cooperates with its neighbours, so the same source runs on CPU threads under sanitizers.
+// What the kernels share. A kernel is a struct that does one item of work when it is called.
+// Threads meet only as launch_warps() arranges, so the same source runs on CPU threads too.
 #pragma once
 
 #include <launch_kernel.h>
@@ -106,7 +106,7 @@ struct RowLanes {
     return item & ((1U << shift) - 1);
   }
 
-  // Does this item's share of a row: from `from`, or if that is null from the pattern.
+  // Does this item's or lane's share of a row: from `from`, or if that is null from the pattern.
   PINION_HOST_DEVICE void write(uint64_t item, std::byte* to, const std::byte* from,
                                 Bytes16 pattern = {}) const {
     for (uint64_t done = lane_of(item) * unit; done < row_bytes; done += unit << shift) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <new>
+#include <vector>
 
 #include "backend/drivers/cuda/calls.h"
 #include "backend/drivers/cuda/functions.h"
@@ -51,40 +52,69 @@ Registrations& registrations() {
   return *instance;
 }
 
-// Pinned memory is portable, so it selects no device: that would make a context on an unused one.
+// Freeing pinned memory would wait for the whole device, so the words of replies are kept.
+struct IdleReplies {
+  std::mutex mutex;  // guards `words`
+  std::vector<int64_t*> words;
+};
+
+IdleReplies& idle_replies() {
+  static auto* const instance = new IdleReplies;
+  return *instance;
+}
+
+// Pinned memory is portable, so it belongs to no device in particular.
+int32_t device_for(int32_t device, PinionMemoryKind kind) {
+  return kind == PINION_MEMORY_PINNED ? device_in_use() : device;
+}
+
 PinionStatus allocate(int32_t device, PinionMemoryKind kind, size_t bytes, void** address,
                       uint32_t* /*flags*/) {
   return to_status([&] {
     if (bytes >= kImpossibleBytes) {
       throw std::bad_alloc();
     }
+    const DeviceScope scope(device_for(device, kind));
     if (kind == PINION_MEMORY_PINNED) {
       check(cudaHostAlloc(address, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
             "cudaHostAlloc");
     } else {
-      const DeviceScope scope(device);
       check(cudaMalloc(address, bytes), "cudaMalloc");
     }
   });
 }
 
 PinionStatus deallocate(int32_t device, PinionMemoryKind kind, size_t /*bytes*/, void* address) {
-  if (kind == PINION_MEMORY_PINNED) {
-    return to_status([&] { check_release(cudaFreeHost(address), "cudaFreeHost"); });
-  }
-  return on_device(device, [&] { check_release(cudaFree(address), "cudaFree"); });
+  return to_status([&] {
+    const DeviceScope scope(device_for(device, kind));
+    if (kind == PINION_MEMORY_PINNED) {
+      check_release(cudaFreeHost(address), "cudaFreeHost");
+    } else {
+      check_release(cudaFree(address), "cudaFree");
+    }
+  });
 }
 
 PinionStatus register_host(int32_t /*device*/, void* address, size_t bytes, uint32_t* /*flags*/) {
   return to_status([&] {
-    check(cudaHostRegister(address, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
-          "cudaHostRegister");
+    const DeviceScope scope(device_in_use());
+    constexpr unsigned kFlags = cudaHostRegisterPortable | cudaHostRegisterMapped;
+    // A read-only mapping needs a flag, which would keep downloads out of any other memory.
+    const cudaError_t error = cudaHostRegister(address, bytes, kFlags);
+    const bool not_writable = error == cudaErrorInvalidValue || error == cudaErrorOperatingSystem;
+    if (not_writable &&
+        cudaHostRegister(address, bytes, kFlags | cudaHostRegisterReadOnly) == cudaSuccess) {
+      (void)cudaGetLastError();
+    } else {
+      check(error, "cudaHostRegister");
+    }
     registrations().add(address, bytes);
   });
 }
 
 PinionStatus unregister_host(int32_t /*device*/, void* address, size_t /*bytes*/) {
   return to_status([&] {
+    const DeviceScope scope(device_in_use());
     check_release(cudaHostUnregister(address), "cudaHostUnregister");
     registrations().remove(address);
   });
@@ -135,6 +165,24 @@ PinionStatus map_pinned(int32_t device, const void* host, size_t bytes, const vo
     }
     *address = mapped;
   });
+}
+
+Reply::Reply() {
+  const std::scoped_lock lock(idle_replies().mutex);
+  if (std::vector<int64_t*>& words = idle_replies().words; !words.empty()) {
+    address_ = words.back();
+    words.pop_back();
+    return;
+  }
+  void* address = nullptr;
+  check(cudaHostAlloc(&address, sizeof(int64_t), cudaHostAllocPortable | cudaHostAllocMapped),
+        "cudaHostAlloc");
+  address_ = static_cast<int64_t*>(address);
+}
+
+Reply::~Reply() {
+  const std::scoped_lock lock(idle_replies().mutex);
+  idle_replies().words.push_back(address_);
 }
 
 void add_memory_functions(PinionDriver& driver) {

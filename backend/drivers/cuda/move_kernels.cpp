@@ -1,7 +1,6 @@
-// Fills, strided copies and row moves.
+// Fills and row moves.
 #include <array>
 
-#include "backend/drivers/cuda/convert.h"
 #include "backend/drivers/cuda/functions.h"
 #include "backend/drivers/cuda/kernel_parts.h"
 
@@ -25,30 +24,6 @@ struct Fill {
       if (first + i < bytes) {
         store_unit(to + (first + i), pattern_at(pattern, i), 1);
       }
-    }
-  }
-};
-
-struct CopyElement {
-  PinionStridedCopy copy;
-  uint32_t unit;
-
-  PINION_HOST_DEVICE void operator()(uint64_t element) const {
-    auto* to = static_cast<std::byte*>(copy.to.address);
-    const auto* from = static_cast<const std::byte*>(copy.from.address);
-    for (uint32_t dim = copy.rank; dim-- > 0;) {
-      const uint64_t rest = dim > 0 ? element / copy.sizes[dim] : 0;
-      const uint64_t index = element - (rest * copy.sizes[dim]);
-      to += index * copy.to.strides[dim];
-      from += index * copy.from.strides[dim];
-      element = rest;
-    }
-    if (copy.to.type != PINION_TYPE_BYTES) {
-      convert(to, copy.to.type, from, copy.from.type);
-      return;
-    }
-    for (uint32_t done = 0; done < copy.to.element_bytes; done += unit) {
-      store_unit(to + done, load_unit(from + done, unit), unit);
     }
   }
 };
@@ -81,21 +56,6 @@ PinionStatus fill(int32_t device, PinionStream* stream, void* to, size_t bytes,
   });
 }
 
-PinionStatus copy_strided(int32_t device, PinionStream* stream, const PinionStridedCopy* copy) {
-  return on_stream(device, stream, [&](cudaStream_t queue) {
-    if (copy->to.type > PINION_TYPE_FLOAT64 || copy->from.type > PINION_TYPE_FLOAT64) {
-      throw Failure(PINION_UNSUPPORTED, "that type is newer than this driver");
-    }
-    uint64_t count = 1;
-    uint64_t bits = bits_of(copy->to.address) | bits_of(copy->from.address);
-    for (uint32_t dim = 0; dim < copy->rank; ++dim) {
-      count *= copy->sizes[dim];
-      bits |= copy->to.strides[dim] | copy->from.strides[dim];
-    }
-    launch(queue, count, CopyElement{*copy, widest_unit(bits | copy->to.element_bytes)});
-  });
-}
-
 template <bool kGather>
 PinionStatus move_rows(int32_t device, PinionStream* stream, const PinionRows* rows) {
   return on_stream(device, stream, [&](cudaStream_t queue) {
@@ -109,7 +69,6 @@ PinionStatus move_rows(int32_t device, PinionStream* stream, const PinionRows* r
 
 void add_move_kernels(PinionDriver& driver) {
   driver.fill = fill;
-  driver.copy_strided = copy_strided;
   driver.gather_rows = move_rows<true>;
   driver.scatter_rows = move_rows<false>;
 }

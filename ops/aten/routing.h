@@ -1,0 +1,32 @@
+// Decides which operators reach the fallback.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/operator_name.h>
+
+#include <map>
+#include <span>
+#include <string>
+
+namespace c10 {
+struct IValue;
+}  // namespace c10
+
+namespace pinion {
+
+// Does the common cases of an operator that has one result. For the others it returns an undefined
+// tensor, having changed nothing, and the fallback runs.
+using Shortcut = at::Tensor (*)(std::span<const c10::IValue> arguments);
+using Shortcuts = std::map<std::string, Shortcut>;  // by operator, as "aten::name.overload"
+
+// These two save staging, so only opaque devices need them.
+void add_fills(Shortcuts& shortcuts);
+void add_row_ops(Shortcuts& shortcuts);
+
+// Call last: it takes the operators that are left.
+void register_fallback(const Shortcuts& shortcuts);
+
+// Whether the operator's sparse kernel only arranges dense tensors, or calls operators on them.
+bool is_sparse_bookkeeping(const c10::OperatorName& name);
+
+}  // namespace pinion
