@@ -4,10 +4,14 @@ Importing those changes global settings, so these tests get a process of their o
 """
 
 import collections
+import itertools
+import re
 import zlib
 
 import pytest
-from exceptions import EXCEPTIONS
+import torch
+from exceptions import DIFFERENCES, REFUSED_BY_THE_CPU
+from twins import Difference, compare
 
 QUICK_SHARE = 16
 QUICK_SAMPLES = 3
@@ -24,21 +28,38 @@ def pytest_collection_modifyitems(config, items):
     if not config.option.full:
         items[:] = [item for item in items if zlib.crc32(entry(item).encode()) % QUICK_SHARE == 0]
     for item in items:
-        if reason := EXCEPTIONS.get(entry(item), EXCEPTIONS.get(item.name)):
-            item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
+        if reason := DIFFERENCES.get(item.name):
+            item.add_marker(pytest.mark.xfail(reason=reason, raises=Difference, strict=True))
 
 
 @pytest.fixture
-def sample_limit(request):
-    return None if request.config.option.full else QUICK_SAMPLES
+def check(request):
+    """Compares the samples on the CPU and on the device."""
+    name = request.node.name
+    refusals = [text for test, text in REFUSED_BY_THE_CPU.items() if re.fullmatch(test, name)]
+    limit = None if request.config.option.full or name in DIFFERENCES else QUICK_SAMPLES
+
+    def check(run, cases, anywhere=False):
+        cases = list(itertools.islice(cases, limit))
+        assert cases, "no sample applies"
+        for case in cases:
+            if refusals:
+                with pytest.raises(Exception, match=refusals[0]):
+                    run(case, torch.device("cpu"))
+            else:
+                compare(run, case, anywhere)
+        if refusals:
+            pytest.skip("the CPU refuses every sample")
+
+    return check
 
 
 def pytest_terminal_summary(terminalreporter):
     counts = collections.defaultdict(collections.Counter)
-    for outcome in ("passed", "xpassed", "failed", "xfailed"):
+    for outcome in ("passed", "failed", "xfailed"):
         for report in terminalreporter.stats.get(outcome, []):
             check = report.nodeid.partition("::test_")[2].partition("[")[0]
-            counts[check][outcome.endswith("passed")] += 1
+            counts[check][outcome == "passed"] += 1
     for check, count in counts.items():
         total = count.total()
         terminalreporter.line(f"{check:<24}{count[True]} of {total}, {count[True] / total:.1%}")

@@ -1,10 +1,8 @@
-import itertools
-
 import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
-from twins import compare, gradients, seed, tensors_in, twin
+from twins import gradients, seed, tensors_in, twin
 
 MODULES = {info.name: info for info in module_db}
 
@@ -15,7 +13,7 @@ def without_lengths(values):
     return [value.data if isinstance(value, PackedSequence) else value for value in values]
 
 
-def check(name, limit, training):
+def check_module(check, name, training):
     info = MODULES[name]
 
     def run(case, device):
@@ -25,7 +23,7 @@ def check(name, limit, training):
         args, kwargs = twin((called.args, called.kwargs), torch.device("cpu"))
         if info.is_lazy:
             module(*args, **kwargs)
-        module.to(device)
+        module.to(device, torch.float32)
         args = [
             arg.to(device) if isinstance(arg, PackedSequence) else twin(arg, device) for arg in args
         ]
@@ -42,14 +40,14 @@ def check(name, limit, training):
     cases = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=training, training=training
     )
-    compare(run, itertools.islice((c for c in cases if c.forward_input is not None), limit))
+    check(run, (case for case in cases if case.forward_input is not None))
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_module_training(name, sample_limit):
-    check(name, sample_limit, training=True)
+def test_module_training(name, check):
+    check_module(check, name, training=True)
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_module_inference(name, sample_limit):
-    check(name, sample_limit, training=False)
+def test_module_inference(name, check):
+    check_module(check, name, training=False)

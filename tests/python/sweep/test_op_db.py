@@ -1,9 +1,7 @@
-import itertools
-
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from twins import compare, gradients, tensors_in, twin
+from twins import gradients, tensors_in, twin
 
 OPS = {op.full_name: op for op in op_db}
 # Their values are whatever the memory held.
@@ -22,7 +20,7 @@ def each(condition=lambda op: True, dtype=torch.float32):
     return pytest.mark.parametrize("name", names)
 
 
-def check(name, run, limit, dtype=torch.float32, requires_grad=False):
+def check_op(check, name, run, dtype=torch.float32, requires_grad=False, applies=None):
     """`run(op, first, args, kwargs)` gets twins of each sample."""
     op = OPS[name]
 
@@ -38,7 +36,7 @@ def check(name, run, limit, dtype=torch.float32, requires_grad=False):
         return result
 
     samples = op.sample_inputs("cpu", dtype, requires_grad=requires_grad)
-    compare(on, itertools.islice(samples, limit), anywhere=name == "to")
+    check(on, filter(applies, samples), anywhere=name == "to")
 
 
 def forward(op, first, args, kwargs):
@@ -46,50 +44,67 @@ def forward(op, first, args, kwargs):
 
 
 @each()
-def test_forward(name, sample_limit):
-    check(name, forward, sample_limit)
+def test_forward(name, check):
+    check_op(check, name, forward)
 
 
 @each(dtype=torch.int64)
-def test_forward_int64(name, sample_limit):
-    check(name, forward, sample_limit, torch.int64)
+def test_forward_int64(name, check):
+    check_op(check, name, forward, torch.int64)
 
 
 @each(dtype=torch.bfloat16)
-def test_forward_bfloat16(name, sample_limit):
-    check(name, forward, sample_limit, torch.bfloat16)
+def test_forward_bfloat16(name, check):
+    check_op(check, name, forward, torch.bfloat16)
 
 
 @each(dtype=torch.complex64)
-def test_forward_complex64(name, sample_limit):
-    check(name, forward, sample_limit, torch.complex64)
+def test_forward_complex64(name, check):
+    check_op(check, name, forward, torch.complex64)
 
 
 @each(lambda op: op.inplace_variant is not None)
-def test_in_place(name, sample_limit):
+def test_in_place(name, check):
     def run(op, first, args, kwargs):
         return op.inplace_variant(first, *args, **kwargs) is first, first
 
-    check(name, run, sample_limit)
+    dtype = torch.float64 if name == "float_power" else torch.float32  # its result's
+    check_op(check, name, run, dtype, applies=lambda sample: not sample.broadcasts_input)
 
 
 @each(lambda op: op.supports_out)
-def test_out(name, sample_limit):
+def test_out(name, check):
     def run(op, first, args, kwargs):
         result = op(first, *args, **kwargs)
         written = []
-        for make in (torch.zeros_like, lambda tensor: tensor.new_empty(0)):
+        for make in (torch.zeros_like, without_elements):
             outs = [make(tensor) for tensor in tensors_in(result)]
-            op(first, *args, **kwargs, out=outs[0] if isinstance(result, torch.Tensor) else outs)
+            op(first, *args, **kwargs, **as_arguments(outs, result))
             written.append(outs)
         return written
 
-    check(name, run, sample_limit)
+    def without_elements(tensor):
+        """PyTorch resizes neither a sparse `out`, nor that of `normal`."""
+        fixed = tensor.layout != torch.strided or OPS[name].name == "normal"
+        return torch.zeros_like(tensor) if fixed else tensor.new_empty(0)
+
+    def as_arguments(outs, result):
+        if name == "_batch_norm_with_update":
+            return dict(zip(["out", "save_mean", "save_invstd", "reserve"], outs, strict=True))
+        return {"out": outs[0] if isinstance(result, torch.Tensor) else outs}
+
+    check_op(check, name, run, applies=lambda sample: not sample.kwargs.get("as_tuple"))
 
 
 @each(lambda op: op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu"))
-def test_backward(name, sample_limit):
+def test_backward(name, check):
     def run(op, first, args, kwargs):
-        return gradients(op(first, *args, **kwargs), (first, args, kwargs))
+        result = op(first, *args, **kwargs)
+        if name == "linalg.eig":  # a loss must not depend on an eigenvector's phase
+            result = result[0], result[1].abs()
+        return gradients(result, (first, args, kwargs))
 
-    check(name, run, sample_limit, requires_grad=True)
+    def has_input(sample):
+        return any(t.requires_grad for t in tensors_in((sample.input, sample.args, sample.kwargs)))
+
+    check_op(check, name, run, requires_grad=True, applies=has_input)

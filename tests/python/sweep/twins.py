@@ -2,11 +2,8 @@
 
 import warnings
 
-import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-
-DEVICE = torch.device("pinion", 0)
 
 
 def seed(number):
@@ -54,25 +51,26 @@ def gradients(outputs, inputs):
     return torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
 
 
-def compare(run, cases, anywhere=False):
-    """`run(case, device)` must agree. A case that the CPU refuses does not count."""
-    counted = 0
-    for case in cases:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            seed(0)
-            try:
-                expected = tree_leaves(run(case, torch.device("cpu")))
-            except Exception:
-                continue
-            seed(0)
-            actual = tree_leaves(run(case, DEVICE))
-        for ours, theirs in zip(actual, expected, strict=True):
-            if isinstance(theirs, torch.Tensor):
-                assert anywhere or ours.device == DEVICE
-                torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
-            else:
-                assert ours == theirs or (ours != ours and theirs != theirs)
-        counted += 1
-    if not counted:
-        pytest.skip("the CPU runs no sample")
+class Difference(AssertionError):
+    """The device's values are not the CPU's."""
+
+
+def compare(run, case, anywhere):
+    """`run(case, device)` must agree. An exception on either side fails the entry."""
+    device = torch.device("pinion", 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        seed(0)
+        expected = tree_leaves(run(case, torch.device("cpu")))
+        seed(0)
+        actual = tree_leaves(run(case, device))
+    assert expected, "there is nothing to compare"
+    for ours, theirs in zip(actual, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs)
+            continue
+        assert anywhere or ours.device == device
+        try:
+            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+        except AssertionError as error:
+            raise Difference(error) from None
