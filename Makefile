@@ -1,9 +1,10 @@
 # make demo [DATA=path/to/cora.zip] [ARGS=...]   train a graph network on the device
-# make test                                      GoogleTest and pytest
+# make test [ARGS=...]                           GoogleTest and pytest; ARGS are pytest's
+# make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
 # make sweep                                     all of PyTorch's op_db and module_db on the device
 # make bench [ARGS=...]                          every benchmark; ARGS are the hash table's
 # make conformance DRIVER=NAME_OR_PATH           check a driver; needs no PyTorch
-# make gpu-check [GTEST=path/to/googletest]      build, test and measure on a GPU, offline
+# make gpu-check [GTEST=path] [ARGS=STEP...]     build, measure and test on a GPU, offline
 # make release-check [ARGS=STEP...]              the ways to install, and the oldest and newest PyTorch
 # make lint, make format                         ruff, mypy, clang-format, clang-tidy
 # make sanitize                                  the LibTorch-free tests under sanitizers
@@ -21,54 +22,68 @@ else
   BUILD := build/venv
 endif
 
-# Runs a program that pip has installed, or else one from PATH.
-RUN = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
-PIP = $(RUN) $(PYTHON) -m pip install --quiet --disable-pip-version-check
-BARE_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
-PYTEST = $(RUN) PINION_BUILD_DIR=$(BUILD) $(PYTHON) -m pytest
-SOURCES = $(shell find allocator backend benchmarks examples ops python_ext tests \
-	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 JOBS ?= $(shell nproc)
 WERROR ?= OFF
 CUDA ?= AUTO
 DRIVER ?= host
+# The longest first.
+SETUPS := host unregistered sim bare-sim cuda-stand-in
 
-# $(call install,EXTRAS,BUILD_TESTS,BUILD_BENCHMARKS)
-define install
-	@echo "Building Pinion in $(BUILD) (a few minutes the first time)"
-	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation --editable '.$(1)' \
-		--config-settings=build-dir=$(BUILD) \
-		--config-settings=cmake.define.PINION_WERROR=$(WERROR) \
-		--config-settings=cmake.define.PINION_WITH_CUDA=$(CUDA) \
-		--config-settings=cmake.define.PINION_BUILD_TESTS=$(2) \
-		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(3)
-endef
+# Goals that are named together share one installation and one build.
+GOALS := $(or $(MAKECMDGOALS),demo)
+TESTING := $(filter test test-% ctest sweep sweep-%,$(GOALS))
+LINTING := $(filter lint lint-%,$(GOALS))
+BENCHING := $(filter bench,$(GOALS))
+EXTRAS := $(if $(TESTING),test) $(if $(LINTING),lint) $(BENCHING)
 
-# $(call sweep,OPTIONS). Its tensors are too small to gain from threads.
-sweep = for setup in host sim; do \
-	OMP_NUM_THREADS=1 $(PYTEST) -q tests/python/sweep --setup $$setup $(1) || exit; done
+# Checks run side by side, and each prints when it ends. Lines that start with + print as they go.
+ifeq ($(filter-out $(TESTING) $(LINTING) sanitize,$(GOALS)),)
+  MAKEFLAGS += --jobs=$(JOBS) --output-sync=target
+else
+  .NOTPARALLEL:
+endif
 
-.PHONY: demo test sweep bench gpu-check release-check conformance lint format sanitize cmake tools clean
-.NOTPARALLEL:
+# pip compiles no bytecode here, which takes a minute for PyTorch. Python does it for what is used.
+unexport PYTHONDONTWRITEBYTECODE
 
-demo: tools
-	$(call install,,OFF,OFF)
+# Runs a program that pip has installed, or else one from PATH.
+RUN = MAKEFLAGS= PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
+PIP = $(RUN) $(PYTHON) -m pip install --no-compile --disable-pip-version-check
+BARE_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
+# Idle OpenMP threads would spin on the cores of the run beside them.
+PYTEST = $(RUN) PINION_BUILD_DIR=$(BUILD) OMP_WAIT_POLICY=passive $(PYTHON) -m pytest \
+	-o cache_dir=$(BUILD)/pytest/$@
+CTEST = $(RUN) ctest --output-on-failure --no-tests=error --timeout 600
+SOURCES = $(shell find allocator backend benchmarks examples ops python_ext tests \
+	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+# $(call requirements,NAME) is that list of pyproject.toml's.
+requirements = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
+
+TESTS := $(SETUPS:%=test-%)
+SWEEPS := sweep-host sweep-sim
+SANITIZERS := sanitize-address sanitize-thread
+.PHONY: demo test ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
+	lint lint-python lint-cpp format sanitize $(SANITIZERS) package tools cmake clean
+
+demo: package
 	$(PYTHON) -m torch_pinion demo $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: tools
-	$(call install,[test],ON,ON)
-	$(RUN) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --timeout 300
-	for setup in host sim bare-sim cuda-stand-in unregistered; do \
-		$(PYTEST) tests/python --setup $$setup $(ARGS) || exit; \
-	done
-	$(call sweep,)
+test: $(TESTS) ctest $(SWEEPS)
 
-sweep: tools
-	$(call install,[test],ON,ON)
-	$(call sweep,--full $(ARGS))
+$(TESTS): test-%: package
+	$(PYTEST) tests/python --setup $* $(ARGS)
 
-bench: tools
-	$(call install,[bench],OFF,ON)
+ctest: package
+	$(CTEST) --test-dir $(BUILD)
+
+# `make test` takes a sample. The tensors are too small to gain from threads.
+sweep: $(SWEEPS)
+
+$(SWEEPS): sweep-%: package
+	OMP_NUM_THREADS=1 $(PYTEST) -q tests/python/sweep --setup $* \
+		$(if $(filter sweep sweep-%,$(GOALS)),--full $(ARGS))
+
+bench: package
 	$(PYTHON) benchmarks/hash_table.py --peers $(BUILD)/lib/libpinion_bench_peers.so $(ARGS)
 	for name in hash_tensor device feeding sharding races; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \
@@ -81,14 +96,16 @@ gpu-check:
 release-check:
 	$(BARE_PYTHON) tests/release_check.py $(ARGS)
 
-lint: tools
-	$(call install,[lint],ON,ON)
+lint: lint-python lint-cpp
+
+lint-python: package
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+
+lint-cpp: package
 	@$(RUN) clang-format --dry-run --Werror $(SOURCES)
-	@printf '%s\n' $(filter %.c %.cpp,$(SOURCES)) | \
-		$(RUN) xargs -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)
+	$(RUN) $(PYTHON) cmake/tidy.py $(BUILD) --jobs $(JOBS)
 
 format:
 	$(PYTHON) -m ruff check --fix-only
@@ -105,22 +122,31 @@ conformance: cmake
 	$(call build_without_torch,build/core) --target pinion-conformance
 	build/core/bin/pinion-conformance --driver "$(DRIVER)" $(ARGS)
 
-# The broken drivers are left out: they race on purpose.
-sanitize: cmake
-	for kinds in address,undefined thread; do \
-		folder=build/sanitize-$${kinds%,*}; \
-		$(call build_without_torch,$$folder,-DPINION_SANITIZE=$$kinds) && \
-		ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
-		$(RUN) ctest --test-dir $$folder --output-on-failure --no-tests=error --timeout 600 \
-			--parallel $(JOBS) --exclude-regex 'rejects|no_fault' || exit; \
-	done
+sanitize: $(SANITIZERS)
 
-cmake: $(ENVIRONMENT)
-	@$(PIP) 'cmake>=3.26' ninja
+# The broken drivers are left out: they race on purpose.
+$(SANITIZERS): sanitize-%: cmake
+	$(call build_without_torch,build/$@,-DPINION_SANITIZE=$(*:address=address,undefined))
+	ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
+		$(CTEST) --test-dir build/$@ --parallel $(JOBS) --exclude-regex 'rejects|no_fault'
+
+package: tools
+	+@echo "Building Pinion in $(BUILD) (about 2 minutes on two cores, or 4 with the tests)"
+	+@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) NINJA_STATUS='[%f/%t, %e s] ' \
+		$(PIP) --verbose --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=$(BUILD) \
+		--config-settings=cmake.define.CMAKE_INSTALL_MESSAGE=NEVER \
+		--config-settings=cmake.define.PINION_WERROR=$(WERROR) \
+		--config-settings=cmake.define.PINION_WITH_CUDA=$(CUDA) \
+		--config-settings=cmake.define.PINION_BUILD_TESTS=$(if $(TESTING)$(LINTING),ON,OFF) \
+		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(if $(strip $(EXTRAS)),ON,OFF)
 
 tools: cmake
-	@echo "Checking the build tools and PyTorch (the first download is large)"
-	@$(PIP) 'pybind11>=3.0' 'scikit-build-core>=1.2' 'torch>=2.11'
+	+@echo "Checking the build tools and PyTorch (the first download is 3 GB)"
+	+@$(PIP) --quiet $(foreach list,requires others $(EXTRAS),$(call requirements,$(list)))
+
+cmake: $(ENVIRONMENT)
+	@$(PIP) --quiet 'cmake>=3.26' ninja
 
 .venv/bin/python:
 	python3 -m venv .venv || { rm -rf .venv; exit 1; }

@@ -1,15 +1,18 @@
-"""Builds, tests and measures Pinion on a GPU, with this Python's PyTorch and no network.
+"""Builds, measures and tests Pinion on a GPU, with this Python's PyTorch and no network.
 
 Needs CMake, Ninja, the CUDA Toolkit, GoogleTest, and the packages of the `test` extra. It installs
-nothing: the package goes into the build folder.
+nothing: the package goes into the build folder. Output is shown and logged as it comes.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,59 +24,89 @@ SITE_CUSTOMIZE = """import sys
 sys.meta_path[:] = [each for each in sys.meta_path if "pinion" not in type(each).__module__]
 """
 
-TARGETS = ["_C", "pinion-conformance", "pinion_bench_gpu_peers"]
+# The steps that report speeds have the GPU to themselves, and come first.
+ALONE = ["benchmark", "training"]
+TOGETHER = ["conformance", "sanitizer", "device", "tensors"]
+
 # The others take long, and do not use the GPU.
 NEEDS_GPU = "not test_package and (not test_docs or cuda.md)"
 KERNEL_TESTS = "--gtest_filter=Hash.*:Optional.*"
 
 
 class Check:
-    def __init__(self, build, limit):
-        self.build = build
+    def __init__(self, logs, limit, env):
+        self.logs, self.env = logs, os.environ | env
         self.start = time.monotonic()
         self.deadline = self.start + limit
-        self.rows = []
-        self.env = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(build / "site"), os.getenv("PYTHONPATH", "")]),
-            "PINION_BUILD_DIR": str(build),
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        }
+        self.rows, self.outputs, self.running = {}, {}, set()
 
-    def run(self, name, *commands):
-        """Returns the output, or None if a command failed."""
-        began, output, passed = time.monotonic(), "", True
-        for command in commands:
-            try:
-                result = subprocess.run(
-                    [str(word) for word in command],
-                    cwd=ROOT,
-                    env=self.env,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    text=True,
-                    errors="replace",
-                    timeout=max(self.deadline - time.monotonic(), 1),
-                    check=False,
-                )
-                output, passed = output + result.stdout, result.returncode == 0
-            except (OSError, subprocess.TimeoutExpired) as error:
-                output, passed = f"{output}{error}\n", False
-            if not passed:
-                break
-        log = self.build / f"{name.lower().replace(' ', '-').replace(',', '')}.log"
-        log.write_text(output)
-        if not passed:
-            print(f"--- {name}: the end of {log}", *output.splitlines()[-25:], sep="\n", flush=True)
-        self.rows.append((name, "passed" if passed else "FAILED", time.monotonic() - began))
-        return output if passed else None
+    def run(self, name, commands):
+        began, verdict = time.monotonic(), "passed"
+        self.outputs[name] = []
+        with (self.logs / f"{name}.log").open("w", buffering=1) as log:
+            for command in commands:
+                if verdict == "passed":
+                    verdict = self._run_one(name, [str(word) for word in command], log)
+        self.rows[name] = verdict, time.monotonic() - began
+        return verdict == "passed"
 
-    def report(self, figures):
+    def _run_one(self, name, command, log):
+        def show(line):
+            self.outputs[name].append(line)
+            print(line, file=log)
+            print(f"[{name}] {line}\n", end="", flush=True)
+
+        if time.monotonic() >= self.deadline:
+            return "NO TIME"
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=ROOT,
+                env=self.env,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+        except OSError as error:
+            show(str(error))
+            return "FAILED"
+        timer = threading.Timer(self.deadline - time.monotonic(), self._end, [process])
+        self.running.add(process)
+        timer.start()
+        with process:
+            for line in process.stdout:
+                show(line.rstrip("\n"))
+        timer.cancel()
+        self.running.remove(process)
+        if process.returncode == 0:
+            return "passed"
+        return "NO TIME" if time.monotonic() >= self.deadline else "FAILED"
+
+    @staticmethod
+    def _end(process):
+        """An interrupted pytest still prints the failures that it has found."""
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(10)
+
+    def stop(self, *_):
+        self.deadline = 0
+        for process in list(self.running):
+            threading.Thread(target=self._end, args=[process]).start()
+
+    def report(self):
+        """Last, as only the end of the output may be kept."""
         print()
-        for name, verdict, seconds in self.rows:
-            print(f"{name:<34}{verdict:<8}{seconds:>5.0f} s")
-        print(f"{'In all':<42}{time.monotonic() - self.start:>5.0f} s")
-        print(f"\n{figures}" if figures else "", end="")
-        return all(verdict == "passed" for _, verdict, _ in self.rows)
+        for name, (verdict, _) in self.rows.items():
+            if verdict != "passed" or name in ALONE:
+                print(f"--- {name}", *self.outputs[name][-20:], "", sep="\n")
+        for name, (verdict, seconds) in self.rows.items():
+            print(f"{name:<14}{verdict:<8}{seconds:>5.0f} s")
+        print(f"{'In all':<22}{time.monotonic() - self.start:>5.0f} s. The logs are in {self.logs}")
+        return all(verdict == "passed" for verdict, _ in self.rows.values())
 
 
 def lay_out_package(site):
@@ -91,62 +124,94 @@ def lay_out_package(site):
     return site / "torch_pinion"
 
 
-def build(check, googletest):
-    package = lay_out_package(check.build / "site")
+def build_commands(args):
+    package = lay_out_package(args.build / "site")
     options = [
         f"-DPINION_{name}=ON"
         for name in ("WITH_CUDA", "WITH_PYTHON", "BUILD_TESTS", "BUILD_BENCHMARKS")
     ]
     options += [f"-DPython_EXECUTABLE={sys.executable}", "-DFETCHCONTENT_FULLY_DISCONNECTED=ON"]
-    if googletest:
-        options.append(f"-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST={googletest.resolve()}")
-    return check.run(
-        "Build",
-        ["cmake", "-S", ROOT, "-B", check.build, "-G", "Ninja", *options],
-        ["cmake", "--build", check.build, "--target", *TARGETS],
-        ["cmake", "--install", check.build, "--prefix", package],
-    )
+    options.append("-DCMAKE_INSTALL_MESSAGE=NEVER")
+    if args.googletest:
+        options.append(f"-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST={args.googletest.resolve()}")
+    targets = ["_C", "pinion-conformance", "pinion_bench_gpu_peers"]
+    targets += ["test_driver_cuda", "test_gpu_peers"] if args.rehearse else []
+    return [
+        ["cmake", "-S", ROOT, "-B", args.build, "-G", "Ninja", *options],
+        ["cmake", "--build", args.build, "--target", *targets],
+        ["cmake", "--install", args.build, "--prefix", package],
+    ]
+
+
+def step_commands(args, driver):
+    python, libraries = sys.executable, args.build / "lib"
+    conformance = [args.build / "bin" / "pinion-conformance", "--driver", driver, "--gtest_brief=1"]
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1"]
+    benchmark = [python, "benchmarks/gpu.py", "--driver", driver, "--peers"]
+    pytest = [python, "-m", "pytest", "tests/python", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    # Without a GPU the tests of `cuda` tensors would quietly use the CPU.
+    needs_gpu = [[python, "-c", "import torch; print(torch.cuda.get_device_name())"]]
+    if args.rehearse:
+        needs_gpu, sanitizer = [], []
+        benchmark += [libraries / "libtest_gpu_peers.so", "--device=pinion"]
+        benchmark += ["--keys=100000", "--queries=20000", "--mib=4"]
+    else:
+        benchmark.append(libraries / "libpinion_bench_gpu_peers.so")
+    return {
+        "benchmark": [*needs_gpu, benchmark],
+        "training": [[python, "-m", "torch_pinion", "demo", "--driver", driver]],
+        "conformance": [conformance],
+        "sanitizer": [[*sanitizer, *conformance, KERNEL_TESTS]],
+        "device": [[*pytest, "--setup=cuda"]],
+        "tensors": [*needs_gpu, [*pytest, "--setup=unregistered", "-k", NEEDS_GPU]],
+    }
+
+
+def environment(args, driver):
+    env = {
+        "PYTHONPATH": os.pathsep.join([str(args.build / "site"), os.getenv("PYTHONPATH", "")]),
+        "PYTHONUNBUFFERED": "1",
+        "PINION_BUILD_DIR": str(args.build),
+        "PINION_TEST_CUDA_DRIVER": driver,
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
+    return env | ({"STAND_IN_ONE_GPU": "1", "CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {})
 
 
 def main():
+    names = ["build", *ALONE, *TOGETHER]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", help=f"some of {', '.join(names)}; by default all")
+    parser.add_argument("--rehearse", action="store_true", help="use one stand-in GPU")
     parser.add_argument("--googletest", type=Path, help="its sources, if the system has none")
     parser.add_argument("--build", type=Path, default=ROOT / "build" / "gpu")
-    parser.add_argument("--limit", type=float, default=570, help="seconds for everything")
-    args = parser.parse_args()
-    args.build.mkdir(parents=True, exist_ok=True)
-    check = Check(args.build.resolve(), args.limit)
-    if build(check, args.googletest) is None:
-        sys.exit(not check.report(None))
-
-    conformance = [check.build / "bin" / "pinion-conformance", "--driver", "cuda"]
-    pytest = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "tests/python",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-    ]
-    # Without a GPU the tests of `cuda` tensors would quietly use the CPU.
-    name_gpu = [sys.executable, "-c", "import torch; print(torch.cuda.get_device_name())"]
-    steps = {
-        "Conformance": [conformance],
-        "compute-sanitizer": [
-            ["compute-sanitizer", "--error-exitcode=1", *conformance, KERNEL_TESTS]
-        ],
-        "Python, the pinion device": [[*pytest, "--setup=cuda"]],
-        "Python, cuda tensors": [name_gpu, [*pytest, "--setup=unregistered", "-k", NEEDS_GPU]],
-    }
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda name: check.run(name, *steps[name]), steps))
-    peers = check.build / "lib" / "libpinion_bench_gpu_peers.so"
-    figures = check.run(
-        "Benchmarks", name_gpu, [sys.executable, "benchmarks/gpu.py", "--peers", peers]
+    parser.add_argument("--logs", type=Path, help="a folder; by default the build's")
+    parser.add_argument(
+        "--limit", type=float, help="seconds for everything; 570, or 1800 rehearsed"
     )
-    sys.exit(not check.report(figures))
+    args = parser.parse_args()
+    if unknown := set(args.steps) - set(names):
+        parser.error(f"there is no step {', '.join(unknown)}")
+    args.build = args.build.resolve()
+    logs = args.logs or args.build
+    for folder in (args.build, logs):
+        folder.mkdir(parents=True, exist_ok=True)
+
+    driver = str(args.build / "lib" / "libtest_driver_cuda.so") if args.rehearse else "cuda"
+    check = Check(logs, args.limit or (1800 if args.rehearse else 570), environment(args, driver))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, check.stop)
+    if check.run("build", build_commands(args)):  # for any step, as it is quick once done
+        steps = step_commands(args, driver)
+        chosen = args.steps or names
+        for group in [*([name] for name in ALONE), TOGETHER]:
+            with ThreadPoolExecutor() as pool:
+                runs = [
+                    pool.submit(check.run, name, steps[name]) for name in group if name in chosen
+                ]
+            for run in runs:
+                run.result()
+    sys.exit(not check.report())
 
 
 if __name__ == "__main__":
