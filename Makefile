@@ -124,11 +124,10 @@ conformance: cmake
 
 sanitize: $(SANITIZERS)
 
-# The broken drivers are left out: they race on purpose.
 $(SANITIZERS): sanitize-%: cmake
 	$(call build_without_torch,build/$@,-DPINION_SANITIZE=$(*:address=address,undefined))
 	ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
-		$(CTEST) --test-dir build/$@ --parallel $(JOBS) --exclude-regex 'rejects|no_fault'
+		$(CTEST) --test-dir build/$@ --parallel $(JOBS)
 
 package: tools
 	+@echo "Building Pinion in $(BUILD) (about 2 minutes on two cores, or 4 with the tests)"

@@ -17,6 +17,7 @@ target_include_directories(pinion_hash PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_hash PUBLIC pinion_abi)
 # These kernels are tuned one by one, and their headers are cheap.
 set_target_properties(pinion_hash PROPERTIES UNITY_BUILD OFF)
+pinion_optimise_when_sanitized(pinion_hash)
 
 add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
 target_link_libraries(pinion_driver_common PUBLIC pinion_hash Threads::Threads)

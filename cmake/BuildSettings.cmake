@@ -29,7 +29,7 @@ endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;$<$<BOOL:${PINION_WERROR}>:-Werror>>")
 if(PINION_SANITIZE)
-  add_compile_options(-fsanitize=${PINION_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${PINION_SANITIZE} -fno-sanitize-recover=all -Og -g1)
   add_link_options(-fsanitize=${PINION_SANITIZE})
 endif()
 
@@ -42,7 +42,16 @@ endfunction()
 
 # For the folders of tests, which spend far longer in the optimiser than they run.
 function(pinion_optimise_lightly)
-  add_compile_options("$<$<CONFIG:Release>:-O1>")
+  if(NOT PINION_SANITIZE)
+    add_compile_options("$<$<CONFIG:Release>:-O1>")
+  endif()
+endfunction()
+
+# For targets that would take longer to run under a sanitizer than to optimise.
+function(pinion_optimise_when_sanitized target)
+  if(PINION_SANITIZE)
+    target_compile_options(${target} PRIVATE -O1)
+  endif()
 endfunction()
 
 # A driver exports pinion_driver() and nothing else.

@@ -16,6 +16,10 @@ add_test(NAME conformance.example COMMAND pinion-conformance --driver $<TARGET_F
 add_test(NAME conformance.sim_with_defaults COMMAND pinion-conformance --driver sim
          --option optional_functions=false --option hash_extension=false)
 
+if(PINION_SANITIZE)  # the broken drivers race on purpose
+  return()
+endif()
+
 add_library(test_driver_broken MODULE broken_driver.cpp)
 target_link_libraries(test_driver_broken PRIVATE pinion_runtime)
 

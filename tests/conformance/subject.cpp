@@ -90,7 +90,12 @@ Buffer::~Buffer() {
 }
 
 void Ballast::load(const Stream& stream) const {
-  for (int copy = 0; copy < 40; ++copy) {
+#ifdef __SANITIZE_THREAD__
+  constexpr int kCopies = 3;  // which take longer there than the others do anywhere else
+#else
+  constexpr int kCopies = 40;
+#endif
+  for (int copy = 0; copy < kCopies; ++copy) {
     stream.copy(PINION_COPY_ON_DEVICE, to_.at(), from_.at(), from_.size());
   }
 }

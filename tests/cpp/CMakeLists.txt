@@ -11,6 +11,7 @@ pinion_add_test(allocator_test SOURCES pool_test.cpp LIBRARIES pinion_allocator)
 pinion_add_test(hash_test
   SOURCES hash_kernels_test.cpp hash_updates_test.cpp
   LIBRARIES pinion_hash Threads::Threads)
+pinion_optimise_when_sanitized(hash_test)
 pinion_add_test(runtime_test
   SOURCES abi_test.cpp background_copy_test.cpp driver_test.cpp pinned_space_test.cpp
           runtime_test.cpp work_queue_test.cpp

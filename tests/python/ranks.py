@@ -3,13 +3,13 @@
 import datetime
 import importlib
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch_pinion as pinion
+import warm_python
 
 TIMEOUT = datetime.timedelta(seconds=60)
 
@@ -18,18 +18,10 @@ def run_ranks(count, folder, driver, *functions, killed=()):
     """Each function gets the folder. `killed` are the ranks that are to die."""
     names = [f"{function.__module__}.{function.__name__}" for function in functions]
     (folder / "store").unlink(missing_ok=True)
-    logs = [folder / f"rank{rank}.log" for rank in range(count)]
-    processes = []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                command = [sys.executable, __file__, str(rank), str(count), folder, driver, *names]
-                processes.append(subprocess.Popen(command, stdout=output, stderr=output))
-        failed = [rank for rank, process in enumerate(processes) if process.wait(240) != 0]
-    finally:
-        for process in processes:
-            process.kill()
-    assert failed == list(killed), "\n".join(log.read_text() for log in logs)
+    programs = [[__file__, rank, count, folder, driver, *names] for rank in range(count)]
+    results = warm_python.run(programs, None, os.environ, timeout=240)
+    failed = [rank for rank, result in enumerate(results) if result.returncode != 0]
+    assert failed == list(killed), "\n".join(each.stdout + each.stderr for each in results)
 
 
 def main(rank, count, folder, driver, *names):

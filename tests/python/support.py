@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm_python
 
 ROOT = Path(__file__).resolve().parents[2]
+TIMEOUT = 240
 
 # Root ignores the lock limit, so it first becomes an ordinary user.
 LIMIT_LOCKING = """
@@ -31,15 +33,20 @@ def run_command(*command, cwd=None, **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=TIMEOUT,
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 
 
-def run_script(*arguments, **options):
-    return run_command(sys.executable, *arguments, **options)
+def run_script(*arguments, cwd=None, **environment):
+    """A module, or a program whose `import torch` is to register, gets a whole new Python."""
+    if arguments[0] == "-m" or "PINION_DRIVER" in environment:
+        return run_command(sys.executable, *arguments, cwd=cwd, **environment)
+    (result,) = warm_python.run([arguments], cwd, os.environ | environment, TIMEOUT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
 
 
 def path_with(folder):

@@ -1,16 +1,14 @@
 import subprocess
-import sys
 
 import pytest
-from support import ROOT, built, built_library
+from support import ROOT, built, built_library, run_script
 
 pytestmark = pytest.mark.setups("host")
 
 
 def verdicts_of(script, *options):
     rounds = [] if script == "sharding.py" else ["--rounds=1"]
-    command = [sys.executable, ROOT / "benchmarks" / script, *rounds, *options]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    output = run_script(ROOT / "benchmarks" / script, *rounds, *options).stdout
     verdicts = [line.split()[-1] for line in output.splitlines()[2:]]
     assert set(verdicts) <= {"met", "MISSED", "skipped"}
     return verdicts
