@@ -43,5 +43,6 @@ target_compile_definitions(test_driver_future PRIVATE TEST_ABI_MAJOR=99)
 if(PINION_WITH_TORCH)
   add_library(examples OBJECT EXCLUDE_FROM_ALL
     ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp)
+  set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(examples PRIVATE Pinion::allocator Pinion::torch)
 endif()

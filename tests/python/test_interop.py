@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity
         ("pinion:1", "cpu", "cpu"),
         ("pinion:1", {"pinion:1": "pinion:0"}, "pinion:0"),
         ("cpu", "pinion", "pinion:0"),
-        ("cpu", "pinion:1", "pinion:1"),
+        pytest.param("cpu", "pinion:1", "pinion:1", marks=pytest.mark.two_devices),
     ],
     ids=str,
 )

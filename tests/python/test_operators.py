@@ -86,7 +86,7 @@ def test_in_place_operators_check_overlap_and_count_one_version():
         lambda x: torch.add(x, x, out=torch.ones(2)),
         lambda x: torch.tensor(1.0).add_(x[0]),
         lambda x: torch.ones(2)[x.long()],
-        lambda x: x + x.to("pinion:1"),
+        pytest.param(lambda x: x + x.to("pinion:1"), marks=pytest.mark.two_devices),
     ],
 )
 def test_tensors_on_mixed_devices_are_refused(mix):

@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.tables, pytest.mark.setups("host", "cuda")]
 def test_a_peek_does_not_cost_the_next_pass_its_batches(device):
     loader = DataLoader(range(40), 2, num_workers=2, persistent_workers=True, timeout=60)
     prefetcher = Prefetcher(loader, device)
-    for _ in range(10):
-        peek = iter(prefetcher)
+    for peeker in (prefetcher, Prefetcher(loader, device)) * 5:
+        peek = iter(peeker)
         next(peek)
         assert torch.cat(list(prefetcher)).tolist() == list(range(40))
     with pytest.raises(RuntimeError, match="a later pass has restarted the loader"):

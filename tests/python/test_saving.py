@@ -65,7 +65,9 @@ def test_tables_come_back_whole(device, kind, route):
 
 
 @pytest.mark.registered
-@pytest.mark.parametrize("target", ["cpu", "pinion:1", "meta"])
+@pytest.mark.parametrize(
+    "target", ["cpu", "pinion:0", pytest.param("pinion:1", marks=pytest.mark.two_devices), "meta"]
+)
 def test_map_location_moves_every_part(device, target):
     tables = [HashMap(["a"], device=device), HashTensor(["a"], [5.0], device=device)]
     for table in saved_and_loaded(tables, map_location=target):

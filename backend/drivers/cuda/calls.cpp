@@ -82,15 +82,16 @@ void check_release(cudaError_t error, const char* call) {
   }
 }
 
-DeviceScope::DeviceScope(int32_t device) : switched_(current_device(previous_) != device) {
-  if (switched_) {
+DeviceScope::DeviceScope(int32_t device) {
+  if (current_device(previous_) != device) {
     check_release(cudaSetDevice(device), "cudaSetDevice");
+    restore_ = contexts().set_current;
   }
 }
 
 DeviceScope::~DeviceScope() {
-  if (switched_) {
-    (void)contexts().set_current(previous_);
+  if (restore_ != nullptr) {
+    (void)restore_(previous_);
   }
 }
 

@@ -26,8 +26,8 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  void* previous_ = nullptr;  // a CUcontext
-  bool switched_ = false;
+  void* previous_ = nullptr;         // a CUcontext
+  int (*restore_)(void*) = nullptr;  // if the context was changed
 };
 
 // Calls on pinned memory need a context too, but any will do. This is the thread's device, or one

@@ -39,6 +39,7 @@ template <class To, class From, uint32_t kCount, class Convert>
 PINION_HOST_DEVICE Pack<To, kCount> converted(const Pack<From, kCount>& from, Convert convert) {
   Pack<To, kCount> to;
   for (uint32_t i = 0; i < kCount; ++i) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): int8 is a number here.
     to.elements[i] = static_cast<To>(convert(from.elements[i]));
   }
   return to;

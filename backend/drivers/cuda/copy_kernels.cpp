@@ -43,8 +43,9 @@ struct CopyItem {
 PinionStridedCopy simplified(const PinionStridedCopy& copy) {
   std::array<uint32_t, PINION_MAX_RANK> order{};
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.begin() + copy.rank,
-                   [&](uint32_t a, uint32_t b) { return copy.to.strides[a] > copy.to.strides[b]; });
+  std::ranges::sort(order.begin(), order.begin() + copy.rank, [&](uint32_t a, uint32_t b) {
+    return copy.to.strides[a] > copy.to.strides[b];
+  });
   PinionStridedCopy result = copy;
   result.rank = 0;
   for (uint32_t i = 0; i < copy.rank; ++i) {

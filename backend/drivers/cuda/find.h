@@ -48,10 +48,10 @@ PINION_HOST_DEVICE int64_t find_row_with(const PinionHashLookup& lookup, uint64_
     const hash::Bucket bucket = load(hash::buckets_of(lookup.table)[index]);
     bool hit = false;
     uint32_t row = 0;
-    for (uint32_t slot = 0; slot < hash::kSlots; ++slot) {  // without branches, in registers
-      const bool match = (bucket.keys[slot] == word) & (((bucket.state >> slot) & 1U) != 0) & !hit;
+    for (uint32_t slot = 0; slot < hash::kSlots; ++slot) {  // no early exit, to stay in registers
+      const bool match = bucket.keys[slot] == word && ((bucket.state >> slot) & 1U) != 0 && !hit;
       row = match ? bucket.rows[slot] : row;
-      hit |= match;
+      hit = hit || match;
     }
     if (hit && word != 0 && row != 0 && row < lookup.row_count) {
       return row;

@@ -3,9 +3,10 @@
 import contextlib
 import operator
 import os
+import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,6 +16,19 @@ from ._ahead import PATIENCE_SECONDS, Ahead, Settings
 from ._uploader import Uploader, copy_on_cpu
 
 T = TypeVar("T")
+
+
+class _Pass(Ahead[Any]):
+    def __init__(
+        self, loader: object, batches: Iterator[Any], load: Callable[[Any], Any], depth: int
+    ) -> None:
+        super().__init__(map(load, batches), depth)
+        self.loader, self.batches = loader, batches
+
+
+# Those that a consumer or a thread still holds, as several prefetchers may share a loader.
+_passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+_passes_lock = threading.Lock()
 
 
 class Prefetcher(Generic[T]):
@@ -48,10 +62,8 @@ class Prefetcher(Generic[T]):
         self._depth = depth
         chosen = [] if cores is None else _checked_cores(cores)
         self._uploader = None if self.device.type == "cpu" else Uploader(self.device, chosen)
-        # Passes that a consumer or a thread still holds, with their iterators.
-        self._passes = weakref.WeakKeyDictionary[Ahead[Any], Iterator[T]]()
         # What was loaded ahead from a loader that cannot start again is kept for the next pass.
-        self._unfinished: Ahead[Any] | None = None
+        self._unfinished: _Pass | None = None
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -84,26 +96,22 @@ class Prefetcher(Generic[T]):
                 if ahead is not self._unfinished:
                     ahead.fail(StopIteration())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_passes": None, "_unfinished": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _passes=weakref.WeakKeyDictionary(), _unfinished=None)
-
-    def _begin_pass(self) -> Ahead[Any]:
+    def _begin_pass(self) -> _Pass:
         ahead = self._unfinished
-        if ahead is not None and self._passes[ahead] is self.loader and not ahead.ended:
+        if ahead is not None and ahead.loader is self.loader and not ahead.ended:
             return ahead
-        earlier = dict(self._passes)
+        with _passes_lock:
+            earlier = [each for each in _passes if each.loader is self.loader]
         for ahead in earlier:  # a loader with persistent workers is about to reset its iterator
             ahead.pause(None)
         batches = iter(self.loader)  # here, so that a DataLoader forks from this thread
-        for ahead, iterator in earlier.items():
-            if iterator is batches and not ahead.ended:
+        for ahead in earlier:
+            if ahead.batches is batches and not (ahead.ended or _cannot_restart(self.loader)):
                 ahead.fail(RuntimeError("Prefetcher: a later pass has restarted the loader"))
         load = self._uploader.start if self._uploader else copy_on_cpu
-        ahead = Ahead[Any](map(load, batches), self._depth)
-        self._passes[ahead] = batches
+        ahead = _Pass(self.loader, batches, load, self._depth)
+        with _passes_lock:
+            _passes.add(ahead)
         self._unfinished = ahead if _cannot_restart(self.loader) else None
         return ahead
 
