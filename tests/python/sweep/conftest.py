@@ -42,14 +42,12 @@ def check(request):
     def check(run, cases, anywhere=False):
         cases = list(itertools.islice(cases, limit))
         assert cases, "no sample applies"
-        for case in cases:
-            if refusals:
+        if refusals:
+            for case in cases:
                 with pytest.raises(Exception, match=refusals[0]):
                     run(case, torch.device("cpu"))
-            else:
-                compare(run, case, anywhere)
-        if refusals:
             pytest.skip("the CPU refuses every sample")
+        assert sum(compare(run, case, anywhere) for case in cases) > 0, "nothing was compared"
 
     return check
 

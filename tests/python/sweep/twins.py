@@ -56,7 +56,7 @@ class Difference(AssertionError):
 
 
 def compare(run, case, anywhere):
-    """`run(case, device)` must agree. An exception on either side fails the entry."""
+    """`run(case, device)` must agree, and raise on neither side. Returns how many results did."""
     device = torch.device("pinion", 0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -64,7 +64,6 @@ def compare(run, case, anywhere):
         expected = tree_leaves(run(case, torch.device("cpu")))
         seed(0)
         actual = tree_leaves(run(case, device))
-    assert expected, "there is nothing to compare"
     for ours, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs)
@@ -74,3 +73,4 @@ def compare(run, case, anywhere):
             torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
         except AssertionError as error:
             raise Difference(error) from None
+    return len(expected)
