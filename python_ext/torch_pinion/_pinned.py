@@ -48,7 +48,7 @@ def pin_(tensor: T) -> T:
             if not was_pinned:
                 _unpin(storage)
         raise
-    if _C.pins_with_cuda():
+    if storages and _C.pins_with_cuda():
         pinned_here = (s for s, was in zip(storages, were_pinned, strict=True) if not was)
         _copied_by_fork.update(s for s in pinned_here if not s.is_shared())
     return tensor

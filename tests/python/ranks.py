@@ -1,4 +1,4 @@
-"""Runs functions on several ranks over Gloo, on loopback. Each rank is `python ranks.py ...`."""
+"""Runs functions on several ranks over Gloo, on loopback. Each rank runs this file."""
 
 import datetime
 import importlib
