@@ -43,7 +43,7 @@ else
   .NOTPARALLEL:
 endif
 
-# pip compiles no bytecode here, which takes a minute for PyTorch. Python does it for what is used.
+# pip compiles no bytecode here, as most of PyTorch is never imported. Python caches what is used.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Runs a program that pip has installed, or else one from PATH.
@@ -53,7 +53,7 @@ BARE_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
 # Idle OpenMP threads would spin on the cores of the run beside them.
 PYTEST = $(RUN) PINION_BUILD_DIR=$(BUILD) OMP_WAIT_POLICY=passive $(PYTHON) -m pytest \
 	-o cache_dir=$(BUILD)/pytest/$@
-CTEST = $(RUN) ctest --output-on-failure --no-tests=error --timeout 600
+CTEST = $(RUN) ctest --output-on-failure --no-tests=error
 SOURCES = $(shell find allocator backend benchmarks examples ops python_ext tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 # $(call requirements,NAME) is that list of pyproject.toml's.
@@ -74,7 +74,7 @@ $(TESTS): test-%: package
 	$(PYTEST) tests/python --setup $* $(ARGS)
 
 ctest: package
-	$(CTEST) --test-dir $(BUILD)
+	$(CTEST) --test-dir $(BUILD) --timeout 300
 
 # `make test` takes a sample. The tensors are too small to gain from threads.
 sweep: $(SWEEPS)
@@ -127,7 +127,7 @@ sanitize: $(SANITIZERS)
 $(SANITIZERS): sanitize-%: cmake
 	$(call build_without_torch,build/$@,-DPINION_SANITIZE=$(*:address=address,undefined))
 	ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1 \
-		$(CTEST) --test-dir build/$@ --parallel $(JOBS)
+		$(CTEST) --test-dir build/$@ --timeout 600 --parallel $(JOBS)
 
 package: tools
 	+@echo "Building Pinion in $(BUILD) (about 3 minutes on two cores, or 5 with the tests)"
@@ -141,7 +141,7 @@ package: tools
 		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(if $(strip $(EXTRAS)),ON,OFF)
 
 tools: cmake
-	+@echo "Checking the build tools and PyTorch (the first download is 3 GB)"
+	+@echo "Checking the build tools and PyTorch (the first time, they take about 6 GB of disk)"
 	+@$(PIP) --quiet $(foreach list,requires others $(EXTRAS),$(call requirements,$(list)))
 
 cmake: $(ENVIRONMENT)
