@@ -12,7 +12,7 @@ add_ops_group(device
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
-  pinning.cpp races.cpp register.cpp)
+  device/races.cpp device/register.cpp memory/pinning.cpp)
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp
@@ -20,9 +20,9 @@ add_ops_group(tables
   hash/hash_map.cpp hash/hash_tensor.cpp hash/key_kinds.cpp hash/keys.cpp hash/launch.cpp
   hash/lookup.cpp hash/numbers.cpp hash/ops.cpp hash/relabel.cpp hash/saved.cpp hash/table.cpp
   hash/table_kernels.cpp hash/texts.cpp hash/updates.cpp
-  huge_pages.cpp sampling.cpp)
+  graph/sampling.cpp memory/huge_pages.cpp)
 if(PINION_WITH_PYTHON)
-  add_ops_group(tables python_calls.cpp)
+  add_ops_group(tables ../python_ext/calls.cpp)
 endif()
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)

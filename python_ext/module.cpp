@@ -12,8 +12,8 @@
 #include "backend/runtime/driver.h"
 #include "ops/hash/saved.h"
 #include "ops/hash/table.h"
-#include "ops/python_calls.h"
 #include "python_ext/bindings.h"
+#include "python_ext/calls.h"
 
 namespace py = pybind11;
 

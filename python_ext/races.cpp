@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/python_calls.h"
 #include "python_ext/bindings.h"
+#include "python_ext/calls.h"
 
 namespace py = pybind11;
 

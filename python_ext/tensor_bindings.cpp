@@ -12,8 +12,8 @@
 
 #include "backend/drivers/common/background_copy.h"
 #include "backend/torch/compat_sparse.h"
-#include "ops/python_calls.h"
 #include "python_ext/bindings.h"
+#include "python_ext/calls.h"
 
 namespace pinion::python {
 namespace {

@@ -9,7 +9,7 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "ops/aten/routing.h"
-#include "ops/rows.h"
+#include "ops/aten/rows.h"
 
 namespace pinion {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "backend/torch/pinned_allocator.h"
 #include "ops/c_api/calls.h"
-#include "ops/pinning.h"
+#include "ops/memory/pinning.h"
 
 struct PinionPinned {
   at::Tensor owner;

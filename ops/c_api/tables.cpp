@@ -14,12 +14,12 @@
 #include <utility>
 #include <variant>
 
+#include "ops/aten/rows.h"
 #include "ops/c_api/calls.h"
-#include "ops/dtype_names.h"
+#include "ops/files/dtype_names.h"
 #include "ops/hash/key_kinds.h"
 #include "ops/hash/saved.h"
-#include "ops/huge_pages.h"
-#include "ops/rows.h"
+#include "ops/memory/huge_pages.h"
 
 struct PinionTable {
   std::variant<pinion::HashMap, pinion::HashTensor> table;

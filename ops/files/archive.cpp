@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/dtype_names.h"
+#include "ops/files/dtype_names.h"
 #include "ops/files/new_file.h"
-#include "ops/huge_pages.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion {
 namespace {

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/relabel.h"
 #include "ops/hash/texts.h"
-#include "ops/rows.h"
 
 namespace pinion::hash {
 namespace {

@@ -7,10 +7,10 @@
 #include <limits>
 
 #include "backend/torch/compat.h"
+#include "ops/aten/rows.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/ops.h"
-#include "ops/huge_pages.h"
-#include "ops/rows.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 namespace {

@@ -5,10 +5,10 @@
 #include <iomanip>
 #include <utility>
 
+#include "ops/aten/rows.h"
 #include "ops/hash/numbers.h"
 #include "ops/hash/texts.h"
-#include "ops/huge_pages.h"
-#include "ops/rows.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <cstring>
 
+#include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/texts.h"
-#include "ops/huge_pages.h"
-#include "ops/rows.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 

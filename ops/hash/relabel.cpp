@@ -13,7 +13,7 @@
 #include "ops/hash/launch.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/texts.h"
-#include "ops/huge_pages.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 namespace {

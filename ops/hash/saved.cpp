@@ -7,9 +7,9 @@
 #include <cerrno>
 #include <system_error>
 
+#include "ops/aten/rows.h"
 #include "ops/files/archive.h"
 #include "ops/hash/contents.h"
-#include "ops/rows.h"
 
 namespace pinion::saved {
 namespace {

@@ -9,11 +9,11 @@
 #include "backend/hash/atomics.h"
 #include "backend/torch/compat.h"
 #include "backend/torch/pinned_allocator.h"
+#include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/texts.h"
-#include "ops/huge_pages.h"
-#include "ops/pinning.h"
-#include "ops/rows.h"
+#include "ops/memory/huge_pages.h"
+#include "ops/memory/pinning.h"
 
 namespace pinion::hash {
 namespace {

@@ -11,7 +11,7 @@
 #include "ops/hash/ops.h"
 #include "ops/hash/relabel.h"
 #include "ops/hash/updates.h"
-#include "ops/huge_pages.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/torch/threads.h"
-#include "ops/huge_pages.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 

@@ -14,7 +14,7 @@
 #include "ops/hash/launch.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/relabel.h"
-#include "ops/huge_pages.h"
+#include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 namespace {

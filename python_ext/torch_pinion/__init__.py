@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from . import _version_check  # noqa: F401  (must run before the extension loads)
 
 # isort: split
-from . import _C, _build_info, _register, _saved, data, distributed, nn  # noqa: F401  (_saved lets torch.load open tables)
-from ._hash_map import HashMap
-from ._hash_tensor import HashTensor
-from ._keys import unique
-from ._pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
-from ._races import RaceError, check_races
-from ._register import fallback_counts, register
+from . import _C, _build_info, _saved, data, distributed, nn  # noqa: F401  (_saved lets torch.load open tables)
+from ._device.pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
+from ._device.races import RaceError, check_races
+from ._device.register import fallback_counts, register
+from ._device.register import register_from_environment as _register_from_environment
+from ._keys.encoding import unique
+from ._tables.hash_map import HashMap
+from ._tables.hash_tensor import HashTensor
 
 __all__ = [
     "HashMap",
@@ -53,4 +54,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_register.register_from_environment()
+_register_from_environment()

@@ -2,8 +2,8 @@
 
 import argparse
 
-from . import _info
 from ._demo import train
+from ._device import info
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     if args.command == "demo":
         train.main(demo, args)
     else:
-        _info.main()
+        info.main()
 
 
 if __name__ == "__main__":

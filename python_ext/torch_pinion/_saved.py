@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._column import NUMBER
-from ._hash_map import HashMap
-from ._hash_tensor import HashTensor
-from ._key_types import BITS, KINDS, KeyType
-from ._table import Table
+from ._keys.column import NUMBER
+from ._keys.key_types import BITS, KINDS, KeyType
+from ._tables.hash_map import HashMap
+from ._tables.hash_tensor import HashTensor
+from ._tables.table import Table
 
 VERSION = _C.FORMAT_VERSION
 

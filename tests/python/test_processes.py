@@ -60,7 +60,7 @@ def test_each_public_call_works_as_a_processs_first():
     run_python(
         IN_CHILD,
         """
-        from torch_pinion import _device_module
+        from torch_pinion._device import module as device_module
 
         def enter(context):
             with context:
@@ -75,7 +75,7 @@ def test_each_public_call_works_as_a_processs_first():
             assert succeeds_in_child(lambda: getattr(pinion, name)(*arguments)), name
         assert succeeds_in_child(lambda: pinion.nn.HashEmbedding(2)(x))
 
-        calls = {name: lambda call: call() for name in _device_module.__all__} | {
+        calls = {name: lambda call: call() for name in device_module.__all__} | {
             "device": lambda call: enter(call(0)),
             "manual_seed": lambda call: call(1),
             "manual_seed_all": lambda call: call(1),

@@ -14,7 +14,8 @@ import torch
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, make_keys
 from support import ROOT, assert_same
-from torch_pinion import HashMap, HashTensor, _key_types, _saved
+from torch_pinion import HashMap, HashTensor, _saved
+from torch_pinion._keys import key_types
 
 pytestmark = pytest.mark.setups("host")
 
@@ -89,7 +90,7 @@ def test_every_kind_of_key_goes_there_and_back(device, kind, through_cpp):
 
 
 def test_cpp_knows_every_unit_of_time(through_cpp):
-    for kind in sorted(kind for kind in _key_types.KINDS if "[" in kind):
+    for kind in sorted(kind for kind in key_types.KINDS if "[" in kind):
         keys = np.array([3, -1], kind)
         assert through_cpp(HashMap(keys, dtype=kind)).keys().dtype == keys.dtype
 

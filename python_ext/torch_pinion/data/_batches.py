@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .._hash_map import HashMap
+from .._tables.hash_map import HashMap
 
 Leaf = Tensor | HashMap
 

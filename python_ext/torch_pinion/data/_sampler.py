@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._hash_map import HashMap
-from .._keys import unique
+from .._keys.encoding import unique
+from .._tables.hash_map import HashMap
 
 EdgeType = tuple[str, str, str]  # source, relation and target
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _C, _compat
-from .._hash_map import HashMap
-from .._hash_tensor import HashTensor
-from .._pinned import is_pinned
+from .._device.pinned import is_pinned
+from .._tables.hash_map import HashMap
+from .._tables.hash_tensor import HashTensor
 from ._batches import Leaf, map_batch
 
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from .._key_types import KINDS, Encoded, KeyType
+from .._keys.key_types import KINDS, Encoded, KeyType
 from ._exchange import Peers, lengths_of
 
 VERSION = 1

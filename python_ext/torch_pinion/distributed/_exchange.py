@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._key_types import Encoded
+from .._keys.key_types import Encoded
 
 
 class Route(NamedTuple):

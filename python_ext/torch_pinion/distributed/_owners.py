@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._key_types import BITS, Encoded
+from .._keys.key_types import BITS, Encoded
 from ._exchange import lengths_of
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C
-from .._column import NUMBER, first_true
-from .._hash_tensor import HashTensor
-from .._key_types import Encoded, KeyArray, KeyType
-from .._keys import as_keys
-from .._table import Table, find_repeat
-from .._values import Number, checked_default
+from .._keys.column import NUMBER, first_true
+from .._keys.encoding import as_keys
+from .._keys.key_types import Encoded, KeyArray, KeyType
+from .._tables.hash_tensor import HashTensor
+from .._tables.table import Table, find_repeat
+from .._tables.values import Number, checked_default
 from ._exchange import Peers, Route, Send
 from ._owners import group_by_owner
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._hash_map import HashMap
-from .._key_types import KINDS, Encoded, KeyArray, KeyType
-from .._table import Table
+from .._keys.key_types import KINDS, Encoded, KeyArray, KeyType
+from .._tables.hash_map import HashMap
+from .._tables.table import Table
 from ._growth import resized, set_rows, sparse_rows, watch
 
 

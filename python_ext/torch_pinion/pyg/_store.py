@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_geometric.data import FeatureStore, TensorAttr
 from torch_geometric.loader.utils import index_select
 
-from .._hash_map import HashMap
-from .._hash_tensor import HashTensor
+from .._tables.hash_map import HashMap
+from .._tables.hash_tensor import HashTensor
 
 _UNSET = TensorAttr().index
 

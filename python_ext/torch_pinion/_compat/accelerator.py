@@ -1,0 +1,119 @@
+"""The part of `_compat` that changes PyTorch where it does not expect a PrivateUse1 device."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C
+from . import device_type, when_imported
+
+
+def install(device_module: ModuleType) -> None:
+    _prefer_device_to_cuda(device_module)
+    _keep_sparse_parameters()
+    # A lazy module's parameters refuse all but a list of methods, which has `cuda`.
+    move = getattr(Tensor, device_type())
+    vars(nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(move)
+    # These two take seconds to import.
+    when_imported("torch._dynamo", lambda _: _register_device_interface(device_module))
+    when_imported("torch.distributed.checkpoint.filesystem", _save_from_any_device)
+
+
+def device_index(device: Any) -> int:
+    """As `torch.nn.parallel` reads a device. The CPU's is -1."""
+    return torch._utils._get_device_index(device, optional=True, allow_cpu=True)
+
+
+def _prefer_device_to_cuda(device_module: ModuleType) -> None:
+    """Beside a GPU, `DataParallel` would choose `cuda`, and then use the device's streams."""
+    original: Callable[[], Any] = torch._utils._get_available_device_type
+
+    def available_device_type() -> Any:
+        return device_type() if device_module.is_available() else original()
+
+    for name in ("torch._utils", "torch.nn.parallel.data_parallel"):
+        vars(sys.modules[name])["_get_available_device_type"] = available_device_type
+
+
+def _keep_sparse_parameters() -> None:
+    """`Module.to` would replace a COO parameter, and move only the label of a compressed one."""
+    apply: Callable[..., Any] = nn.Module._apply
+
+    @functools.wraps(apply)
+    def apply_in_place(
+        module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        if not torch.__future__.get_overwrite_module_params_on_conversion():
+            for parameter in module._parameters.values():
+                if type(parameter) is nn.Parameter and parameter.layout != torch.strided:
+                    _move_sparse(parameter, fn)
+        return apply(module, fn, *args, **kwargs)
+
+    nn.Module._apply = apply_in_place  # type: ignore[assignment, method-assign]
+
+
+@torch.no_grad()
+def _move_sparse(parameter: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
+    """Only moves it. PyTorch then applies `fn` as usual, within one device."""
+    for tensor in (parameter, parameter.grad):
+        if tensor is not None and tensor.layout != torch.strided:
+            device = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device)).device
+            kinds = {tensor.device.type, device.type}
+            if device_type() in kinds and "meta" not in kinds and device != tensor.device:
+                _C.set_sparse_data(tensor, tensor.to(device))
+
+
+def _register_device_interface(device_module: ModuleType) -> None:
+    from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
+
+    def exchange_device(index: int) -> int:
+        previous: int = device_module.current_device()
+        if index >= 0:
+            device_module.set_device(index)
+        return previous
+
+    def set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
+        device_module.set_stream(torch.Stream(stream_id, device_index, device_type))
+
+    def functions(*names: str, **others: Callable[..., Any]) -> dict[str, Any]:
+        every = {name: getattr(device_module, name) for name in names} | others
+        return {name: staticmethod(function) for name, function in every.items()}
+
+    worker = functions("set_device", "current_device", "get_device_properties")
+    members = worker | functions(
+        *("device", "device_count", "is_available", "is_bf16_supported", "memory_allocated"),
+        *("stream", "current_stream", "set_stream", "synchronize"),
+        exchange_device=exchange_device,
+        maybe_exchange_device=exchange_device,
+        _set_stream_by_id=set_stream_by_id,
+        get_compute_capability=lambda device=None: "",
+    )
+    members |= {"Stream": torch.Stream, "Event": torch.Event, "Worker": type("Worker", (), worker)}
+    interface = type("PinionInterface", (DeviceInterface,), members)
+    name = device_type()
+    for device in (name, *(f"{name}:{index}" for index in range(_C.device_count()))):
+        register_interface_for_device(device, interface)
+
+
+def _save_from_any_device(filesystem: ModuleType) -> None:
+    """A checkpoint's loader downloads from one type of device, and waits for one device of it."""
+    loader = filesystem._OverlappingCpuLoader
+    initialise = loader.__init__
+
+    @functools.wraps(initialise)
+    def initialise_for_any(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        resolve, watched = self.resolve_fun, self.stream.device
+
+        def resolve_on_watched_device(item: Any) -> Any:
+            tensor = resolve(item)
+            return tensor if tensor.device == watched else tensor.cpu()
+
+        self.resolve_fun = resolve_on_watched_device
+
+    loader.__init__ = initialise_for_any

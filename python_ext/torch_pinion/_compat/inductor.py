@@ -1,0 +1,89 @@
+"""The part of `_compat` that needs the compiler, which takes seconds to import."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.registry import lookup_backend
+from torch._functorch import config as aot_config
+from torch._inductor import inductor_prims, list_mode_options
+from torch._inductor.codegen.common import DeviceOpOverrides, register_device_op_overrides
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    in_kernel_invocation_manager,
+    unset_fake_temporarily,
+)
+
+from . import device_type
+
+compile_part: Callable[..., Any] = compile_fx_inner
+
+
+class _Refusal:
+    supports_caching = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(
+            f"Inductor has no code generator for the device '{device_type()}'. "
+            'Use torch.compile(..., backend="pinion")'
+        )
+
+    create = classmethod(__new__)
+
+
+def refusing_code_generator() -> type:
+    """Stands for each class that plain Inductor makes once a graph has device tensors."""
+    register_device_op_overrides(device_type(), DeviceOpOverrides())
+    return _Refusal
+
+
+def compile_with(
+    compile_part: Callable[..., Any],
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: dict[str, Any] | None,
+) -> Any:
+    """Inductor, with `compile_part` for each graph that AOTAutograd makes."""
+    settings = {**list_mode_options(mode or "default"), **(options or {})}
+    # That cache can store only Inductor's own results. The kernels' cache still works.
+    with aot_config.patch(enable_autograd_cache=False):
+        return compile_fx(graph, inputs, inner_compile=compile_part, config_patches=settings)
+
+
+def compile_unfused(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    return lookup_backend("aot_eager")(graph, list(inputs))
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd that the function takes its arguments as one list."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def as_cpu(tensor: Tensor) -> Tensor:
+    """A fake tensor keeps its storage and symbolic sizes. A constant is copied."""
+    if not isinstance(tensor, FakeTensor):
+        with unset_fake_temporarily():
+            return tensor.cpu()
+    with in_kernel_invocation_manager(tensor.fake_mode), torch.no_grad():
+        shape = tensor.detach()
+    return FakeTensor(tensor.fake_mode, shape, torch.device("cpu"))
+
+
+def draws_seeds(node: fx.Node) -> bool:
+    """Inductor turns dropout, `rand`, `randn` and `randint` into functions of seeds."""
+    return node.target is inductor_prims.seeds
+
+
+def draw_seeds(count: Any, device: torch.device) -> Tensor:
+    return torch.randint(2**63 - 1, (count,), device=device)
+
+
+def is_random(node: fx.Node) -> bool:
+    # This kernel has the tag, but refuses dropout.
+    if node.target is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return False
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -1,0 +1,1 @@
+"""What `torch.compile` and `torch.export` need: result shapes, and the backend for the device."""

@@ -1,0 +1,76 @@
+"""The shapes of the operators' results, for torch.compile and the meta device."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .. import _C
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _shapes_of(name: str) -> Callable[[F], F]:
+    return cast(Callable[[F], F], torch.library.register_fake(f"pinion::{name}"))
+
+
+def _like_query(table: list[Tensor], query: Tensor, dtype: torch.dtype) -> Tensor:
+    """A GPU that reads a pinned table has the result too."""
+    return (table[0] if query.device.type == "cpu" else query).new_empty(query.shape, dtype=dtype)
+
+
+@_shapes_of("hash_build")
+def _build(keys: Tensor, text: Tensor | None, capacity: int, seed: int | None) -> list[Tensor]:
+    if keys.dim() != 1:
+        raise ValueError(f"keys must be one-dimensional, not of shape {tuple(keys.shape)}")
+    count = keys.shape[0]
+    rows = torch.sym_max(torch.sym_max(capacity, count), _C.LEAST_CAPACITY)
+    buckets = rows * 4 // 13 + 1  # bucket_count_for() of layout.h, for symbolic sizes
+    parts = [keys.new_empty((1 + buckets, 8), dtype=torch.int64), keys.new_empty(rows)]
+    if text is not None:
+        parts.append(text.new_empty(text.numel() + (rows - count) * _C.SPARE_TEXT_BYTES))
+    return parts
+
+
+@_shapes_of("hash_cast")
+def _cast(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    return keys.new_empty(keys.shape, dtype=dtype)
+
+
+@_shapes_of("hash_copy")
+def _copy(part: Tensor, device: torch.device, non_blocking: bool) -> Tensor:
+    return part.new_empty(part.shape, device=device)
+
+
+@_shapes_of("hash_find")
+@_shapes_of("hash_insert")
+def _rows(table: list[Tensor], query: Tensor, *_: Any) -> Tensor:
+    return _like_query(table, query, torch.int64)
+
+
+@_shapes_of("hash_erase")
+def _erase(table: list[Tensor], query: Tensor, *_: Any) -> Tensor:
+    return _like_query(table, query, torch.bool)
+
+
+@_shapes_of("hash_gather")
+def _gather(
+    table: list[Tensor], query: Tensor, text: Any, valid: Any, values: Tensor, fill: Any
+) -> tuple[Tensor, Tensor]:
+    rows = _rows(table, query)
+    return rows.new_empty(query.shape + values.shape[1:], dtype=values.dtype), rows
+
+
+@_shapes_of("hash_gather_into")
+def _gather_into(
+    table: list[Tensor],
+    query: Tensor,
+    text: Any,
+    valid: Any,
+    values: Tensor,
+    fill: Any,
+    out: Tensor,
+) -> None:
+    if out.shape != (shape := query.shape + values.shape[1:]):
+        raise ValueError(f"get: in compiled code `out` must have the shape {tuple(shape)}")

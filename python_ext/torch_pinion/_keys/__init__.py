@@ -1,0 +1,1 @@
+"""Reads keys from the containers in which users hold them."""

@@ -1,0 +1,1 @@
+"""`HashMap` and `HashTensor`, which adapt the C++ tables to Python and PyTorch."""

@@ -1,0 +1,87 @@
+"""What ATen's operators do to a `HashTensor`, below autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _compat
+
+if TYPE_CHECKING:
+    from .wrapper import Wrapper
+
+aten = torch.ops.aten
+
+
+def _alias(op: Any, tensor: Wrapper) -> Wrapper:
+    # PyTorch requires a view to be an inference tensor exactly if its base is.
+    with torch.inference_mode(tensor.is_inference()):
+        values = None if tensor._stored is None else op(tensor._stored)
+        return tensor._remake(tensor._table, values, tensor.dtype)
+
+
+def _copy(op: Any, tensor: Wrapper, **options: Any) -> Wrapper:
+    if tensor._stored is None:
+        values, like = None, op(tensor._lines.new_empty(0, dtype=tensor.dtype), **options)
+    else:
+        values = like = op(tensor._stored, **options)
+    table = tensor._table.copy_to(like.device, options.get("non_blocking", False))
+    return tensor._remake(table, values, like.dtype)
+
+
+def _pin_memory(op: Any, tensor: Wrapper, device: Any = None) -> Wrapper:
+    values = None if tensor._stored is None else tensor._stored.pin_memory()
+    return tensor._remake(tensor._table.pin_memory(), values, tensor.dtype)
+
+
+def _is_pinned(op: Any, tensor: Wrapper, device: Any = None) -> bool:
+    return all(part.is_pinned() for part in tensor._parts())
+
+
+def _record_stream(op: Any, tensor: Wrapper, stream: Any) -> None:
+    for part in tensor._parts():
+        part.record_stream(stream)
+
+
+def _detach_in_place(op: Any, tensor: Wrapper) -> Wrapper:
+    return tensor  # autograd has seen to the wrapper, and it never follows the values
+
+
+_WITH_TABLE: dict[Any, Callable[..., Any]] = {
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
+    aten.detach_.default: _detach_in_place,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten._pin_memory.default: _pin_memory,
+    aten.is_pinned.default: _is_pinned,
+    aten.record_stream.default: _record_stream,
+}
+
+# Built on the operators above. They arrive whole only in inference mode.
+_COMPOSITE = {aten.to, aten.pin_memory, aten.contiguous}
+
+
+def dispatch(cls: type[Wrapper], op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (with_table := _WITH_TABLE.get(op)) is not None:
+        return with_table(op, *args, **kwargs)
+    if op.overloadpacket in _COMPOSITE:
+        return _compat.decompose(op, args, kwargs)
+
+    written = [t for t in _compat.written_arguments(op, args, kwargs) if isinstance(t, cls)]
+    for tensor in written:
+        if tensor._stored is None:
+            raise RuntimeError(f"{op}: a HashTensor without values cannot be written to")
+    if written and (torch.Tag.inplace_view in op.tags or _compat.has_out_arguments(op)):
+        raise RuntimeError(
+            f"{op} could change the shape of a HashTensor, which its keys fix; use as_tensor()"
+        )
+
+    args, kwargs = _compat.replace_tensors(cls, cls._plain, (args, kwargs))
+    result = op(*args, **kwargs)
+    # Below autograd nothing tells those who saved the values themselves that they changed.
+    for tensor in written:
+        torch.autograd.graph.increment_version(tensor._plain())
+    return result

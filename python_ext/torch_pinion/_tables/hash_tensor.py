@@ -1,0 +1,296 @@
+"""`HashTensor`: a tensor whose rows are reached by key.
+
+Keys have a meaning only above autograd, in the methods and `__torch_function__`. Below it, in
+`__torch_dispatch__`, every index is a position, as derivative formulas assume.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._keys.column import NUMBER, first_true
+from .._keys.encoding import as_keys, encode_query
+from .._keys.key_types import Encoded, KeyArray
+from .indexing import first_dimension_error, keeps_first_dimension, split_index
+from .table import Table, checked_device
+from .values import Number, checked_default, get_positions
+from .wrapper import Wrap, Wrapper
+
+_ALL = slice(None)
+
+
+class HashTensor(Wrapper):
+    """A tensor whose first dimension is indexed by keys. Slices there are positions.
+
+    Operators that take no keys see the plain values.
+
+    Args:
+        key: Distinct numbers, strings, bytes, UUIDs or timestamps, one for each row.
+        value: The rows. They are not copied, and gradients reach them. Without values, a key's
+            value is its position.
+        dtype: The values' dtype.
+        device: Where the table and the values live. By default, where the values or keys are.
+    """
+
+    @staticmethod
+    def __new__(
+        cls: type[HashTensor],
+        key: Any,
+        value: Any = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        _keys_of: HashTensor | None = None,
+    ) -> HashTensor:
+        if _keys_of is not None:  # torch.compile can trace no other way to make one
+            return cast(HashTensor, Wrap.apply(value, _keys_of._table, cls))
+        if value is not None:
+            plain = value.as_tensor() if isinstance(value, HashTensor) else value
+            value = torch.as_tensor(plain, dtype=dtype, device=device)
+            device = value.device
+        elif device is None:
+            device = key.device if isinstance(key, Tensor) else torch.get_default_device()
+        keys, key_type = as_keys(key)
+        _check_shapes(cls.__name__, keys.items, value)
+        table = Table.build(keys, key_type.kind, checked_device(device))
+        if value is None:
+            return cls._of_positions(table, keys.items.size(0), dtype or torch.int64)
+        return cast(HashTensor, Wrap.apply(value, table, cls))
+
+    # Keys
+
+    def find(self, query: Any) -> Tensor:
+        """Returns int64 positions in the query's shape, with -1 for a missing key."""
+        table = self._table
+        return table.find(table.query(query))
+
+    def contains(self, query: Any) -> Tensor:
+        """Returns a bool mask in the query's shape."""
+        return self.find(query) >= 0
+
+    def __contains__(self, key: Any) -> bool:
+        return self._table.row_of(key) is not None
+
+    def keys(self) -> KeyArray:
+        """Returns a copy of the keys in row order: a tensor of numbers, or else a NumPy array."""
+        return self._keys[: self.size(0)].clone() if self._kind == NUMBER else self._table.keys()
+
+    def get(self, query: Any, default: Number | None = None, out: Tensor | None = None) -> Tensor:
+        """Returns the rows of the queried keys, finding and copying them in one pass.
+
+        Args:
+            query: Keys in any shape.
+            default: Fills the row of a missing key. Without it that row is NaN or -1, or for bool
+                and unsigned values a `KeyError`.
+            out: Receives the rows, and may be pinned. It has the result's shape, or is empty.
+        """
+        table = self._table
+        return self._get(table, table.query(query), default, out)
+
+    def _get(
+        self, table: Table, query: Encoded, default: Number | None, out: Tensor | None
+    ) -> Tensor:
+        if default is not None:
+            default = checked_default(default, self.dtype)
+        if self._stored is None:
+            return get_positions(table, query, self.dtype, default, out)
+        return table.gather(query, self.as_tensor(), default, out)
+
+    def _with_values(self, values: Tensor) -> HashTensor:
+        cls = HashTensor if torch.compiler.is_dynamo_compiling() else type(self)
+        return cls(None, values, _keys_of=self)
+
+    # What code written for PyG's class reads
+
+    @property
+    def _value(self) -> Tensor | None:
+        return None if self._stored is None else self.as_tensor()
+
+    @property
+    def _min_key(self) -> Any:
+        return _extreme(self.keys(), largest=False)
+
+    @property
+    def _max_key(self) -> Any:
+        return _extreme(self.keys(), largest=True)
+
+    # Indexing
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if type(index) in (Tensor, list, int, str):
+            return self.get(index)
+        first, rest = split_index(index, self.dim())
+        if not isinstance(first, slice):
+            rows = self.get(first)
+            return rows[(_ALL,) * (rows.dim() - self.dim() + 1) + rest] if rest else rows
+        sliced = self._slice(first)
+        if all(isinstance(entry, slice) and entry == _ALL for entry in rest) and (
+            len(rest) < self.dim()
+        ):
+            return sliced
+        values = sliced.as_tensor()[(_ALL, *rest)]
+        return sliced._with_values(values) if keeps_first_dimension(rest) else values
+
+    def _slice(self, positions: slice) -> HashTensor:
+        values = self.as_tensor()[positions]
+        if values.size(0) == self.size(0):
+            return (
+                cast(HashTensor, self.detach())
+                if self._stored is None
+                else self._with_values(values)
+            )
+        if self._kind == NUMBER:
+            cls = HashTensor if torch.compiler.is_dynamo_compiling() else type(self)
+            return cls(self._keys[: self.size(0)][positions], values)
+        keys = self._table.keys_at(torch.arange(len(self), device="cpu")[positions])
+        table = Table.build(keys, self._kind, self.device)
+        return cast(HashTensor, Wrap.apply(values, table, type(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        first, rest = split_index(index, self.dim())
+        if isinstance(first, slice):
+            rows = torch.arange(self.size(0), device=self.device)[first]
+        else:
+            table = self._table
+            rows = table.find(table.query(first), "only a key's row can be assigned to")
+        value = value.as_tensor() if isinstance(value, HashTensor) else value
+        value = torch.as_tensor(value, dtype=self.dtype, device=self.device)
+        picks = (rows.unsqueeze(0),)  # a tensor of no dimensions would be read back to the host
+        if rest:
+            whole = self.as_tensor()[picks]
+            whole.squeeze(0)[(_ALL,) * rows.dim() + rest] = value
+            value = whole
+        elif self._stored is not None and _compat.may_overlap(value, self._stored):
+            value = value.clone()
+        self.index_put_(picks, value)
+
+    def _is_first(self, dim: int) -> bool:
+        return dim in (0, -self.dim())
+
+    def index_select(self, dim: int, index: Any, *, out: Tensor | None = None) -> Tensor:
+        """In the first dimension, `index` holds keys."""
+        if not self._is_first(dim):
+            values = torch.index_select(self.as_tensor(), dim, index, out=out)
+            return values if out is not None else self._with_values(values)
+        table = self._table
+        items, text, valid = table.query(index)
+        if items.dim() > 1:
+            raise IndexError(f"index_select: expected a vector, not {items.dim()} dimensions")
+        if items.dim() == 0:
+            items, valid = items.view(1), None if valid is None else valid.view(1)
+        return self._get(table, Encoded(items, text, valid), None, out)
+
+    def select(self, dim: int, index: Any) -> Tensor:
+        """In the first dimension, `index` is a key."""
+        if self._is_first(dim):
+            return self.get(index)
+        return self._with_values(self.as_tensor().select(dim, index))
+
+    def narrow(self, dim: int, start: Any, length: Any) -> HashTensor:
+        """In the first dimension too, `start` is a position."""
+        values = self.as_tensor().narrow(dim, start, length)
+        if not self._is_first(dim):
+            return self._with_values(values)
+        begin = int(start) + (self.size(0) if start < 0 else 0)
+        return self._slice(slice(begin, begin + length))
+
+    def squeeze(self, dim: int | Sequence[int] | None = None, *more: int) -> HashTensor:
+        """The first dimension stays."""
+        every = range(self.dim()) if dim is None else [dim, *more] if isinstance(dim, int) else dim
+        if self._stored is None and all(self._is_first(each) for each in every):
+            return cast(HashTensor, self.detach())
+        dims = [each for each in every if not self._is_first(each)]
+        return self._with_values(self.as_tensor().squeeze(dims))
+
+    def unsqueeze(self, dim: int) -> HashTensor:
+        """Not in the first dimension."""
+        if dim in (0, -self.dim() - 1):
+            raise first_dimension_error()
+        return self._with_values(self.as_tensor().unsqueeze(dim))
+
+    def _copy_by_key(self, other: Any, non_blocking: bool = False) -> HashTensor:
+        """`copy_`, and so `load_state_dict`. Between two tables, it goes by key."""
+        if isinstance(other, HashTensor):
+            if self._stored is None and other._stored is None and self.shape == other.shape:
+                self._set_fields(other._table.copy_to(self.device), None)
+                return self
+            other = other._in_order_of(self)
+        with _compat.without_torch_function():
+            return cast(HashTensor, Tensor.copy_(self, other, non_blocking))
+
+    @_compat.never_traced
+    def _in_order_of(self, other: HashTensor) -> Tensor:
+        """This tensor's values for the same keys in another order."""
+        if self._lines is other._lines or other.is_meta:
+            return self.as_tensor()
+        own, table = self._table, other._table
+        rows = own.find(encode_query(table.column(table.live_keys()[0]), own.key_type))
+        if len(self) != len(other) or first_true(rows < 0) is not None:
+            raise ValueError(
+                "copy_: the two HashTensors have different keys. Assign by key with "
+                "`target[source.keys()] = source`, or use `load_state_dict(..., assign=True)`"
+            )
+        return self.as_tensor()[rows]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from .._saved import reduce_tensor
+
+        return reduce_tensor(self)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (override := _OVERRIDES.get(func)) is not None:
+            rest = dict(kwargs)
+            source, *others = args or (rest.pop("input"),)
+            if isinstance(source, HashTensor):
+                return override(source, *others, **rest)
+        with _compat.without_torch_function():
+            return func(*args, **kwargs)
+
+
+_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
+    _compat.SET_DATA: HashTensor._set_data,
+    Tensor.copy_: HashTensor._copy_by_key,
+    **{
+        function: getattr(HashTensor, name)
+        for name in ("index_select", "select", "narrow", "squeeze", "unsqueeze")
+        for function in _compat.functions_named(name)
+    },
+}
+
+
+def _check_shapes(name: str, keys: Tensor, values: Tensor | None) -> None:
+    if keys.dim() != 1:
+        raise ValueError(
+            f"'key' data in '{name}' needs to be one-dimensional (got {keys.dim()} dimensions)"
+        )
+    if values is None:
+        return
+    if values.layout != torch.strided or values.is_quantized or values.is_nested:
+        raise ValueError(f"'value' data in '{name}' needs to be a dense tensor")
+    if values.dim() == 0 or values.size(0) != keys.size(0):
+        raise ValueError(
+            f"'key' and 'value' data in '{name}' are expected to have the same size in the first "
+            f"dimension: {keys.size(0)} keys need as many rows, not the shape {tuple(values.shape)}"
+        )
+
+
+def _extreme(keys: KeyArray, largest: bool) -> Any:
+    if len(keys) == 0:
+        return keys.new_zeros(()) if isinstance(keys, Tensor) else None
+    array = keys
+    if isinstance(keys, Tensor):  # PyTorch cannot order every dtype
+        array = (keys.double() if keys.is_floating_point() else keys).numpy(force=True)
+    return keys[int(array.argmax() if largest else array.argmin())]
