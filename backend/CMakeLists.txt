@@ -36,7 +36,7 @@ install(TARGETS ${drivers} LIBRARY DESTINATION lib)
 add_library(pinion_runtime STATIC
   runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/hash_tables.cpp
   runtime/lock_ledger.cpp runtime/numa.cpp runtime/pinned_space.cpp runtime/runtime.cpp
-  runtime/stream.cpp runtime/transfers.cpp)
+  runtime/stream.cpp runtime/table_locks.cpp runtime/transfers.cpp)
 target_link_libraries(pinion_runtime
   PUBLIC pinion_allocator pinion_backend_headers pinion_hash
   PRIVATE ${CMAKE_DL_LIBS})

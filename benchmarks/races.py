@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import io
+import operator
 import statistics
-import time
+from collections.abc import Callable
 
 import torch
 import torch_pinion as pinion
-from report import at_most, compare, mib, race, settled_bytes, show
+from report import at_most, compare, mib, race, rounds_of, settled_bytes, show
 from torch_pinion._demo.graphs import generate
 from torch_pinion._demo.train import run, split
 
@@ -27,16 +28,17 @@ def measure_demo(epochs: int, rounds: int) -> None:
 
 def relative_cost_of_an_add(rounds: int) -> float:
     """Against the CPU's, so that a change of pace cancels out."""
-    ratios = []
-    for _ in range(rounds):
-        times = []
-        for x in (torch.ones(8, device="pinion"), torch.ones(8)):
-            start = time.perf_counter()
-            for _ in range(2000):
+
+    def adder(x: torch.Tensor) -> Callable[[range], None]:
+        def add(turns: range) -> None:
+            for _ in turns:
                 x + x
-            times.append(time.perf_counter() - start)
-        ratios.append(times[0] / times[1])
-    return statistics.median(ratios)
+
+        return add
+
+    runners = {name: adder(torch.ones(8, device=name)) for name in ("pinion", "cpu")}
+    times = rounds_of(runners, [range(2000)] * (rounds + 1))
+    return statistics.median(map(operator.truediv, times["pinion"], times["cpu"]))
 
 
 def measure_memory(steps: int) -> None:

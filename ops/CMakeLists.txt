@@ -16,11 +16,12 @@ add_ops_group(device
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp
-  hash/build.cpp hash/contents.cpp hash/gather_autograd.cpp hash/gather_kernels.cpp
-  hash/hash_map.cpp hash/hash_tensor.cpp hash/key_kinds.cpp hash/keys.cpp hash/launch.cpp
-  hash/lookup.cpp hash/numbers.cpp hash/ops.cpp hash/relabel.cpp hash/saved.cpp hash/table.cpp
-  hash/table_kernels.cpp hash/texts.cpp hash/updates.cpp
-  graph/sampling.cpp memory/huge_pages.cpp)
+  hash/build.cpp hash/columns.cpp hash/contents.cpp hash/gather_autograd.cpp
+  hash/gather_kernels.cpp hash/hash_map.cpp hash/hash_tensor.cpp hash/key_types.cpp hash/keys.cpp
+  hash/launch.cpp hash/lookup.cpp hash/map.cpp hash/numbers.cpp hash/ops.cpp hash/owners.cpp
+  hash/relabel.cpp hash/saved.cpp hash/table.cpp hash/table_kernels.cpp hash/texts.cpp
+  hash/updates.cpp
+  graph/sampling.cpp memory/huge_pages.cpp memory/sharing.cpp)
 if(PINION_WITH_PYTHON)
   add_ops_group(tables ../python_ext/calls.cpp)
 endif()

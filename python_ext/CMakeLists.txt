@@ -1,6 +1,6 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-Python_add_library(_C MODULE WITH_SOABI module.cpp objects.cpp races.cpp tensor_bindings.cpp)
+Python_add_library(_C MODULE WITH_SOABI arrow.cpp bind_calls.cpp module.cpp objects.cpp races.cpp)
 pinion_hide_symbols(_C)
 # PyTorch's wheels bring the pybind11 that they were built with; conda's leave it to its own package.
 if(NOT EXISTS "${torch_root}/include/pybind11")
@@ -8,7 +8,8 @@ if(NOT EXISTS "${torch_root}/include/pybind11")
   target_link_libraries(_C PRIVATE pybind11::headers)
 endif()
 pinion_find_libtorch_library("${torch_root}" torch_python torch_python)
-target_include_directories(_C PRIVATE "${PROJECT_SOURCE_DIR}")
+target_include_directories(_C PRIVATE
+  "${PROJECT_SOURCE_DIR}" "$<TARGET_PROPERTY:pinion_allocator,INTERFACE_INCLUDE_DIRECTORIES>")
 target_link_libraries(_C PRIVATE pinion_torch "${torch_python}")
 # LibTorch needs no path: the package imports torch first.
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

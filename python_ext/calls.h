@@ -1,83 +1,168 @@
-// What torch_pinion._C needs of the library beyond its public interface and its operators.
+// What torch_pinion._C needs from the library beyond its public interface and its operators.
 //
-// It is one table, so that the library exports none of its internals. Only a build with the Python
-// extension has it, and it changes freely, as the two are built together.
+// To add a call, add one line here and its signature to _C.pyi. This list is compiled twice: the
+// library takes each function's address, and the extension takes only its name and type. So the
+// library exports one symbol for all of them, and none of its internals.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <pinion/export.h>
-#include <pinion/options.h>
 
-#include <cstdint>
 #include <functional>
-#include <map>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "backend/hash/vector_path.h"
+#include "backend/runtime/table_locks.h"
+#include "backend/torch/cuda_bridge.h"
+#include "backend/torch/generator.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/process_state.h"
+#include "backend/torch/registration.h"
+#include "ops/aten/fallback_counts.h"
+#include "ops/aten/on_cpu.h"
+#include "ops/device/races.h"
+#include "ops/device/register.h"
+#include "ops/graph/sampling.h"
+#include "ops/hash/contents.h"
+#include "ops/hash/map.h"
+#include "ops/hash/owners.h"
+#include "ops/hash/relabel.h"
+#include "ops/memory/pinning.h"
+#include "ops/memory/sharing.h"
+
 namespace pinion {
 
 struct PythonCalls {
-  using Tensor = at::Tensor;
-  using Optional = std::optional<Tensor>;
-  using Tensors = std::vector<Tensor>;  // for a table, the parts of a hash::Table
-  using Strings = std::vector<std::string>;
-  using Keys = std::tuple<Tensor, Optional>;
+  std::vector<void (*)()> addresses;  // of the functions in the two lists below, in order
 
-  // The machine.
-  const char* (*vector_path)();
-  Strings (*driver_devices)(const std::string& driver);
-
-  // The device.
-  std::string (*choose_device_name)(const std::optional<std::string>& requested);
-  Strings (*register_backend)(const Options& options, const std::optional<std::string>& name);
-  bool (*in_forked_child)();
-  int32_t (*device_count)();
-  std::string (*device_name)(int32_t index);
-  bool (*runs_on_cuda)();
-  bool (*cpu_addressable)(int32_t index);
-  at::Generator (*generator)(int32_t index);
-  std::map<std::string, int64_t> (*fallback_counts)();
-  void (*place_stream)(int32_t index, int64_t id, const std::vector<int32_t>& cores);
-  // Returns the function that ends the check and describes its races.
-  std::function<Strings()> (*start_race_check)(std::string (*locate)());
-  Tensor (*cpu_alias)(const Tensor& tensor);
-  Tensors (*call_on_cpu)(c10::Device device, const Tensors& tensors,
-                         const std::function<Tensors(Tensors)>& function);
-  // For tests that talk to a driver directly.
-  uintptr_t (*extension_address)(const std::string& name);
-  uintptr_t (*stream_handle)(int32_t index, int64_t id);
-
-  // Pinning in place.
-  void (*pin_storage)(const at::Storage& storage);
-  void (*unpin_storage)(const at::Storage& storage);
-  Tensor (*hold_pinned)(const at::Storage& storage);
-  bool (*pins_with_cuda)();
-  bool (*is_pinned_storage)(const at::Storage& storage);
-
-  // Keys.
-  std::tuple<Tensor, Optional> (*cast_exactly)(const Tensor& numbers, at::ScalarType dtype);
-  Keys (*take)(const Tensor& items, const Optional& text, const Tensor& positions);
-  std::tuple<Tensor, Optional, Tensor> (*unique)(const Tensor& items, const Optional& text);
-
-  // Tables.
-  std::tuple<Tensor, Tensors> (*insert)(const Tensors& table, const Tensor& items,
-                                        const Optional& text);
-  Tensors (*reserve)(const Tensors& table, int64_t size);
-  std::tuple<Tensor, Tensors> (*compact)(const Tensors& table, int64_t capacity);
-  Tensors (*rekeyed)(const Tensors& table, const Tensor& numbers, const Tensor& rows);
-  Tensors (*build_like)(const Tensors& table, const Tensor& items, const Optional& text,
-                        int64_t capacity);
-  std::tuple<uint64_t, uint64_t> (*counts)(const Tensors& table);
-  Tensor (*live_rows)(const Tensors& table);
-  Keys (*keys_at)(const Tensors& table, const Tensor& rows);
-  void (*validate)(const Tensors& table, const std::string& kind);
-
-  std::tuple<Tensor, Tensor> (*sample_edges)(const Tensor& starts, const Tensor& nodes,
-                                             int64_t fanout, uint64_t seed);
+  // These take a function of the extension's. The second returns the function that ends the check
+  // and describes its races.
+  decltype(&pinion::set_wait_wrapper) set_wait_wrapper;
+  std::function<std::vector<std::string>()> (*start_race_check)(race_check::Locate locate);
 };
 
 PINION_API const PythonCalls& python_calls();
 
+namespace python {
+
+// Wraps a function or method in a lambda, which the extension can name without linking to it.
+template <auto kFunction, class Result, class... Args>
+auto lambda_for(Result (* /*signature*/)(Args...)) {
+  return [](Args... args) -> Result { return kFunction(std::forward<Args>(args)...); };
+}
+
+template <auto kMethod, class Result, class Class, class... Args>
+auto lambda_for(Result (Class::* /*signature*/)(Args...)) {
+  return [](Class& self, Args... args) { return (self.*kMethod)(std::forward<Args>(args)...); };
+}
+
+template <auto kFunction>
+using Call = decltype(lambda_for<kFunction>(kFunction));
+
+inline std::vector<std::string> device_names(const Runtime& runtime) {
+  std::vector<std::string> names;
+  for (const auto& device : runtime.devices()) {
+    names.push_back(device->name());
+  }
+  return names;
+}
+
+// These keep the GIL.
+template <class Add>
+void list_quick_calls(const Add& add) {
+  add("vector_path",
+      [] { return hash::best_vector_path() == hash::VectorPath::kAvx2 ? "AVX2" : "portable"; });
+  add("driver_devices", [](const std::string& name) {
+    const Driver driver = Driver::load(name);
+    const Runtime* running = installed_runtime();  // whose driver must not be opened again
+    return running != nullptr && running->driver() == driver ? device_names(*running)
+                                                             : device_names(Runtime(driver, {}));
+  });
+  add("choose_device_name", Call<choose_device_name>());
+  add("register_backend", Call<register_quietly>());
+  add("in_forked_child", Call<in_forked_child>());
+  add("device_count",
+      [] { return installed_runtime() != nullptr ? installed_runtime()->device_count() : 0; });
+  add("device_name", [](int32_t index) -> std::string { return runtime().device(index).name(); });
+  add("runs_on_cuda", Call<runs_on_cuda>());
+  add("cpu_addressable", [](int32_t index) { return runtime().device(index).cpu_addressable(); });
+  add("generator", [](int32_t index) -> at::Generator {
+    runtime().device(index);  // checks the index
+    return default_generator(resolve_device(static_cast<c10::DeviceIndex>(index)));
+  });
+  add("fallback_counts", Call<fallback_counts>());
+  add("place_stream", [](int32_t index, int64_t id, const std::vector<int32_t>& cores) {
+    runtime().device(index).stream(id).place(cores);
+  });
+  // For tests that talk to a driver directly.
+  add("extension_address", [](const std::string& name) {
+    return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
+  });
+  add("stream_handle", [](int32_t index, int64_t id) {
+    return reinterpret_cast<uintptr_t>(runtime().device(index).stream(id).handle());
+  });
+
+  add("is_kind", Call<hash::is_kind>());
+  add("is_time_kind", Call<hash::is_time_kind>());
+  add("describe_family", Call<hash::describe_family>());
+  add("snapshot", [](const hash::Map& map) { return map.snapshot(); });
+  add("handle", [](const hash::Map& map) { return map.handle(); });
+  add("create_map", Call<hash::Map::create>());
+  add("pause_tables", Call<pause_tables>());
+  add("resume_tables", Call<resume_tables>());
+}
+
+// These release the GIL.
+template <class Add>
+void list_blocking_calls(const Add& add) {
+  using hash::Map;
+  using hash::TypedTable;
+  add("cpu_alias", Call<cpu_alias>());
+  add("call_on_cpu", [](c10::Device device, const std::vector<at::Tensor>& tensors,
+                        const CpuFunction& run) { return call_on_cpu(device, tensors, run); });
+  add("pin_storage", Call<pin_storage>());
+  add("unpin_storage", Call<unpin_storage>());
+  add("hold_pinned", Call<hold_pinned>());
+  add("is_pinned_storage", Call<is_pinned_storage>());
+  add("pins_with_cuda", [] { return pinned_space().driver().cuda_extension() != nullptr; });
+  add("move_storage", Call<move_storage>());
+  add("sample_edges", Call<sample_edges>());
+
+  add("encode_keys", Call<hash::encode_keys>());
+  add("encode_query", Call<hash::encode_query>());
+  add("check_kind", [](const Keys& keys, std::string_view kind) { hash::check_kind(keys, kind); });
+  add("cast_exactly", [](const hash::Query& query, at::ScalarType dtype) {
+    const auto [values, exact] = hash::cast_exactly(query.keys.items, dtype);
+    return hash::Query{.keys = values, .valid = hash::both(query.valid, exact)};
+  });
+  add("take", [](const Keys& keys, const at::Tensor& positions) { return keys.take(positions); });
+  add("unique", [](const Keys& keys) {
+    const auto [distinct, rows] = hash::relabel(keys);
+    return std::tuple(distinct, rows);
+  });
+  add("owners", Call<hash::owners>());
+
+  add("validate", Call<hash::validate>());
+  add("counts", [](const TypedTable& typed) {
+    const hash::Header header = typed.table.header();
+    return std::tuple(header.size, header.rows);
+  });
+  add("keys_at", [](const TypedTable& typed, const at::Tensor& rows) {
+    return hash::keys_at(typed.table, rows);
+  });
+  add("locked", Call<&Map::locked>());
+  add("insert", Call<&Map::insert_column>());
+  add("erase", Call<&Map::erase_column>());
+  add("reserve", Call<&Map::reserve>());
+  add("compact", Call<&Map::compact>());
+  add("contents", Call<&Map::contents>());
+  add("copy_to", Call<&Map::copy_to>());
+  add("copy_pinned", Call<&Map::copy_pinned>());
+  add("share", Call<&Map::share>());
+  add("for_saving", Call<&Map::for_saving>());
+  add("for_sending", Call<&Map::for_sending>());
+}
+
+}  // namespace python
 }  // namespace pinion

@@ -1,6 +1,6 @@
 // torch_pinion._C: what does not go through torch.ops.
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/from_blob.h>
+#include <pinion/options.h>
 #include <pinion/pinned_pool.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -13,7 +13,6 @@
 #include "ops/hash/saved.h"
 #include "ops/hash/table.h"
 #include "python_ext/bindings.h"
-#include "python_ext/calls.h"
 
 namespace py = pybind11;
 
@@ -44,8 +43,6 @@ void bind_registration(py::module_& module) {
       .def_readwrite("pinned_memory_limit", &Options::pinned_memory_limit)
       .def_readwrite("strict_lock", &Options::strict_lock)
       .def_readwrite("driver_options", &Options::driver_options);
-  module.def("choose_device_name", python_calls().choose_device_name);
-  module.def("register_backend", python_calls().register_backend);
 }
 
 void bind_facts(py::module_& module) {
@@ -54,21 +51,6 @@ void bind_facts(py::module_& module) {
   module.attr("MAX_KEYS") = hash::kMaxKeys;
   module.attr("LEAST_CAPACITY") = hash::Table::kLeastCapacity;
   module.attr("SPARE_TEXT_BYTES") = hash::Table::kSpareTextBytes;
-  module.def("vector_path", python_calls().vector_path);
-  module.def("driver_devices", python_calls().driver_devices);
-}
-
-void bind_devices(py::module_& module) {
-  const PythonCalls& calls = python_calls();
-  module.def("in_forked_child", calls.in_forked_child);
-  module.def("device_count", calls.device_count);
-  module.def("device_name", calls.device_name);
-  module.def("runs_on_cuda", calls.runs_on_cuda);
-  module.def("cpu_addressable", calls.cpu_addressable);
-  module.def("fallback_counts", calls.fallback_counts);
-  module.def("place_stream", calls.place_stream);
-  module.def("extension_address", calls.extension_address);
-  module.def("stream_handle", calls.stream_handle);
 }
 
 void bind_pinned_memory(py::module_& module) {
@@ -85,24 +67,6 @@ void bind_pinned_memory(py::module_& module) {
   });
 }
 
-at::Generator generator_at(int32_t index) {
-  return python_calls().generator(index);
-}
-
-void bind_generators(py::module_& module) {
-  module.def("manual_seed",
-             [](int32_t index, uint64_t seed) { generator_at(index).set_current_seed(seed); });
-  module.def("initial_seed", [](int32_t index) { return generator_at(index).current_seed(); });
-  module.def("get_rng_state", [](int32_t index) {
-    const at::Tensor state = generator_at(index).get_state();
-    return py::bytearray(static_cast<const char*>(state.const_data_ptr()), state.nbytes());
-  });
-  module.def("set_rng_state", [](int32_t index, std::string state) {
-    generator_at(index).set_state(
-        at::from_blob(state.data(), {static_cast<int64_t>(state.size())}, at::kByte));
-  });
-}
-
 }  // namespace
 }  // namespace pinion
 
@@ -110,10 +74,9 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(pinion::translate_errors);
   pinion::bind_registration(module);
   pinion::bind_facts(module);
-  pinion::bind_devices(module);
   pinion::bind_pinned_memory(module);
-  pinion::bind_generators(module);
+  pinion::python::bind_arrow(module);
   pinion::python::bind_objects(module);
   pinion::python::bind_races(module);
-  pinion::python::bind_tensor_functions(module);
+  pinion::python::bind_calls(module);
 }

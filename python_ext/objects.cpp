@@ -17,20 +17,6 @@ namespace py = pybind11;
 namespace pinion::python {
 namespace {
 
-// As in torch_pinion/_objects.py.
-enum class Tag : uint8_t {
-  kNull,
-  kInt,
-  kUnsigned,
-  kFloat,
-  kTimestamp,
-  kDuration,
-  kStr,
-  kBytes,
-  kUuid,
-  kOther
-};
-
 struct Value {
   Tag tag;
   uint64_t bits = 0;
@@ -55,6 +41,19 @@ Value read_integer(PyObject* object) {
     return {.tag = Tag::kOther};
   }
   return {.tag = Tag::kUnsigned, .bits = bits};
+}
+
+// A whole decimal is the integer that equals it. The first test keeps 1e999999999 from being built.
+Value read_decimal(py::handle decimal) {
+  constexpr int kLargestExponent = 19;
+  if (decimal.attr("adjusted")() <= py::int_(kLargestExponent)) {
+    const auto whole = py::reinterpret_steal<py::object>(PyNumber_Long(decimal.ptr()));
+    if (whole && decimal.equal(whole)) {
+      return read_integer(whole.ptr());
+    }
+    PyErr_Clear();  // NaN and infinity have no integer
+  }
+  return {.tag = Tag::kOther};
 }
 
 std::chrono::microseconds length_of(PyObject* delta) {
@@ -117,7 +116,7 @@ bool is_null(PyObject* object) {
   return object == Py_None || name.ends_with("NAType") || name.ends_with("NaTType");
 }
 
-Value read(PyObject* object, PyTypeObject* uuid_type, std::string& text) {
+Value read(PyObject* object, py::handle uuid_type, py::handle decimal_type, std::string& text) {
   if (PyLong_Check(object)) {
     return read_integer(object);
   }
@@ -139,7 +138,10 @@ Value read(PyObject* object, PyTypeObject* uuid_type, std::string& text) {
   if (PyDelta_CheckExact(object)) {
     return read_duration(object);
   }
-  if (PyObject_TypeCheck(object, uuid_type) != 0) {
+  if (py::type::handle_of(object).is(decimal_type)) {
+    return read_decimal(object);
+  }
+  if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(uuid_type.ptr())) != 0) {
     append_uuid(object, text);
     return {.tag = Tag::kUuid};
   }
@@ -152,7 +154,8 @@ py::bytearray blank(size_t bytes) {
 
 // Returns a bit for each tag that occurs; then, for each object, its tag, its 64 bits and the end
 // of its text; and that text.
-py::tuple scan_objects(const py::tuple& objects, const py::type& uuid_type) {
+py::tuple scan_objects(const py::tuple& objects, const py::type& uuid_type,
+                       const py::type& decimal_type) {
   const size_t count = objects.size();
   const py::bytearray tags = blank(count);
   const py::bytearray bits = blank(count * sizeof(uint64_t));
@@ -160,8 +163,7 @@ py::tuple scan_objects(const py::tuple& objects, const py::type& uuid_type) {
   uint32_t seen = 0;
   std::string text;
   for (size_t i = 0; i < count; ++i) {
-    const Value value = read(PyTuple_GET_ITEM(objects.ptr(), i),
-                             reinterpret_cast<PyTypeObject*>(uuid_type.ptr()), text);
+    const Value value = read(PyTuple_GET_ITEM(objects.ptr(), i), uuid_type, decimal_type, text);
     const uint64_t end = text.size();
     seen |= 1U << static_cast<uint32_t>(value.tag);
     PyByteArray_AS_STRING(tags.ptr())[i] = static_cast<char>(value.tag);

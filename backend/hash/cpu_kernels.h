@@ -10,7 +10,7 @@
 
 namespace pinion::hash {
 
-// Returns the first position whose key also stands earlier, or -1.
+// Returns the position of the first duplicate key, or -1.
 int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads,
                   VectorPath path = best_vector_path());
 
@@ -37,8 +37,8 @@ struct Insert {
   uint64_t item_bytes;
 };
 
-// A lookup and an append in one: words that are new get the next rows, in the order in which they
-// first stand. Returns how many there were.
+// A lookup and an append in one: words that are new get the next rows, in order of first
+// occurrence. Returns how many there were.
 uint64_t cpu_insert(const Insert& insert, const PinionThreads& threads,
                     VectorPath path = best_vector_path());
 

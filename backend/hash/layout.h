@@ -4,8 +4,8 @@
 // the first later one (wrapping round) that had room. A zeroed bucket is empty, and no key value
 // is reserved.
 //
-// A slot keeps its word for the life of the table: erasing only clears its live bit, and only the
-// same word may have it again. A writer sets that bit last and a reader loads it first, so lookups
+// Erasing leaves a tombstone: it only clears the slot's live bit, and only the same word may reuse
+// the slot. A writer sets that bit last and a reader loads it first, so lookups
 // need no lock. Each key that is added uses up a row, so the row limit also bounds the taken slots.
 #pragma once
 
@@ -58,7 +58,7 @@ PINION_HOST_DEVICE inline const Bucket* buckets_of(const void* table) {
   return static_cast<const Bucket*>(table) + 1;
 }
 
-// Fills 65% of the slots: 19.7 bytes a key, with about 7% of keys away from home.
+// The maximum load factor is 0.65: 19.7 bytes a key, with about 7% of keys away from home.
 PINION_HOST_DEVICE constexpr uint64_t bucket_count_for(uint64_t keys) {
   return (keys * 4 / 13) + 1;
 }

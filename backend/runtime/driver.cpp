@@ -85,6 +85,16 @@ std::string missing_names(Slots slots) {
   return names;
 }
 
+// What a driver's older, shorter struct lacks reads as zero, as does all of one that it lacks.
+template <class Extension>
+Extension read_extension(const PinionDriver& api, const char* name) {
+  Extension copy{};
+  if (const auto* own = static_cast<const Extension*>(api.get_extension(name))) {
+    std::memcpy(&copy, own, std::min(own->struct_size, sizeof(copy)));
+  }
+  return copy;
+}
+
 [[noreturn]] void reject(const std::string& origin, const std::string& reason) {
   throw DriverError(PINION_UNSUPPORTED, "cannot use the driver " + origin + ": " + reason);
 }
@@ -147,18 +157,11 @@ Driver::Driver(const PinionDriver* table, const std::string& origin) : table_(ta
   }
 }
 
-const PinionHashExtension* Driver::hash_extension() const {
-  const auto* extension =
-      static_cast<const PinionHashExtension*>(api_.get_extension(PINION_HASH_EXTENSION));
-  const bool usable = extension != nullptr && extension->struct_size >= sizeof(*extension) &&
-                      extension->layout_version == PINION_HASH_LAYOUT_VERSION;
-  return usable ? extension : nullptr;
-}
-
-const PinionCudaExtension* Driver::cuda_extension() const {
-  const auto* extension =
-      static_cast<const PinionCudaExtension*>(api_.get_extension(PINION_CUDA_EXTENSION));
-  return extension != nullptr && extension->struct_size >= sizeof(*extension) ? extension : nullptr;
+void Driver::read_extensions() {
+  const auto hash = read_extension<PinionHashExtension>(api_, PINION_HASH_EXTENSION);
+  hash_ = hash.layout_version == PINION_HASH_LAYOUT_VERSION ? std::optional(hash) : std::nullopt;
+  const auto cuda = read_extension<PinionCudaExtension>(api_, PINION_CUDA_EXTENSION);
+  cuda_ = cuda.borrow_stream != nullptr ? std::optional(cuda) : std::nullopt;
 }
 
 PinionDeviceInfo Driver::describe(int32_t device) const {

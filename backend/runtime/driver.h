@@ -6,6 +6,7 @@
 #include <pinion/hash_extension.h>
 
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -38,10 +39,16 @@ class Driver {
   [[nodiscard]] const PinionDriver& api() const { return api_; }
   [[nodiscard]] bool asynchronous() const { return api_.stream_create != nullptr; }
 
-  // Null unless the driver has the extension for our table layout. Call after open().
-  [[nodiscard]] const PinionHashExtension* hash_extension() const;
-  // Null unless its devices are CUDA's. Call after open().
-  [[nodiscard]] const PinionCudaExtension* cuda_extension() const;
+  // Call after open(). Until then the driver has no extensions.
+  void read_extensions();
+  // Null unless the driver has the extension for our table layout.
+  [[nodiscard]] const PinionHashExtension* hash_extension() const {
+    return hash_ ? &*hash_ : nullptr;
+  }
+  // Null unless its devices are CUDA's.
+  [[nodiscard]] const PinionCudaExtension* cuda_extension() const {
+    return cuda_ ? &*cuda_ : nullptr;
+  }
   [[nodiscard]] PinionDeviceInfo describe(int32_t device) const;
 
   // Throws OutOfMemory or DriverError, with the driver's message, unless `status` is PINION_OK.
@@ -70,6 +77,8 @@ class Driver {
 
   const PinionDriver* table_;
   PinionDriver api_{};
+  std::optional<PinionHashExtension> hash_;
+  std::optional<PinionCudaExtension> cuda_;
   std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
 };
 

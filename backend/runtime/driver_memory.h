@@ -22,6 +22,7 @@ class DriverMemory : public MemorySource {
   std::shared_ptr<Fence> fence(StreamId stream) override;
 
  protected:
+  [[nodiscard]] const Driver& driver() const { return driver_; }
   void* allocate_with_flags(size_t bytes, uint32_t& flags);
 
  private:

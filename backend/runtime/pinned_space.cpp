@@ -29,7 +29,7 @@ std::optional<int32_t> PinnedSpace::Memory::nearest_node() {
   const int32_t device = current_device_ != nullptr ? current_device_() : 0;
   const std::scoped_lock lock(mutex_);
   if (!nodes_.contains(device)) {
-    const PinionDeviceInfo info = owner_.describe(device);
+    const PinionDeviceInfo info = driver().describe(device);
     const bool known = (info.flags & PINION_DEVICE_HAS_NUMA_NODE) != 0;
     nodes_[device] = known ? std::optional(info.numa_node) : std::nullopt;
   }

@@ -58,7 +58,6 @@ class PinnedSpace {
    public:
     Memory(const Driver& driver, LockLedger& ledger, CurrentDevice current_device)
         : DriverMemory(driver, 0, PINION_MEMORY_PINNED),
-          owner_(driver),
           ledger_(ledger),
           current_device_(current_device) {}
     void* allocate(size_t bytes) override;
@@ -67,7 +66,6 @@ class PinnedSpace {
    private:
     std::optional<int32_t> nearest_node();
 
-    const Driver& owner_;
     LockLedger& ledger_;
     CurrentDevice current_device_;
     std::mutex mutex_;                                 // guards nodes_

@@ -45,8 +45,7 @@ Runtime::Runtime(const Driver& driver, const Options& options, const PinionThrea
     devices_.push_back(std::make_unique<Device>(
         driver_, index, options.device_memory_limit.value_or(Pool::kNoLimit)));
   }
-  hash_extension_ = driver_.hash_extension();
-  cuda_extension_ = driver_.cuda_extension();
+  driver_.read_extensions();
 }
 
 Device& Runtime::device(int32_t index) {

@@ -23,8 +23,12 @@ class Runtime {
 
   [[nodiscard]] const Driver& driver() const { return driver_; }
   [[nodiscard]] const PinionThreads& threads() const { return threads_; }
-  [[nodiscard]] const PinionHashExtension* hash_extension() const { return hash_extension_; }
-  [[nodiscard]] const PinionCudaExtension* cuda_extension() const { return cuda_extension_; }
+  [[nodiscard]] const PinionHashExtension* hash_extension() const {
+    return driver_.hash_extension();
+  }
+  [[nodiscard]] const PinionCudaExtension* cuda_extension() const {
+    return driver_.cuda_extension();
+  }
 
   [[nodiscard]] int32_t device_count() const { return static_cast<int32_t>(devices_.size()); }
   [[nodiscard]] const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
@@ -34,8 +38,6 @@ class Runtime {
  private:
   Driver driver_;
   PinionThreads threads_;
-  const PinionHashExtension* hash_extension_ = nullptr;
-  const PinionCudaExtension* cuda_extension_ = nullptr;
   std::vector<std::unique_ptr<Device>> devices_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/core/DeviceType.h>
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -113,6 +114,13 @@ inline void mark_written(const at::TensorBase& tensor) {
   if (!tensor.is_inference()) {
     tensor.unsafeGetTensorImpl()->bump_version();
   }
+}
+
+// A sparse tensor with these rows, which are known to be in bounds.
+inline at::Tensor sparse_rows(const at::Tensor& rows, const at::Tensor& values,
+                              c10::SymIntArrayRef size) {
+  return at::_sparse_coo_tensor_unsafe_symint(rows.unsqueeze(0), values, size,
+                                              values.options().layout(at::kSparse));
 }
 
 // Takes the memory out of a storage that nobody else holds.

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "backend/runtime/table_locks.h"
 #include "backend/torch/compat.h"
 #include "backend/torch/cuda_bridge.h"
 #include "backend/torch/cuda_host_allocator.h"
@@ -32,13 +33,17 @@ void for_each_pool(void (Pool::*action)()) {
 }
 
 void before_fork() {
+  pause_tables();  // first, as a change in progress may need the other locks
   state_mutex.lock();
   for_each_pool(&Pool::lock);
+  fork_safe_mutex().lock();
 }
 
 void after_fork() {
+  fork_safe_mutex().unlock();
   for_each_pool(&Pool::unlock);
   state_mutex.unlock();
+  resume_tables();
 }
 
 void after_fork_in_child() {
@@ -47,8 +52,7 @@ void after_fork_in_child() {
 }
 
 std::unique_lock<std::mutex> lock_state() {
-  [[maybe_unused]] static const int watching =
-      pthread_atfork(before_fork, after_fork, after_fork_in_child);
+  watch_forks();
   return std::unique_lock(state_mutex);
 }
 
@@ -98,6 +102,11 @@ void share_with_cuda_if_it_can() {
 }
 
 }  // namespace
+
+void watch_forks() {
+  [[maybe_unused]] static const int watching =
+      pthread_atfork(before_fork, after_fork, after_fork_in_child);
+}
 
 void install_runtime(std::unique_ptr<Runtime> runtime, const Options& options) {
   refuse_forked_child();

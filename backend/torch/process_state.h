@@ -35,4 +35,7 @@ inline bool is_opaque(c10::Device device) {
   return !runtime().device(device.index()).cpu_addressable();
 }
 
+// From now on, fork() waits until the pools and the tables are consistent.
+void watch_forks();
+
 }  // namespace pinion

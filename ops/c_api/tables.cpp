@@ -17,7 +17,7 @@
 #include "ops/aten/rows.h"
 #include "ops/c_api/calls.h"
 #include "ops/files/dtype_names.h"
-#include "ops/hash/key_kinds.h"
+#include "ops/hash/key_types.h"
 #include "ops/hash/saved.h"
 #include "ops/memory/huge_pages.h"
 
@@ -186,7 +186,6 @@ PinionStatus pinion_table_load(const char* path, PinionTable** table) {
   return guarded([&] {
     required(table, "table");
     const auto handle = [](const auto& loaded) { return make_handle(loaded, loaded.key_kind()); };
-    *table = pinion::saved::has_values(required(path, "path")) ? handle(HashTensor::load(path))
-                                                               : handle(HashMap::load(path));
+    *table = std::visit(handle, pinion::saved::Reader::read(required(path, "path")));
   });
 }

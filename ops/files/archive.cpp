@@ -1,5 +1,6 @@
 #include "ops/files/archive.h"
 
+#include <caffe2/serialize/crc_alt.h>
 #include <caffe2/serialize/inline_container.h>
 
 #include <algorithm>
@@ -57,14 +58,23 @@ at::ScalarType dtype_of_storage_class(const std::string& name) {
   TORCH_CHECK_VALUE(false, "it has a storage of the unknown class ", name);
 }
 
-at::Tensor read_record(PyTorchStreamReader& zip, const std::string& name) {
-  TORCH_CHECK_VALUE(zip.hasRecord(name), "it lacks the record ", name);
-  const size_t size = zip.getRecordSize(name);
-  at::Tensor bytes = empty_on_huge_pages({static_cast<int64_t>(size)}, at::kByte);
-  if (size > 0) {
-    zip.getRecord(name, bytes.mutable_data_ptr(), size);
+// The CRC-32 of a record, from its zip header or from the descriptor after its data. It is 0 if the
+// file was saved without checksums.
+uint32_t stored_checksum(std::istream& file, PyTorchStreamReader& zip, const std::string& name) {
+  const auto word_at = [&](size_t offset) {
+    uint32_t word = 0;
+    file.seekg(static_cast<std::streamoff>(offset)).read(reinterpret_cast<char*>(&word), 4);
+    TORCH_CHECK_VALUE(file.good(), "it is cut short");
+    return word;
+  };
+  constexpr uint32_t kHasDescriptor = 8;
+  const size_t header = zip.getRecordHeaderOffset(name);
+  const uint32_t flags_and_method = word_at(header + 6);
+  // Only the length of an uncompressed record is known here, and PyTorch writes no other.
+  if ((flags_and_method & kHasDescriptor) == 0 || flags_and_method >> 16U != 0) {
+    return word_at(header + 14);
   }
-  return bytes;
+  return word_at(zip.getRecordOffset(name) + zip.getRecordSize(name) + 4);
 }
 
 std::string_view as_text(const at::Tensor& bytes) {
@@ -74,19 +84,33 @@ std::string_view as_text(const at::Tensor& bytes) {
 }  // namespace
 
 ArchiveReader::ArchiveReader(const std::filesystem::path& path)
-    : zip_(std::make_unique<PyTorchStreamReader>(path.string())),
-      document_(as_text(read_record(*zip_, "data.pkl"))) {
-  TORCH_CHECK_VALUE(
-      !zip_->hasRecord("byteorder") || as_text(read_record(*zip_, "byteorder")) == kByteOrder,
-      "it is not little-endian");
+    : file_(path, std::ios::binary),
+      zip_(std::make_unique<PyTorchStreamReader>(&file_)),
+      document_(as_text(record("data.pkl"))) {
+  TORCH_CHECK_VALUE(!zip_->hasRecord("byteorder") || as_text(record("byteorder")) == kByteOrder,
+                    "it is not little-endian");
 }
 
 ArchiveReader::~ArchiveReader() = default;
 
+// LibTorch's reader does not compare checksums.
+at::Tensor ArchiveReader::record(const std::string& name) {
+  TORCH_CHECK_VALUE(zip_->hasRecord(name), "it lacks the record ", name);
+  const size_t size = zip_->getRecordSize(name);
+  at::Tensor bytes = empty_on_huge_pages({static_cast<int64_t>(size)}, at::kByte);
+  if (size > 0) {
+    zip_->getRecord(name, bytes.mutable_data_ptr(), size);
+    const uint32_t checksum = stored_checksum(file_, *zip_, name);
+    TORCH_CHECK_VALUE(checksum == 0 || checksum == crc32_fast(bytes.const_data_ptr(), size),
+                      "the record ", name, " is damaged: its checksum does not match");
+  }
+  return bytes;
+}
+
 at::Tensor ArchiveReader::storage(const std::string& key) {
   at::Tensor& bytes = storages_[key];
   if (!bytes.defined()) {
-    bytes = read_record(*zip_, "data/" + key);
+    bytes = record("data/" + key);
   }
   return bytes;
 }

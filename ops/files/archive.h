@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <string>
@@ -29,8 +30,10 @@ class ArchiveReader {
   at::Tensor tensor(const pickle::Node& node);
 
  private:
+  at::Tensor record(const std::string& name);
   at::Tensor storage(const std::string& key);
 
+  std::ifstream file_;
   std::unique_ptr<caffe2::serialize::PyTorchStreamReader> zip_;
   pickle::Document document_;
   std::map<std::string, at::Tensor> storages_;

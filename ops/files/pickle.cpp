@@ -315,10 +315,6 @@ const Node* Node::find(std::string_view key) const {
 
 Document::Document(std::string_view bytes) : root_(Machine(bytes, nodes_).run()) {}
 
-Code none() {
-  return op(kNone);
-}
-
 Code boolean(bool value) {
   return op(value ? kNewTrue : kNewFalse);
 }

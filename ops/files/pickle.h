@@ -56,7 +56,6 @@ class Document {
 // The instructions that make one object, in what torch.load() takes with `weights_only`.
 using Code = std::string;
 
-Code none();
 Code boolean(bool value);
 Code integer(int64_t value);
 Code string(std::string_view text);

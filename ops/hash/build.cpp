@@ -15,16 +15,13 @@ namespace {
 
 void require_distinct(const Keys& keys) {
   const at::Tensor rows = relabel(keys.to(at::kCPU)).rows;
-  // Before the first repeat, each key's number is its position.
-  const at::Tensor repeats = rows.ne(at::arange(keys.count())).nonzero();
-  if (repeats.numel() > 0) {
-    const auto position = repeats[0].item<int64_t>();
-    TORCH_CHECK_VALUE(false, "keys must be distinct, but ", keys.describe(position),
-                      " is at positions ", rows[position].item<int64_t>(), " and ", position);
-  }
+  // Before the first duplicate, each key's number is its position.
+  const int64_t position = first_true(rows.ne(at::arange(keys.count())));
+  TORCH_CHECK_VALUE(position < 0, "keys must be distinct, but ", keys.describe(position),
+                    " is at positions ", rows[position].item<int64_t>(), " and ", position);
 }
 
-// Fills the lines without looking for repeats. `rows` is as for launch_append().
+// Fills the lines without looking for duplicates. `rows` is as for launch_append().
 void place_words(const Table& table, const at::Tensor& words, const at::Tensor& rows,
                  int64_t row_end, uint64_t seed) {
   launch_build(table, words.narrow(0, 0, 0), seed);
@@ -37,6 +34,7 @@ Table build_in(const at::Tensor& like, const Keys& given, int64_t capacity, uint
   TORCH_CHECK_VALUE(given.items.dim() == 1, "keys must be one-dimensional, not of shape ",
                     given.items.sizes());
   Table::check_capacity(capacity);
+  check_storage(given.items, "the keys");
   const int64_t count = given.count();
   const Keys keys = given.text ? checked_texts(given) : given;
   capacity = std::max({capacity, count, Table::kLeastCapacity});
@@ -85,7 +83,7 @@ Table rekeyed(const Table& table, const at::Tensor& numbers, const at::Tensor& r
   return result;
 }
 
-void publish(const Table& table) {
+void wait_for_writes(const Table& table) {
   (void)table.header();
 }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "backend/hash/cpu_kernels.h"
-#include "ops/hash/key_kinds.h"
+#include "ops/hash/key_types.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/texts.h"
 
@@ -30,17 +30,14 @@ bool has_ordered_ends(const Table& table) {
                        std::is_sorted(ends, ends + rows));
 }
 
-const char* fault_of(const Table& table) {
-  if (const char* fault =
-          cpu_audit(table.lines().const_data_ptr(), table.bucket_count(), table.capacity())) {
-    return fault;
+void check_live_keys(const Table& table, const at::Tensor& rows, std::string_view kind) {
+  // Any number or string of bytes is a key, so those need not be read.
+  if (kind == kNumberKind || kind == kBytesKind) {
+    check_kind(table.keys(0), kind);
+  } else {
+    const Keys used = used_keys(table);
+    check_kind(rows.numel() == used.count() ? used : used.take(rows), kind);
   }
-  if (table.keys().text && !has_ordered_ends(table)) {
-    return "its strings are out of order";
-  }
-  // As many rows as live slots: then each slot is reached, by its own key and no other.
-  const auto live = static_cast<uint64_t>(find_live_rows(table).numel());
-  return live == table.header().size ? nullptr : "its slots do not match its keys";
 }
 
 }  // namespace
@@ -52,28 +49,40 @@ at::Tensor live_rows(const Table& table) {
 }
 
 Keys keys_at(const Table& table, const at::Tensor& rows) {
+  const std::shared_lock reading(memory_gate());
   return used_keys(table).take(rows);
 }
 
-void check_kind(const Table& table, std::string_view kind) {
-  const Header header = table.header();
-  check_kind(header.size == header.rows ? used_keys(table) : keys_at(table, live_rows(table)),
-             kind);
+void check_kind(const TypedTable& typed) {
+  check_live_keys(typed.table, live_rows(typed.table), typed.kind);
 }
 
-void validate(const Table& table, std::string_view kind) {
-  check_key_dtype(table.keys().items.scalar_type());
-  std::vector<at::Tensor> parts = table.parts();
-  for (at::Tensor& part : parts) {
-    TORCH_CHECK_VALUE(
-        std::ranges::count_if(
-            parts, [&](const at::Tensor& other) { return other.is_alias_of(part); }) == 1,
-        "its tensors share memory");
-    part = part.cpu();
+void validate(const TypedTable& typed) {
+  const std::vector<at::Tensor> parts = typed.table.parts();
+  check_key_dtype(typed.type().dtype);
+  for (const at::Tensor& part : parts) {
+    const auto is_alias = [&](const at::Tensor& other) { return other.is_alias_of(part); };
+    TORCH_CHECK_VALUE(std::ranges::count_if(parts, is_alias) == 1, "its tensors share memory");
   }
-  const char* fault = fault_of(Table(parts));
+  if (typed.table.device().is_meta()) {
+    check_kind(
+        typed.table
+            .transformed([](const at::Tensor& part) { return part.new_empty({0}, at::kCPU); })
+            .keys(),
+        typed.kind);
+    return;
+  }
+  const Table table(
+      typed.table.transformed([](const at::Tensor& part) { return part.cpu(); }).parts());
+  const char* fault =
+      cpu_audit(table.lines().const_data_ptr(), table.bucket_count(), table.capacity());
   TORCH_CHECK_VALUE(fault == nullptr, fault);
-  check_kind(Table(parts), kind);
+  TORCH_CHECK_VALUE(!table.keys().text || has_ordered_ends(table), "its strings are out of order");
+  // With as many live rows as live slots, each slot is reached by its own key and no other.
+  const at::Tensor rows = find_live_rows(table);
+  TORCH_CHECK_VALUE(std::cmp_equal(rows.numel(), table.header().size),
+                    "its slots do not match its keys");
+  check_live_keys(table, rows, typed.kind);
 }
 
 }  // namespace pinion::hash

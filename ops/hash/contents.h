@@ -4,8 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <pinion/keys.h>
 
-#include <string_view>
-
 #include "ops/hash/table.h"
 
 namespace pinion::hash {
@@ -16,10 +14,10 @@ at::Tensor live_rows(const Table& table);
 // A copy of those rows' keys. Numbers lie on the table's device, and strings on the CPU.
 Keys keys_at(const Table& table, const at::Tensor& rows);
 
-// Throws c10::ValueError unless its keys are of that kind; see key_kinds.h.
-void check_kind(const Table& table, std::string_view kind);
+// Throws c10::ValueError unless every key is of the table's kind.
+void check_kind(const TypedTable& typed);
 
-// The same, and unless the table is one that Pinion could have made.
-void validate(const Table& table, std::string_view kind);
+// The same, and also unless the table is one that Pinion could have made.
+void validate(const TypedTable& typed);
 
 }  // namespace pinion::hash

@@ -19,12 +19,13 @@ using Result = std::tuple<at::Tensor, at::Tensor>;
 class Gather : public torch::autograd::Function<Gather> {
  public:
   static variable_list forward(AutogradContext* context, const at::Tensor& values,
-                               const std::function<Result()>& run) {
+                               const std::function<Result()>& run, bool sparse) {
     auto [out, rows] = run();
     context->mark_non_differentiable({rows});
     context->save_for_backward({rows});
     context->saved_data["shape"] = values.sym_sizes();
     context->saved_data["device"] = values.device();
+    context->saved_data["sparse"] = sparse;
     return {out, rows};
   }
 
@@ -35,10 +36,17 @@ class Gather : public torch::autograd::Function<Gather> {
     const c10::SymInt row_count = shape[0];
     shape[0] = rows.sym_numel();
     const at::Tensor gradient = gradients[0].reshape_symint(shape).to(device);
+    if (context->saved_data["sparse"].toBool()) {
+      const at::Tensor hits = rows.ge(0).nonzero().view(-1);
+      shape[0] = row_count;
+      const at::Tensor sum =
+          compat::sparse_rows(rows.index_select(0, hits), gradient.index_select(0, hits), shape);
+      return {sum.coalesce(), at::Tensor(), at::Tensor()};
+    }
     // Misses add into an extra first row, which is dropped.
     shape[0] = row_count + 1;
     const at::Tensor sum = gradient.new_zeros_symint(shape).index_add_(0, rows.add(1), gradient);
-    return {sum.narrow_symint(0, 1, row_count), at::Tensor()};
+    return {sum.narrow_symint(0, 1, row_count), at::Tensor(), at::Tensor()};
   }
 };
 
@@ -48,15 +56,16 @@ bool needs_gradient(const at::Tensor& tensor) {
 
 Result gather_with_gradient(at::TensorList table, const at::Tensor& query,
                             const ops::Optional& text, const ops::Optional& valid,
-                            const at::Tensor& values, const std::optional<at::Scalar>& fill) {
+                            const at::Tensor& values, const std::optional<at::Scalar>& fill,
+                            bool sparse_grad) {
   const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return ops::hash_gather(table, query, text, valid, values, fill);
+    return ops::hash_gather(table, query, text, valid, values, fill, sparse_grad);
   };
   if (!needs_gradient(values)) {
     return run();
   }
-  const variable_list results = Gather::apply(values, std::function<Result()>(run));
+  const variable_list results = Gather::apply(values, std::function<Result()>(run), sparse_grad);
   return {results[0], results[1]};
 }
 

@@ -20,9 +20,10 @@ void check_values(const Table& table, const at::Tensor& values) {
               " and the values on ", values.device(), ", but they must be on the same device");
   TORCH_CHECK_VALUE(values.dim() >= 1 && values.size(0) <= table.capacity(),
                     "gather: the values need a row for each key, not the shape ", values.sizes());
+  check_storage(values, "the values");
 }
 
-// What stands for a missing element. Where nothing can, this makes sure that no key is missing.
+// The value of a missing element. If the dtype has none, this checks that no key is missing.
 at::Tensor missing_value(const Lookup& lookup, const at::Tensor& values,
                          const std::optional<at::Scalar>& fill) {
   const at::ScalarType dtype = values.scalar_type();
@@ -64,8 +65,9 @@ void gather_rows(const Lookup& lookup, const at::Tensor& values, const at::Tenso
 std::tuple<at::Tensor, at::Tensor> gather(at::TensorList parts, const at::Tensor& query,
                                           const ops::Optional& text, const ops::Optional& valid,
                                           const at::Tensor& values,
-                                          const std::optional<at::Scalar>& fill) {
-  const Table table(parts);
+                                          const std::optional<at::Scalar>& fill,
+                                          bool /*sparse_grad*/) {
+  const Table table = ops::table_for(parts);
   check_values(table, values);
   const Lookup lookup(table, {query, text}, valid);
   const at::Tensor marker = missing_value(lookup, values, fill);
@@ -79,7 +81,7 @@ std::tuple<at::Tensor, at::Tensor> gather(at::TensorList parts, const at::Tensor
 void gather_into(at::TensorList parts, const at::Tensor& query, const ops::Optional& text,
                  const ops::Optional& valid, const at::Tensor& values,
                  const std::optional<at::Scalar>& fill, const at::Tensor& out) {
-  const Table table(parts);
+  const Table table = ops::table_for(parts);
   check_values(table, values);
   const at::DimVector shape = gathered_shape(values, query);
   const Lookup lookup(table, {query, text}, valid);
@@ -91,6 +93,7 @@ void gather_into(at::TensorList parts, const at::Tensor& query, const ops::Optio
                     "gather: `out` must be empty or have the shape ", at::IntArrayRef(shape),
                     ", not ", out.sizes());
   at::assert_no_internal_overlap(out);
+  check_storage(out, "`out`");
   const at::Tensor marker = missing_value(lookup, values, fill);
 
   // Writing straight into memory that is still being read would give wrong rows.

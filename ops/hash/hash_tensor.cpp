@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/hash/map_state.h"
+#include "ops/hash/map.h"
 #include "ops/hash/ops.h"
 #include "ops/hash/saved.h"
 
@@ -16,14 +16,14 @@ HashTensor::HashTensor(const Keys& keys, const at::Tensor& values)
 }
 
 at::Tensor HashTensor::get(const Keys& query, const std::optional<at::Scalar>& fill) const {
-  return std::get<0>(
-      ops::hash_gather(map_.state_->parts(), query.items, query.text, std::nullopt, values_, fill));
+  return std::get<0>(ops::hash_gather(map_.core_->snapshot().table.parts(), query.items, query.text,
+                                      std::nullopt, values_, fill, /*sparse_grad=*/false));
 }
 
 void HashTensor::get_into(const at::Tensor& out, const Keys& query,
                           const std::optional<at::Scalar>& fill) const {
-  ops::hash_gather_into(map_.state_->parts(), query.items, query.text, std::nullopt, values_, fill,
-                        out);
+  ops::hash_gather_into(map_.core_->snapshot().table.parts(), query.items, query.text, std::nullopt,
+                        values_, fill, out);
 }
 
 HashTensor HashTensor::clone() const {
@@ -48,13 +48,14 @@ bool HashTensor::is_pinned() const {
 
 void HashTensor::save(const std::filesystem::path& path,
                       const std::optional<std::string>& key_kind) const {
-  saved::write(path, {.map = map_.state_->contents(key_kind), .values = values_});
+  saved::write(path, *map_.core_, key_kind, values_);
 }
 
 HashTensor HashTensor::load(const std::filesystem::path& path) {
-  saved::Contents contents = saved::read(path);
-  TORCH_CHECK_VALUE(contents.values.defined(), path, " holds a HashMap; use HashMap::load()");
-  return {HashMap(std::make_shared<hash::MapState>(std::move(contents.map))), contents.values};
+  const saved::AnyTable table = saved::Reader::read(path);
+  TORCH_CHECK_VALUE(std::holds_alternative<HashTensor>(table), path,
+                    " holds a HashMap; use HashMap::load()");
+  return std::get<HashTensor>(table);
 }
 
 }  // namespace pinion

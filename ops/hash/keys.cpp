@@ -72,13 +72,14 @@ std::string Keys::describe(int64_t position) const {
   }
   const Keys checked = hash::checked_texts(to(at::kCPU));
   const hash::Text key = hash::text_at(hash::as_texts(checked), position);
+  constexpr uint64_t kShownBytes = 60;
   std::string shown = "'";
-  for (const uint8_t byte : std::span(key.bytes, key.size)) {
+  for (const uint8_t byte : std::span(key.bytes, std::min(key.size, kShownBytes))) {
     shown += byte >= ' ' && byte <= '~'
                  ? std::string(1, static_cast<char>(byte))
                  : c10::str("\\x", std::hex, std::setw(2), std::setfill('0'), int{byte});
   }
-  return shown + "'";
+  return shown + (key.size > kShownBytes ? c10::str("'... (", key.size, " bytes)") : "'");
 }
 
 }  // namespace pinion

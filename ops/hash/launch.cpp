@@ -59,9 +59,10 @@ class Site {
     const c10::DataPtr& data = tensor.storage().data_ptr();
     const size_t bytes = tensor.storage().nbytes();
     const void* mapped = nullptr;
-    TORCH_CHECK(stream.driver().handled(runtime.cuda_extension()->map_pinned(
-                                            stream.device(), data.get(), bytes, &mapped),
-                                        "map_pinned"),
+    const auto map_pinned = runtime.cuda_extension()->map_pinned;
+    TORCH_CHECK(map_pinned != nullptr &&
+                    stream.driver().handled(map_pinned(stream.device(), data.get(), bytes, &mapped),
+                                            "map_pinned"),
                 "the table is on cpu and the query on ", device_,
                 ", which can read it only in pinned memory. Use torch_pinion.pin_(), or move one "
                 "with .to()");

@@ -18,7 +18,7 @@ at::Device working_device(at::Device device);
 
 // `words` and `rows` are contiguous, and lie on the table's device or on the CPU.
 
-// Fills the table's lines. Returns the first position whose word also stands earlier, or -1.
+// Fills the table's lines. Returns the position of the first duplicate word, or -1.
 int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed);
 
 // `lookup` is complete but for the addresses of the table and of `values`, which may be undefined.

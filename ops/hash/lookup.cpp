@@ -9,10 +9,10 @@
 
 namespace pinion::hash {
 
-Lookup::Lookup(const Table& table, const Keys& query, const std::optional<at::Tensor>& valid)
-    : table_(table), query_(table.checked(query, Table::Use::kRead)) {
-  const at::Device device = query_.items.is_cpu() ? table.device() : query_.items.device();
-  auto [words, exact] = table.words(query_);
+Lookup::Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid)
+    : table_(std::move(table)), query_(table_.checked(query, Table::Use::kRead)) {
+  const at::Device device = query_.items.is_cpu() ? table_.device() : query_.items.device();
+  auto [words, exact] = table_.words(query_);
   if (valid) {
     TORCH_CHECK(valid->scalar_type() == at::kBool && valid->sizes() == words.sizes(),
                 "`valid` must be a bool mask in the query's shape");
@@ -54,8 +54,7 @@ at::Tensor Lookup::find() const {
 }
 
 void Lookup::require_found(const at::Tensor& rows, const std::string& advice) const {
-  if (const at::Tensor missing = rows.lt(0).view(-1).nonzero(); missing.numel() > 0) {
-    const auto position = missing[0].item<int64_t>();
+  if (const int64_t position = first_true(rows.lt(0)); position >= 0) {
     // Python's nulls and timestamps reach here as numbers that would only mislead.
     const std::string key = valid_.defined() ? "" : " (" + query_.describe(position) + ")";
     TORCH_CHECK_INDEX(false, "the key at position ", position, " of the query", key,

@@ -6,16 +6,17 @@
 #include <pinion/keys.h>
 
 #include <optional>
+#include <shared_mutex>
 
+#include "backend/runtime/table_locks.h"
 #include "ops/hash/table.h"
 
 namespace pinion::hash {
 
 class Lookup {
  public:
-  // `table` must outlive this. A query whose element of `valid` is false misses.
-  Lookup(const Table& table, const Keys& query,
-         const std::optional<at::Tensor>& valid = std::nullopt);
+  // No table's memory moves while this exists. A query whose element of `valid` is false misses.
+  Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid = std::nullopt);
 
   // Where it runs and its results lie: the table's device, or the GPU that reads a pinned table.
   [[nodiscard]] at::Device device() const { return words_.device(); }
@@ -36,7 +37,8 @@ class Lookup {
  private:
   [[nodiscard]] PinionHashLookup request() const;
 
-  const Table& table_;
+  std::shared_lock<Gate> reading_{memory_gate()};
+  Table table_;
   Keys query_;
   // All on device().
   at::Tensor words_;

@@ -106,6 +106,11 @@ at::Tensor both(const at::Tensor& mask, const at::Tensor& other) {
   return mask.defined() ? mask : other;
 }
 
+int64_t first_true(const at::Tensor& mask) {
+  const at::Tensor positions = mask.reshape(-1).nonzero();
+  return positions.numel() > 0 ? positions[0].item<int64_t>() : -1;
+}
+
 Converted cast_exactly(const at::Tensor& numbers, at::ScalarType dtype) {
   if (numbers.scalar_type() == dtype) {
     return {.values = numbers, .exact = {}};
@@ -122,12 +127,9 @@ Converted cast_exactly(const at::Tensor& numbers, at::ScalarType dtype) {
 
 at::Tensor cast_keys(const at::Tensor& numbers, at::ScalarType dtype) {
   const auto [values, exact] = cast_exactly(numbers, dtype);
-  if (exact.defined()) {
-    const at::Tensor unfit = exact.logical_not().reshape(-1).nonzero();
-    TORCH_CHECK_VALUE(unfit.numel() == 0, "the key ",
-                      describe_number(numbers.reshape(-1)[unfit[0].item<int64_t>()]),
-                      " does not fit the table's dtype ", dtype);
-  }
+  const int64_t unfit = exact.defined() ? first_true(exact.logical_not()) : -1;
+  TORCH_CHECK_VALUE(unfit < 0, "the key ", describe_number(numbers.reshape(-1)[unfit]),
+                    " does not fit the table's dtype ", dtype);
   return values;
 }
 

@@ -3,6 +3,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "ops/aten/on_cpu.h"
+#include "ops/hash/map.h"
+
 TORCH_LIBRARY(pinion, library) {
   // Each may wait for the host, upload a query or read pinned memory, so no CUDA graph may hold it.
   // That also keeps a table out of a graph's inputs, which are copied on every replay.
@@ -22,9 +25,12 @@ TORCH_LIBRARY(pinion, library) {
   // Cannot grow the table.
   define("hash_insert(Tensor(a!)[] table, Tensor keys, Tensor? text) -> Tensor");
   define("hash_erase(Tensor(a!)[] table, Tensor query, Tensor? text, Tensor? valid) -> Tensor");
+  // Does nothing. A compiler sees it write the handle after reading `rows`, and so cannot move a
+  // later change of that map before the lookup that gave them.
+  define("hash_fence(Tensor(a!) handle, Tensor rows) -> ()");
   define(
       "hash_gather(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, Tensor values, "
-      "Scalar? fill) -> (Tensor, Tensor)");
+      "Scalar? fill, bool sparse_grad=False) -> (Tensor, Tensor)");
   define(
       "hash_gather_into(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, Tensor values, "
       "Scalar? fill, Tensor(a!) out) -> ()");
@@ -44,11 +50,23 @@ auto call(const char* name, const Args&... args) {
 
 }  // namespace
 
+hash::Table table_for(at::TensorList parts) {
+  const auto map = hash::Map::from_handle(parts);
+  if (map == nullptr) {
+    return hash::Table(parts);
+  }
+  const hash::Table table = map->snapshot().table;
+  // The compiler backend for the device runs graphs on CPU aliases of their inputs.
+  return parts[1].device() == table.device() ? table : table.transformed(cpu_alias);
+}
+
 std::tuple<at::Tensor, at::Tensor> hash_gather(at::TensorList table, const at::Tensor& query,
                                                const Optional& text, const Optional& valid,
                                                const at::Tensor& values,
-                                               const std::optional<at::Scalar>& fill) {
-  return call<hash_gather>("pinion::hash_gather", table, query, text, valid, values, fill);
+                                               const std::optional<at::Scalar>& fill,
+                                               bool sparse_grad) {
+  return call<hash_gather>("pinion::hash_gather", table, query, text, valid, values, fill,
+                           sparse_grad);
 }
 
 void hash_gather_into(at::TensorList table, const at::Tensor& query, const Optional& text,

@@ -133,6 +133,7 @@ Relabelled relabel_on_gpu(const Keys& keys) {
 Relabelled relabel(const Keys& keys) {
   Table::check_capacity(keys.count());
   check_key_dtype(keys.items.scalar_type());
+  check_storage(keys.items, "the keys");
   const at::Device device = keys.items.device();
   if (!keys.text && !working_device(device).is_cpu()) {
     return relabel_on_gpu(keys);

@@ -1,4 +1,4 @@
-// Numbers distinct keys in the order in which they first stand.
+// Numbers the distinct keys in order of first occurrence.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -9,7 +9,9 @@
 
 #include "ops/aten/rows.h"
 #include "ops/files/archive.h"
+#include "ops/files/dtype_names.h"
 #include "ops/hash/contents.h"
+#include "ops/hash/map.h"
 
 namespace pinion::saved {
 namespace {
@@ -51,92 +53,67 @@ const Node& field(const Node& state, std::string_view name, Type type) {
   return field(state, name, type, type);
 }
 
-Map read_table(ArchiveReader& archive, const Node& owner) {
+hash::TypedTable read_table(ArchiveReader& archive, const Node& owner) {
   const Node& state = state_of(field(owner, "table", Type::kCall), kLoadTable);
-  Map map{.parts = {},
-          .kind = field(state, "kind", Type::kString).text,
-          .fixed = field(state, "fixed", Type::kBool).number != 0};
   const auto& parts = field(state, "parts", Type::kList).items;
   TORCH_CHECK_VALUE(parts.size() == 2 || parts.size() == 3, "it has ", parts.size(), " tensors");
-  for (const Node* part : parts) {
-    map.parts.push_back(archive.tensor(*part));
-  }
   const at::ScalarType dtype = read_dtype(field(state, "dtype", Type::kGlobal));
-  TORCH_CHECK_VALUE(map.parts[1].itemsize() == c10::elementSize(dtype),
+  const at::Tensor bits = archive.tensor(*parts[1]);
+  TORCH_CHECK_VALUE(bits.itemsize() == c10::elementSize(dtype),
                     "its keys do not have the size of their dtype");
-  map.parts[1] = map.parts[1].view(dtype);
-  hash::validate(hash::Table(map.parts), map.kind);
-  return map;
+  const Keys keys(bits.view(dtype),
+                  parts.size() == 3 ? std::optional(archive.tensor(*parts[2])) : std::nullopt);
+  hash::TypedTable typed{.table{archive.tensor(*parts[0]), keys},
+                         .kind = field(state, "kind", Type::kString).text,
+                         .fixed = field(state, "fixed", Type::kBool).number != 0};
+  hash::validate(typed);
+  return typed;
 }
 
-Contents read_map(ArchiveReader& archive) {
-  const Node& state = state_of(archive.root(), kLoadMap);
-  Map map = read_table(archive, state);
-  map.reserved = field(state, "reserved", Type::kInt).number;
-  TORCH_CHECK_VALUE(map.reserved >= 0 && map.reserved <= map.parts[1].numel(),
-                    "it reserves more than it has room for");
-  return {.map = std::move(map)};
-}
-
-Contents read_tensor(ArchiveReader& archive) {
-  const Node& state = state_of(archive.root(), kLoadTensor);
-  Map map = read_table(archive, state);
+at::Tensor read_values(ArchiveReader& archive, const Node& state, const hash::Header& header) {
   const int64_t size = field(state, "size", Type::kInt).number;
-  const hash::Header header = hash::Table(map.parts).header();
   TORCH_CHECK_VALUE(std::cmp_equal(size, header.size) && header.size == header.rows,
                     "its keys and rows differ in number");
   const at::ScalarType dtype = read_dtype(field(state, "dtype", Type::kGlobal));
   const Node& stored = field(state, "values", Type::kCall, Type::kNone);
-  at::Tensor values =
-      stored.type == Type::kNone ? at::arange(size).to(dtype) : archive.tensor(stored);
+  const auto [values, exact] = stored.type == Type::kNone
+                                   ? hash::cast_exactly(at::arange(size), dtype)
+                                   : hash::Converted{.values = archive.tensor(stored), .exact = {}};
+  TORCH_CHECK_VALUE(!exact.defined() || exact.all().item<bool>(), "its dtype ", name_of(dtype),
+                    " cannot hold the positions of its ", size, " keys");
   TORCH_CHECK_VALUE(values.scalar_type() == dtype && values.dim() >= 1 && values.size(0) == size,
                     "its values do not fit its keys");
-  values.requires_grad_(field(state, "requires_grad", Type::kBool).number != 0);
-  return {.map = std::move(map), .values = std::move(values)};
-}
-
-template <class Read>
-auto with_archive(const std::filesystem::path& path, const Read& read) {
-  const int error = access(path.c_str(), R_OK) == 0 ? 0 : errno;
-  TORCH_CHECK(error == 0, "cannot load ", path, ": ", std::generic_category().message(error));
-  TORCH_CHECK_VALUE(std::filesystem::is_regular_file(path), "cannot load ", path, ": not a file");
-  // A table that is loaded in inference mode may still grow outside it.
-  const c10::InferenceMode normal_tensors(false);
-  try {
-    ArchiveReader archive(path);
-    return read(archive);
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error& fault) {
-    TORCH_CHECK_VALUE(false, "cannot load ", path, " as a table: ", fault.what_without_backtrace());
-  }
+  return values.requires_grad_(field(state, "requires_grad", Type::kBool).number != 0);
 }
 
 Code versioned(std::string_view function, const Code& state) {
   return pickle::call(function, {pickle::integer(kVersion), state});
 }
 
-Code write_table(ArchiveWriter& archive, const Map& map) {
-  hash::check_kind(hash::Table(map.parts), map.kind);
-  std::vector parts{archive.tensor(map.parts[0]), archive.tensor(as_bits(map.parts[1]))};
-  if (map.parts.size() == 3) {
-    parts.push_back(archive.tensor(map.parts[2]));
+Code write_table(ArchiveWriter& archive, const hash::TypedTable& typed) {
+  hash::check_kind(typed);
+  const Keys& keys = typed.table.keys();
+  std::vector parts{archive.tensor(typed.table.lines()), archive.tensor(as_bits(keys.items))};
+  if (keys.text) {
+    parts.push_back(archive.tensor(*keys.text));
   }
   return versioned(kLoadTable, pickle::dict({{"parts", pickle::list(parts)},
-                                             {"kind", pickle::string(map.kind)},
-                                             {"dtype", write_dtype(map.parts[1].scalar_type())},
-                                             {"fixed", pickle::boolean(map.fixed)}}));
+                                             {"kind", pickle::string(typed.kind)},
+                                             {"dtype", write_dtype(typed.type().dtype)},
+                                             {"fixed", pickle::boolean(typed.fixed)}}));
 }
 
 }  // namespace
 
-void write(const std::filesystem::path& path, const Contents& contents) {
+void write(const std::filesystem::path& path, hash::Map& map,
+           const std::optional<std::string>& kind, const at::Tensor& values) {
   using namespace pickle;
+  auto [typed, reserved, process_mutex] = map.for_saving();
+  typed.kind = kind.value_or(typed.kind);
   ArchiveWriter archive;
-  const Code table = write_table(archive, contents.map);
-  const at::Tensor& values = contents.values;
+  const Code table = write_table(archive, typed);
   if (!values.defined()) {
-    const Code state = dict({{"table", table}, {"reserved", integer(contents.map.reserved)}});
+    const Code state = dict({{"table", table}, {"reserved", integer(reserved)}});
     archive.write(path, versioned(kLoadMap, state));
     return;
   }
@@ -149,15 +126,30 @@ void write(const std::filesystem::path& path, const Contents& contents) {
   archive.write(path, versioned(kLoadTensor, state));
 }
 
-Contents read(const std::filesystem::path& path) {
-  return with_archive(path, [](ArchiveReader& archive) {
-    return calls(archive.root(), kLoadTensor) ? read_tensor(archive) : read_map(archive);
-  });
-}
-
-bool has_values(const std::filesystem::path& path) {
-  return with_archive(
-      path, [](const ArchiveReader& archive) { return calls(archive.root(), kLoadTensor); });
+AnyTable Reader::read(const std::filesystem::path& path) {
+  const int error = access(path.c_str(), R_OK) == 0 ? 0 : errno;
+  TORCH_CHECK(error == 0, "cannot load ", path, ": ", std::generic_category().message(error));
+  TORCH_CHECK_VALUE(std::filesystem::is_regular_file(path), "cannot load ", path, ": not a file");
+  // A table that is loaded in inference mode may still grow outside it.
+  const c10::InferenceMode normal_tensors(false);
+  try {
+    ArchiveReader archive(path);
+    const bool has_values = calls(archive.root(), kLoadTensor);
+    const Node& state = state_of(archive.root(), has_values ? kLoadTensor : kLoadMap);
+    const hash::TypedTable typed = read_table(archive, state);
+    const int64_t reserved = has_values ? 0 : field(state, "reserved", Type::kInt).number;
+    TORCH_CHECK_VALUE(reserved >= 0 && reserved <= typed.table.capacity(),
+                      "it reserves more than it has room for");
+    HashMap map(hash::Map::create({typed, reserved, std::nullopt}));
+    if (!has_values) {
+      return map;
+    }
+    return HashTensor(map, read_values(archive, state, typed.table.header()));
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& fault) {
+    TORCH_CHECK_VALUE(false, "cannot load ", path, " as a table: ", fault.what_without_backtrace());
+  }
 }
 
 }  // namespace pinion::saved

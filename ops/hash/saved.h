@@ -1,36 +1,28 @@
-// A table as a file: what torch.save() writes through torch_pinion/_saved.py, and torch.load()
-// reads.
+// A table as a file: what torch.save() writes for the Python classes, and torch.load() reads.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <pinion/hash_map.h>
+#include <pinion/hash_tensor.h>
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
-#include <vector>
+#include <variant>
 
 namespace pinion::saved {
 
 inline constexpr int64_t kVersion = 1;
 
-struct Map {
-  std::vector<at::Tensor> parts;  // of a hash::Table
-  std::string kind;               // as in ops/hash/key_kinds.h
-  bool fixed = false;             // whether Python may not widen the keys' type
-  int64_t reserved = 0;
+using AnyTable = std::variant<HashMap, HashTensor>;
+
+// Both check every key. With `values` the file holds a HashTensor. If write() throws, the file is
+// unchanged.
+void write(const std::filesystem::path& path, hash::Map& map,
+           const std::optional<std::string>& kind, const at::Tensor& values);
+
+struct Reader {
+  static AnyTable read(const std::filesystem::path& path);
 };
-
-// A HashMap, or with values a HashTensor.
-struct Contents {
-  Map map;
-  at::Tensor values{};
-};
-
-// Both check all of the keys. If write() throws, the file is as it was.
-void write(const std::filesystem::path& path, const Contents& contents);
-Contents read(const std::filesystem::path& path);
-
-// Reads no tensor.
-bool has_values(const std::filesystem::path& path);
 
 }  // namespace pinion::saved

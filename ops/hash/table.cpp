@@ -5,8 +5,10 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <shared_mutex>
 
 #include "backend/hash/atomics.h"
+#include "backend/runtime/table_locks.h"
 #include "backend/torch/compat.h"
 #include "backend/torch/pinned_allocator.h"
 #include "ops/aten/rows.h"
@@ -32,16 +34,21 @@ bool is_table(at::TensorList parts) {
   return std::ranges::all_of(parts, is_dense) && lines.scalar_type() == at::kLong &&
          lines.size(0) >= 2 && lines.size(1) == kLineWords && parts[1].numel() > 0 &&
          lines.storage_offset() % 2 == 0 &&  // a GPU reads 16 aligned bytes at a time
-
          (parts.size() == 2 ||
           (parts[1].scalar_type() == at::kLong && parts[2].scalar_type() == at::kByte));
 }
 
+void check_device(const at::Tensor& lines) {
+  TORCH_CHECK_VALUE(lines.is_cpu() || lines.is_cuda() || is_pinion(lines),
+                    "a table can be used on cpu, cuda or Pinion's device, not on ", lines.device());
+}
+
 Keys keys_among(at::TensorList parts) {
   TORCH_CHECK_VALUE(is_table(parts), "these tensors are not a Pinion hash table");
-  TORCH_CHECK_VALUE(parts[0].is_cpu() || parts[0].is_cuda() || is_pinion(parts[0]),
-                    "a table can be used on cpu, cuda or Pinion's device, not on ",
-                    parts[0].device());
+  check_device(parts[0]);
+  for (const at::Tensor& part : parts) {
+    check_storage(part, "the table");
+  }
   return {parts[1], parts.size() == 3 ? std::optional(parts[2]) : std::nullopt};
 }
 
@@ -49,7 +56,12 @@ at::Tensor allocate(at::IntArrayRef size, at::ScalarType dtype, const at::Tensor
   // A table that grows in inference mode is still used outside it.
   const c10::InferenceMode normal_tensor(false);
   if (like.is_cpu() && is_pinned_address(like.const_data_ptr())) {
-    return pinned_empty(size, dtype);
+    if (!is_pinned_in_place(like.storage())) {
+      return pinned_empty(size, dtype);
+    }
+    at::Tensor tensor = empty_on_huge_pages(size, dtype);
+    pin_(tensor);
+    return tensor;
   }
   const at::TensorOptions options = at::device(like.device()).dtype(dtype);
   return like.is_cpu() && like.is_pinned() ? at::empty(size, options.pinned_memory(true))
@@ -91,6 +103,18 @@ Table Table::holding(const Keys& keys, int64_t capacity, int64_t text_capacity,
   return Table(parts);
 }
 
+Table Table::transformed(const std::function<at::Tensor(const at::Tensor&)>& transform) const {
+  return {
+      transform(lines_),
+      {transform(keys_.items), keys_.text ? std::optional(transform(*keys_.text)) : std::nullopt}};
+}
+
+Table Table::clone() const {
+  return transformed([&](const at::Tensor& part) {
+    return allocate(part.sizes(), part.scalar_type(), lines_).copy_(part);
+  });
+}
+
 std::vector<at::Tensor> Table::parts() const {
   std::vector parts{lines_, keys_.items};
   if (keys_.text) {
@@ -108,6 +132,8 @@ Keys Table::keys(int64_t rows) const {
 }
 
 Header Table::header() const {
+  check_device(lines_);
+  const std::shared_lock reading(memory_gate());
   const at::Tensor line = lines_.is_cpu() ? lines_ : lines_[0].cpu();
   const auto& stored = *reinterpret_cast<const Header*>(line.const_data_ptr<int64_t>());
   // In this order, `size` cannot be ahead of `rows` while another thread inserts.
@@ -118,6 +144,8 @@ Header Table::header() const {
 }
 
 Keys Table::checked(const Keys& query, Use use) const {
+  check_device(lines_);
+  check_storage(query.items, "the keys");
   TORCH_CHECK_TYPE(query.text.has_value() == keys_.text.has_value(), "cannot query ",
                    keys_.text ? "string keys with numbers" : "number keys with strings");
   const bool read_by_gpu = use == Use::kRead && device().is_cpu() && is_gpu(query.items.device());
@@ -130,6 +158,16 @@ Keys Table::checked(const Keys& query, Use use) const {
 Converted Table::words(const Keys& query) const {
   return query.text ? Converted{.values = text_words(query, header().seed), .exact = {}}
                     : number_words(query.items, keys_.items.scalar_type());
+}
+
+void check_storage(const at::Tensor& tensor, const char* name) {
+  if (tensor.numel() > 0 && tensor.has_storage()) {
+    const size_t needed = at::detail::computeStorageNbytes(
+        tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+    TORCH_CHECK(needed <= tensor.storage().nbytes(), "the storage of ", name, " has ",
+                tensor.storage().nbytes(), " of the ", needed,
+                " bytes that it needs; it was freed or resized");
+  }
 }
 
 }  // namespace pinion::hash

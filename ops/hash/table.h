@@ -5,10 +5,13 @@
 #include <pinion/keys.h>
 
 #include <cstdint>
-#include <optional>
+#include <functional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/hash/layout.h"
+#include "ops/hash/key_types.h"
 #include "ops/hash/numbers.h"
 
 namespace pinion::hash {
@@ -20,7 +23,10 @@ class Table {
   // Set aside for each spare row of a table of strings.
   static constexpr int64_t kSpareTextBytes = 16;
 
-  // The lines, the keys, and for strings their text. Checks their shapes, but not their contents.
+  // Checks nothing.
+  Table(at::Tensor lines, Keys keys) : lines_(std::move(lines)), keys_(std::move(keys)) {}
+  // From the list that the operators take: the lines, the keys, and for strings their text. Checks
+  // their shapes, but not their contents.
   explicit Table(at::TensorList parts);
 
   // Throws c10::ValueError if no table can have this many rows.
@@ -30,10 +36,16 @@ class Table {
   static Table holding(const Keys& keys, int64_t capacity, int64_t text_capacity,
                        const at::Tensor& like);
 
+  // A table whose tensors are transform(tensor).
+  [[nodiscard]] Table transformed(
+      const std::function<at::Tensor(const at::Tensor&)>& transform) const;
+  // A private copy on the same device, which is pinned if this table is.
+  [[nodiscard]] Table clone() const;
+
   [[nodiscard]] std::vector<at::Tensor> parts() const;
-  // int64, with a row for each line of backend/hash/layout.h.
+  // int64. Each row is a cache line: the header or a bucket, as in backend/hash/layout.h.
   [[nodiscard]] const at::Tensor& lines() const { return lines_; }
-  // A place for every row, erased or not yet given out.
+  // One element for every row, including the erased and the unused ones.
   [[nodiscard]] const Keys& keys() const { return keys_; }
   // Those of the first `rows` rows.
   [[nodiscard]] Keys keys(int64_t rows) const;
@@ -56,5 +68,16 @@ class Table {
   at::Tensor lines_;
   Keys keys_;
 };
+
+struct TypedTable {
+  Table table;
+  std::string kind;
+  bool fixed = false;  // the user chose the type, so no key may widen it
+
+  [[nodiscard]] KeyType type() const { return {kind, table.keys().items.scalar_type()}; }
+};
+
+// Throws if the tensor's storage is too small for it, as after FSDP has freed a parameter.
+void check_storage(const at::Tensor& tensor, const char* name);
 
 }  // namespace pinion::hash

@@ -8,9 +8,9 @@
 #include "backend/torch/compat.h"
 #include "ops/hash/build.h"
 #include "ops/hash/lookup.h"
+#include "ops/hash/map.h"
 #include "ops/hash/ops.h"
 #include "ops/hash/relabel.h"
-#include "ops/hash/updates.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
@@ -29,8 +29,7 @@ at::Tensor cast_kernel(const at::Tensor& keys, at::ScalarType dtype) {
 
 at::Tensor find_kernel(at::TensorList parts, const at::Tensor& query, const Optional& text,
                        const Optional& valid, std::optional<std::string_view> if_missing) {
-  const Table table(parts);
-  const Lookup lookup(table, {query, text}, valid);
+  const Lookup lookup(ops::table_for(parts), {query, text}, valid);
   at::Tensor rows = lookup.find();
   if (if_missing) {
     lookup.require_found(rows, std::string(*if_missing));
@@ -38,26 +37,41 @@ at::Tensor find_kernel(at::TensorList parts, const at::Tensor& query, const Opti
   return rows;
 }
 
-at::Tensor insert_kernel(at::TensorList parts, const at::Tensor& keys, const Optional& text) {
-  at::Tensor rows = insert(Table(parts), {keys, text}, Growth::kRefused).rows;
+at::Tensor copy_kernel(const at::Tensor& part, at::Device device, bool non_blocking) {
+  const std::shared_lock reading(memory_gate());
+  return copy_to_huge_pages(part, device, non_blocking);
+}
+
+// A map that was built inside the graph has no handle yet, and no other user either.
+std::shared_ptr<Map> map_for(at::TensorList parts) {
+  std::shared_ptr<Map> map = Map::from_handle(parts);
+  return map != nullptr ? map : Map::create({{Table(parts), {}}, 0, std::nullopt});
+}
+
+at::Tensor after_change(at::TensorList parts, const at::Tensor& result) {
   std::ranges::for_each(parts, compat::mark_written);
-  return rows;
+  return result.to(parts[1].device());  // a graph that runs on CPU aliases expects one
+}
+
+at::Tensor insert_kernel(at::TensorList parts, const at::Tensor& keys, const Optional& text) {
+  return after_change(parts, map_for(parts)->insert({keys, text}, Growth::kRefused));
 }
 
 at::Tensor erase_kernel(at::TensorList parts, const at::Tensor& query, const Optional& text,
                         const Optional& valid) {
-  at::Tensor present = erase(Table(parts), {query, text}, valid);
-  std::ranges::for_each(parts, compat::mark_written);
-  return present;
+  return after_change(parts, map_for(parts)->erase({query, text}, valid));
 }
+
+void fence_kernel(const at::Tensor& /*handle*/, const at::Tensor& /*rows*/) {}
 
 TORCH_LIBRARY_IMPL(pinion, CompositeExplicitAutograd, library) {
   library.impl("hash_build", TORCH_FN(build_kernel));
   library.impl("hash_cast", TORCH_FN(cast_kernel));
-  library.impl("hash_copy", TORCH_FN(copy_to_huge_pages));
+  library.impl("hash_copy", TORCH_FN(copy_kernel));
   library.impl("hash_find", TORCH_FN(find_kernel));
   library.impl("hash_insert", TORCH_FN(insert_kernel));
   library.impl("hash_erase", TORCH_FN(erase_kernel));
+  library.impl("hash_fence", TORCH_FN(fence_kernel));
 }
 
 // No gradient passes through a key.
@@ -67,8 +81,8 @@ void skip_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(pinion, Autograd, library) {
-  for (const char* name :
-       {"hash_build", "hash_cast", "hash_copy", "hash_find", "hash_insert", "hash_erase"}) {
+  for (const char* name : {"hash_build", "hash_cast", "hash_copy", "hash_find", "hash_insert",
+                           "hash_erase", "hash_fence"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<skip_autograd>());
   }
 }

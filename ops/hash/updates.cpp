@@ -104,7 +104,7 @@ int64_t grown(int64_t capacity, int64_t needed, int64_t limit) {
 
 }  // namespace
 
-Inserted insert(const Table& table, const Keys& keys, Growth growth) {
+at::Tensor insert(Table& table, const Keys& keys, Growth growth) {
   // Callers hand over plain values, and a table from inference mode may change too.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Table::check_capacity(keys.count());
@@ -113,14 +113,14 @@ Inserted insert(const Table& table, const Keys& keys, Growth growth) {
     own.items = cast_keys(own.items, table.keys().items.scalar_type());
   }
   if (at::Tensor rows = insert_directly(table, own); rows.defined()) {
-    return {.rows = std::move(rows), .table = table};
+    return rows;
   }
-  const at::Tensor found = Lookup(table, own).find();
+  at::Tensor found = Lookup(table, own).find();
   const Misses misses = find_misses(table, own, found);
   const int64_t used = misses.used;
   const std::optional<Relabelled> planned = plan(own, misses);
   if (!planned) {
-    return {.rows = found, .table = table};
+    return found;
   }
 
   const Keys& added = planned->distinct;
@@ -144,12 +144,10 @@ Inserted insert(const Table& table, const Keys& keys, Growth growth) {
   if (added.text && stored.text) {
     stored.text->narrow(0, text_used, text_added).copy_(added.text->narrow(0, 0, text_added));
   }
-  const at::Tensor rows = planned->rows.to(table.device());
+  at::Tensor rows = planned->rows.to(table.device());
   launch_append(target, target.words(added).values, {}, row_end);
-  if (!fits) {
-    publish(target);
-  }
-  return {.rows = rows, .table = target};
+  table = target;
+  return rows;
 }
 
 at::Tensor erase(const Table& table, const Keys& keys, const std::optional<at::Tensor>& valid) {
@@ -162,24 +160,20 @@ at::Tensor erase(const Table& table, const Keys& keys, const std::optional<at::T
   return present;
 }
 
-Table reserve(const Table& table, int64_t size) {
+void reserve(Table& table, int64_t size) {
   Table::check_capacity(size);
   const Header header = table.header();
   const int64_t capacity = size + static_cast<int64_t>(header.rows - header.size);
-  if (capacity <= table.capacity()) {
-    return table;
+  if (const int64_t added = capacity - table.capacity(); added > 0) {
+    table = enlarged(table, capacity, table.text_capacity() + (added * Table::kSpareTextBytes));
   }
-  Table larger =
-      enlarged(table, capacity,
-               table.text_capacity() + ((capacity - table.capacity()) * Table::kSpareTextBytes));
-  publish(larger);
-  return larger;
 }
 
-Compacted compact(const Table& table, int64_t capacity) {
+at::Tensor compact(Table& table, int64_t capacity) {
   const at::Tensor rows = live_rows(table);
-  return {.old_rows = rows.to(table.device()),
-          .table = build_like(table, keys_at(table, rows), capacity)};
+  at::Tensor old_rows = rows.to(table.device());
+  table = build_like(table, keys_at(table, rows), capacity);
+  return old_rows;
 }
 
 }  // namespace pinion::hash

@@ -59,7 +59,8 @@ bool is_pinned_by_others(const c10::Storage& storage) {
          is_cuda_pinned(first + storage.nbytes() - 1);
 }
 
-bool is_in_pool(const c10::Storage& storage) {
+// Whether it is pinned in a way that pin_() and unpin_() do not control.
+bool is_pinned_by_allocator(const c10::Storage& storage) {
   return pinned_space().pool().owns(storage.data()) || is_pinned_by_others(storage);
 }
 
@@ -96,7 +97,7 @@ at::Tensor pinned_empty(at::IntArrayRef size, std::optional<at::ScalarType> dtyp
 }
 
 void pin_storage(const c10::Storage& storage) {
-  if (is_in_pool(storage) || pin_of(storage) != nullptr) {
+  if (is_pinned_by_allocator(storage) || pin_of(storage) != nullptr) {
     return;
   }
   if (storage.nbytes() == 0) {  // it has no address to keep
@@ -109,7 +110,7 @@ void pin_storage(const c10::Storage& storage) {
 }
 
 at::Tensor hold_pinned(const c10::Storage& storage) {
-  if (is_in_pool(storage)) {  // ending a pin of our own would unlock the pool's pages
+  if (is_pinned_by_allocator(storage)) {  // ending a pin of our own would unlock the pool's pages
     return {};
   }
   return at::for_blob(nullptr, {0})
@@ -129,6 +130,10 @@ void unpin_storage(const c10::Storage& storage) {
                       "unpin_: this memory is from the pinned pool, or pinned through another "
                       "tensor. Use clone() for an unpinned copy");
   }
+}
+
+bool is_pinned_in_place(const c10::Storage& storage) {
+  return pin_of(storage) != nullptr;
 }
 
 bool is_pinned_storage(const c10::Storage& storage) {

@@ -13,6 +13,8 @@ void unpin_storage(const c10::Storage& storage);
 // Keeps the storage pinned while the returned tensor lives, and leaves its DataPtr alone.
 at::Tensor hold_pinned(const c10::Storage& storage);
 
+// Whether pin_storage() has pinned it.
+bool is_pinned_in_place(const c10::Storage& storage);
 bool is_pinned_storage(const c10::Storage& storage);
 
 }  // namespace pinion

@@ -17,7 +17,7 @@ pinion_add_test(runtime_test
           runtime_test.cpp work_queue_test.cpp
   LIBRARIES pinion_runtime pinion_driver_common)
 pinion_add_test(races_test SOURCES races_test.cpp LIBRARIES pinion_races)
-pinion_add_test(stress_test SOURCES stress_test.cpp LIBRARIES pinion_runtime)
+pinion_add_test(stress_test SOURCES stress_test.cpp table_locks_test.cpp LIBRARIES pinion_runtime)
 if(PINION_WITH_TORCH)
   pinion_add_test(torch_test SOURCES c_api_test.cpp saving_test.cpp torch_test.cpp
     LIBRARIES Pinion::torch)
@@ -38,6 +38,16 @@ foreach(variant addressable future)
 endforeach()
 target_compile_definitions(test_driver_addressable PRIVATE TEST_ABI_MAJOR=PINION_ABI_MAJOR)
 target_compile_definitions(test_driver_future PRIVATE TEST_ABI_MAJOR=99)
+
+# A driver as a vendor built it for the first release.
+add_library(released_example OBJECT "${example}")
+target_compile_definitions(released_example PRIVATE pinion_driver=example_driver)
+target_include_directories(released_example PUBLIC ../fixtures/driver_1.0)
+add_library(test_driver_released MODULE released_driver.c)
+target_link_libraries(test_driver_released PRIVATE released_example)
+target_compile_definitions(runtime_test PRIVATE
+  RELEASED_DRIVER="$<TARGET_FILE:test_driver_released>")
+add_dependencies(runtime_test test_driver_released)
 
 # test_package.py builds the examples against an installation. This tells clang-tidy how.
 if(PINION_WITH_TORCH)

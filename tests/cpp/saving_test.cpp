@@ -61,7 +61,8 @@ TEST_F(Saving, AKindIsCheckedAndKept) {
   EXPECT_TRUE(fails_with<c10::ValueError>("'\\xff' is not UTF-8", [&] { binary.save(path); }));
   EXPECT_TRUE(fails_with<c10::ValueError>("16 bytes", [&] { binary.save(path, "uuid"); }));
   EXPECT_TRUE(fails_with<c10::ValueError>("be strings", [&] { binary.save(path, "number"); }));
-  EXPECT_TRUE(fails_with<c10::ValueError>("no kind", [&] { binary.save(path, "datetime64[Y]"); }));
+  EXPECT_TRUE(
+      fails_with<c10::ValueError>("is unknown", [&] { binary.save(path, "datetime64[Y]"); }));
   EXPECT_FALSE(fs::exists(path));
   binary.save(path, "bytes");
   HashMap::load(path).clone().save(path);

@@ -22,8 +22,8 @@
 #include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
 #include "ops/aten/fallback_counts.h"
-#include "ops/pinning.h"
-#include "ops/register.h"
+#include "ops/device/register.h"
+#include "ops/memory/pinning.h"
 #include "tests/cuda/backend.h"
 
 namespace pinion {

@@ -16,7 +16,7 @@
 
 #include "backend/torch/cuda_bridge.h"
 #include "ops/hash/relabel.h"
-#include "ops/pinning.h"
+#include "ops/memory/pinning.h"
 #include "tests/cpp/expect_error.h"
 #include "tests/cuda/backend.h"
 

@@ -60,5 +60,5 @@ def test_the_package_requires_the_pytorch_that_built_it():
 
 def test_the_stubs_name_all_that_the_extension_has():
     stubs = (importlib.resources.files("torch_pinion") / "_C.pyi").read_text()
-    declared = set(re.findall(r"^(?:def |class )?(\w+)[:(]", stubs, re.MULTILINE))
+    declared = set(re.findall(r"^(?:def |class )?([a-zA-Z]\w*)[:(]", stubs, re.MULTILINE))
     assert declared == {name for name in dir(pinion._C) if not name.startswith("_")}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import assert_same
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 from torch_pinion import HashMap, HashTensor
 from torch_pinion.nn import HashEmbedding
 
@@ -58,6 +59,14 @@ def test_lookups_and_their_gradients_match_eager_code(compiled, counter):
     assert counter.frame_count == 1
 
 
+def test_a_query_of_another_length_does_not_recompile(compiled, counter):
+    table, rows = HashTensor(KEYS, KEYS * 10.0), HashMap(KEYS)
+    look = compiled(lambda query: table[query] + rows.find(query), dynamic=True)
+    for length in (4, 5, 6):
+        assert look(T([2] * length)).tolist() == [21] * length
+    assert counter.frame_count == 1
+
+
 def test_tables_are_built_and_returned(compiled):
     @compiled
     def build(keys, values, query):
@@ -97,6 +106,55 @@ def test_inserts_within_capacity_are_seen_and_never_recompile(compiled, counter)
     table.reserve(1000)
     assert step(table, T([1, 2, 3]))[1].tolist() == [4, 5, 6]
     assert counter.frame_count == 1
+
+
+def test_a_lookup_is_not_moved_past_a_later_change(compiled):
+    @compiled
+    def step(table, keys):
+        before = table.find(keys)
+        return table.insert(keys) + 0 * table.erase(keys[:1]) - before
+
+    assert step(HashMap(capacity=6), T([5, 7])).tolist() == [1, 2]
+
+
+def test_a_map_that_was_built_in_a_graph_changes_there_and_later(compiled):
+    @compiled
+    def build(keys):
+        table = HashMap(keys, capacity=9)
+        return table, table.insert(keys + 1), table.find(keys + 2)
+
+    table, inserted, found = build(KEYS)
+    assert (inserted.tolist(), found.tolist()) == ([1, 3, 0], [3, -1, 1])
+    assert compiled(table.erase)(KEYS[:1]).item()
+    assert list(table) == [2, 0, 3]
+
+
+def test_lookups_work_in_branches_and_checkpoints(compiled):
+    table, weight = HashMap(KEYS), torch.ones(3, requires_grad=True)
+
+    @compiled
+    def look(query):
+        rows = torch.cond(query.sum() > 0, table.find, lambda q: table.find(-q), (query,))
+        return (
+            checkpoint(lambda w: w[table.find(query)].square(), weight, use_reentrant=False) * rows
+        )
+
+    look(T([2, 0])).sum().backward()
+    assert weight.grad.tolist() == [0, 2, 4]
+
+
+def test_a_change_of_type_is_seen(compiled):
+    table = HashMap()
+    look = compiled(lambda: table.find([0.1]))
+    assert look().tolist() == [-1]
+    table.insert(T([0.5, 0.1]))
+    assert look().tolist() == [1]
+
+
+def test_sparse_gradients_are_made_outside_the_graph(compiled):
+    table = torch.nn.Parameter(HashTensor(KEYS, torch.ones(3), sparse_grad=True))
+    compiled(lambda query: (table[query] * 2).sum(), fullgraph=False)(T([2, 2])).backward()
+    assert (table.grad.is_sparse, table.grad.to_dense().tolist()) == (True, [0, 4, 0])
 
 
 def test_assignment_goes_by_key(compiled):
@@ -184,6 +242,7 @@ def operator_samples():
         ],
         "hash_insert": [(numbers(), QUERY, None), (strings(), ends, text)],
         "hash_erase": [(numbers(), QUERY, None, valid), (strings(), ends, text, None)],
+        "hash_fence": [(T(1), QUERY)],
         "hash_gather": [
             (numbers(), QUERY, None, valid, values, 0.5),
             (strings(), ends, text, None, values, 0),

@@ -62,7 +62,7 @@ def run_sequence(rng, kind, device, steps, most):
     assert as_python(table.keys()) == list(model.rows)
     assert [row for _, row in table.items()] == list(model.rows.values())
     assert table.find(list(model.rows)).tolist() == list(model.rows.values())
-    pinion._C.validate(table._parts(), table._table.kind)
+    pinion._C.validate(table._table)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,7 +118,7 @@ def test_a_map_widens_unless_its_dtype_was_chosen(device, keys, more, dtype, era
     assert table.insert(more).tolist() == [3]
     assert table.dtype == dtype
     assert table.find(keys).tolist() == [-1] * erased + [1, 2][erased - 1 :]
-    pinion._C.validate(table._parts(), table._table.kind)
+    pinion._C.validate(table._table)
 
 
 def test_a_refused_insert_changes_nothing(device):
@@ -222,3 +222,15 @@ def test_inserts_from_many_threads_agree(device):
         rows = torch.stack(list(pool.map(table.insert, batches)))
     assert table.keys()[rows].cpu().equal(batches)
     assert len(table) == len(batches.unique())
+
+
+@pytest.mark.parametrize("kind", ["int", "str"])
+def test_keys_that_come_and_go_need_bounded_memory_with_compaction(kind):
+    table, sizes = HashMap(), []
+    for first in range(1000, 9000, 100):
+        table.insert(make_keys(kind, range(first, first + 100)))
+        table.erase(make_keys(kind, range(first - 200, first - 100)))
+        if first % 400 == 0:
+            table.compact()
+        sizes.append(table.nbytes)
+    assert max(sizes[40:]) <= 1.1 * max(sizes[:40])

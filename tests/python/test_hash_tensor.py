@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -294,3 +295,59 @@ def test_loader_workers_read_a_shared_table():
     table = HashTensor(KEYS, torch.arange(4.0)).share_memory_()
     loader = DataLoader(KEYS, batch_size=3, num_workers=2, collate_fn=table.get, pin_memory=True)
     assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "most"),
+    [(torch.bool, 2), (torch.int8, 128), (torch.uint8, 256), (torch.bfloat16, 257)],
+)
+def test_positions_must_fit_their_dtype_exactly(dtype, most):
+    assert HashTensor(range(most), dtype=dtype)[most - 1].item() == most - 1
+    with pytest.raises(ValueError, match="wider dtype"):
+        HashTensor(range(most + 1), dtype=dtype)
+    with pytest.raises(ValueError, match="wider dtype"):
+        HashTensor(range(most + 1)).to(dtype)
+    # The first release saved such tables.
+    load, (version, state) = HashTensor(range(most + 1)).__reduce_ex__(2)
+    loaded = load(version, state | {"dtype": dtype})
+    assert loaded[1].item() == 1
+    for attempt in (lambda: loaded[most], loaded.as_tensor):
+        with pytest.raises(ValueError, match="wider dtype"):
+            attempt()
+
+
+def test_a_storage_that_was_freed_is_an_error(device):
+    values, query = torch.ones(1000, 8, device=device), torch.arange(1000, device=device)
+    table = HashTensor(query, values)
+    values.untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(RuntimeError, match="freed"):
+        table[[999]]
+    query.untyped_storage().resize_(8)
+    for attempt in (table.find, HashTensor):
+        with pytest.raises(RuntimeError, match="freed"):
+            attempt(query)
+
+
+@pytest.mark.parametrize("row_shape", [(), (3,), (2, 2)])
+def test_sparse_gradients_equal_dense_ones_and_have_sorted_distinct_rows(device, row_shape):
+    keys, query = ["a", "b", "c", "d"], [["d", "?"], ["b", "d"]]
+    weights, gradients = torch.randn(2, 2, *row_shape, device=device), []
+    for sparse in (False, True):
+        values = torch.randn(4, *row_shape, device=device, requires_grad=True)
+        table = HashTensor(keys, values, sparse_grad=sparse)
+        gradients += torch.autograd.grad((table.get(query, 0) * weights).sum(), values)
+    assert gradients[1].is_coalesced()
+    assert gradients[1].indices().tolist() == [[1, 3]]
+    assert_same(gradients[1].to_dense(), gradients[0])
+
+
+def test_a_parameter_keeps_sparse_gradients_and_trains_as_an_embedding(device):
+    embedding = torch.nn.Embedding(4, 2, sparse=True)
+    table = HashTensor(range(10, 14), embedding.weight.detach().clone(), sparse_grad=True)
+    table = pickle.loads(pickle.dumps(copy.deepcopy(torch.nn.Parameter(table.to(device)))))
+    optimizer = torch.optim.SGD([table, embedding.weight], 0.5)
+    for rows in (torch.tensor([3, 1, 3]), torch.tensor([0])):
+        (table[rows + 10].square().sum().cpu() + embedding(rows).square().sum()).backward()
+        assert table.grad.is_sparse
+        optimizer.step()
+    torch.testing.assert_close(table.as_tensor().cpu(), embedding.weight)

@@ -1,5 +1,7 @@
-"""Includes point one way."""
+"""Includes and imports point one way."""
 
+import ast
+import graphlib
 import re
 
 import pytest
@@ -39,3 +41,56 @@ def test_a_layer_includes_only_those_below_it(layer):
         for header in re.findall(r'^#include ["<](.*)[">]', source.read_text(), re.MULTILINE):
             home = home_of(header)
             assert home is None or home.startswith((layer, *MAY_INCLUDE[layer])), (source, header)
+
+
+PACKAGE = ROOT / "python_ext" / "torch_pinion"
+MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(module):
+    """Also those in functions, and those that only a type checker sees."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level > 0:
+            base = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
+            for alias in node.names:
+                guesses = [(*base, alias.name), (*base, alias.name, "__init__"), base]
+                is_built = alias.name in ("_C", "_build_info") or base == ("_build_info",)
+                if not is_built:
+                    yield next((name for name in guesses if name in MODULES), (*base, "__init__"))
+
+
+def cycle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_or_subpackages_import_each_other():
+    modules = {module: set(imports_of(module)) for module in MODULES}
+    assert ("_keys", "column") in modules["_tables", "table"]
+    assert cycle_in(modules) is None
+    folders = {}
+    for module, imported in modules.items():
+        folders.setdefault(module[0], set()).update({name[0] for name in imported} - {module[0]})
+    assert cycle_in(folders) is None
+
+
+def test_ops_has_no_loose_sources_and_no_folders_that_include_each_other():
+    folders = {}
+    for path in (ROOT / "ops").rglob("*"):
+        if path.suffix in (".h", ".cpp"):
+            folder, _, *_ = path.relative_to(ROOT / "ops").parts
+            included = re.findall(r'#include "ops/(\w+)/', path.read_text())
+            folders.setdefault(folder, set()).update(set(included) - {folder})
+    assert "memory" in folders["hash"]
+    assert cycle_in(folders) is None
+
+
+def test_pytorchs_private_names_are_used_only_in_compat():
+    private = re.compile(
+        r"(?<![\w.])(torch|aten|Tensor|nn|dist|fx)(\.\w+)*\._[a-zA-Z]|from torch\S* import _"
+    )
+    for module, path in MODULES.items():
+        assert module[0] == "_compat" or not private.search(path.read_text()), path

@@ -23,9 +23,9 @@ def prefix(tmp_path_factory):
     return (folder / "installed").rename(folder / "moved away")
 
 
-def configure(example, folder, *prefixes, options=()):
+def configure(example, folder, *prefixes):
     source = shutil.copytree(ROOT / "examples" / example, folder / example)
-    options = [*options, *(f"-DCMAKE_DISABLE_FIND_PACKAGE_Python{v}=ON" for v in ("", "3"))]
+    options = [f"-DCMAKE_DISABLE_FIND_PACKAGE_Python{v}=ON" for v in ("", "3")]
     options.append(f"-DCMAKE_PREFIX_PATH={';'.join(map(str, prefixes))}")
     command = ["cmake", "-S", source, "-B", folder / "build", "-G", "Ninja", *options]
     return subprocess.run(command, capture_output=True, text=True, check=False)

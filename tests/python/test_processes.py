@@ -99,7 +99,7 @@ def test_each_public_call_works_as_a_processs_first():
             pinion.register()
             table = pinion.HashMap(torch.arange(4_000_000)).pin_memory()
             # Reaches the device without any call that PyTorch takes for its first use.
-            table._derive(lambda parts: parts.copy_to(torch.device("pinion", 0), True))
+            table._copy_to(torch.device("pinion", 0), True)
             torch.pinion.synchronize(0)
             assert torch.pinion.default_stream(0).query()
 

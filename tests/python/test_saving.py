@@ -100,6 +100,17 @@ def test_a_file_of_every_format_version_opens(version):
     assert saved["positions"][[5, 6]].tolist() == [1, -1]
 
 
+def test_released_pickles_of_whole_modules_and_samplers_open():
+    saved = torch.load(FIXTURES / "modules_1.pt", weights_only=False)
+    model = saved["model"]
+    assert model["users"](["a", "b", "new"])[:2].tolist() == [[2], [1]]
+    assert (model["users"].sparse, model["users"].num_embeddings) == (True, 3)
+    assert model["films"].eval()([5, 6]).tolist() == [[4], [0]]
+    assert model.prices[[5]].tolist() == [50]
+    assert_same(tuple(saved["sampler"].sample([20])), tuple(saved["subgraph"]))
+    assert saved["typed_sampler"].sample([20], "b").nodes["a"].tolist() == [10, 30]
+
+
 def test_a_later_format_says_to_upgrade():
     load, (version, state) = HashMap([1]).__reduce__()
     with pytest.raises(ValueError, match=f"version {version + 1}.*upgrade"):
@@ -127,7 +138,9 @@ def test_damaged_tensors_are_refused_or_harmless(kind):
             case _:
                 data[start] ^= 1 << rng.randrange(8)
         try:
-            loaded = HashMap._of(load(version, state | {"parts": parts}), 0)
+            loaded = _saved.load_map(
+                version, {"table": load(version, state | {"parts": parts}), "reserved": 0}
+            )
         except ValueError as error:
             refused += "damaged" in str(error)
             continue

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, make_keys
 from support import ROOT, assert_same
 from torch_pinion import HashMap, HashTensor, _saved
-from torch_pinion._keys import key_types
 
 pytestmark = pytest.mark.setups("host")
 
@@ -83,14 +83,15 @@ def test_every_kind_of_key_goes_there_and_back(device, kind, through_cpp):
     original.erase(keys[3:5])
     table = through_cpp(original)
     assert list(table.items()) == list(original.items())
-    assert (table.dtype, table._reserved) == (original.dtype, 40)
+    assert (table.dtype, table.__reduce__()[1][1]["reserved"]) == (original.dtype, 40)
     values = torch.randn(30, 2, device=device)
     assert_same(through_cpp(HashTensor(keys, values))[keys[::-1]], values.flip(0))
     assert len(through_cpp(HashTensor(keys[:0], values[:0]))) == 0
 
 
 def test_cpp_knows_every_unit_of_time(through_cpp):
-    for kind in sorted(kind for kind in key_types.KINDS if "[" in kind):
+    units = ["W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"]
+    for kind in (f"{family}64[{unit}]" for family in ("datetime", "timedelta") for unit in units):
         keys = np.array([3, -1], kind)
         assert through_cpp(HashMap(keys, dtype=kind)).keys().dtype == keys.dtype
 
@@ -176,9 +177,25 @@ def test_other_files_are_refused_with_a_reason(through_cpp, monkeypatch):
             through_cpp(other)
     with pytest.raises(ValueError, match="cannot load"):
         through_cpp(HashMap([1]), _use_new_zipfile_serialization=False)
-    monkeypatch.setattr(_saved, "VERSION", 99)
+    monkeypatch.setattr("torch_pinion._tables.saved_format.VERSION", 99)
     with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         through_cpp(HashMap([1]))
+
+
+def test_damage_to_any_record_is_found_by_its_checksum(tmp_path):
+    python, cpp, damaged = (tmp_path / name for name in ("python.pt", "cpp.pt", "damaged.pt"))
+    values = torch.tensor([1.25, 2.5])
+    torch.save(HashTensor(["first", "second"], values), python)
+    resave(load_in_cpp(python), cpp)
+    for path, part in itertools.product((python, cpp), (values.numpy().tobytes(), b"attributes")):
+        damaged.write_bytes(path.read_bytes().replace(part, part[:-1] + b"?"))
+        with pytest.raises(ValueError, match="checksum"):
+            load_in_cpp(damaged)
+
+
+def test_a_file_that_was_saved_without_checksums_opens(through_cpp):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        assert list(through_cpp(HashMap([4, 2]))) == [4, 2]
 
 
 def test_a_file_that_was_zipped_again_opens(tmp_path):

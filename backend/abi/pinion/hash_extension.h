@@ -83,8 +83,8 @@ typedef struct PinionHashExtension {
 
   /* Pinion has a default for any of these that is NULL or returns PINION_UNSUPPORTED. */
 
-  /* Is finished when it returns. Sets `*duplicate`, a host address, to the first position whose
-   * key also stands earlier, or to -1. A repeated key keeps its first row. */
+  /* Is finished when it returns. Sets `*duplicate`, a host address, to the position of the first
+   * duplicate key, or to -1. A duplicate key keeps its first row. */
   PinionStatus (*build)(int32_t device, PinionStream* stream, const PinionHashBuild* build,
                         int64_t* duplicate);
   PinionStatus (*lookup)(int32_t device, PinionStream* stream, const PinionHashLookup* lookup);

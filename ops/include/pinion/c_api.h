@@ -59,7 +59,7 @@ PINION_API int32_t pinion_is_pinned(const void* address);
 
 typedef struct PinionTable PinionTable;
 
-/* Key i gets row i; a repeated key is an error. Unless `value_type` is NULL it names a dtype, and
+/* Key i gets row i; a duplicate key is an error. Unless `value_type` is NULL it names a dtype, and
  * `values` holds `width` elements for each key. Keys and values are copied. */
 PINION_API PinionStatus pinion_table_build(const char* key_type, const void* keys,
                                            const int64_t* ends, size_t count,

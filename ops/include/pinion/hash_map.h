@@ -14,7 +14,10 @@
 namespace pinion {
 
 namespace hash {
-class MapState;
+class Map;
+}
+namespace saved {
+struct Reader;
 }
 
 // Maps numbers or strings to rows, numbered in the order of insertion. Copies of a HashMap are the
@@ -22,7 +25,7 @@ class MapState;
 // map is. Any member may be called from several threads at once. One that throws changes nothing.
 class PINION_API HashMap {
  public:
-  // Builds on the keys' device, with room for `capacity`. Throws c10::ValueError for a repeated
+  // Builds on the keys' device, with room for `capacity`. Throws c10::ValueError for a duplicate
   // key.
   explicit HashMap(const Keys& keys, int64_t capacity = 0);
 
@@ -66,10 +69,11 @@ class PINION_API HashMap {
 
  private:
   friend class HashTensor;
+  friend struct saved::Reader;
 
-  explicit HashMap(std::shared_ptr<hash::MapState> state) : state_(std::move(state)) {}
+  explicit HashMap(std::shared_ptr<hash::Map> core) : core_(std::move(core)) {}
 
-  std::shared_ptr<hash::MapState> state_;
+  std::shared_ptr<hash::Map> core_;
 };
 
 }  // namespace pinion

@@ -44,6 +44,8 @@ class PINION_API HashTensor {
   [[nodiscard]] static HashTensor load(const std::filesystem::path& path);
 
  private:
+  friend struct saved::Reader;
+
   HashTensor(HashMap map, at::Tensor values) : map_(std::move(map)), values_(std::move(values)) {}
 
   HashMap map_;

@@ -22,6 +22,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 # What `__torch_function__` gets for an assignment to `.data`.
 SET_DATA: Callable[..., None] = vars(torch._C.TensorBase)["data"].__set__
 
+# The operators under `Tensor.to` and `Tensor.pin_memory`.
+TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
+
 
 def device_type() -> str:
     """The PrivateUse1 device's name."""
@@ -70,6 +73,11 @@ def is_data_loader_iterator(value: object) -> bool:
 def process_reducer(cls: type) -> Callable[[Any], Any]:
     """How `torch.multiprocessing` pickles the class for another process."""
     return cast(Callable[[Any], Any], ForkingPickler._extra_reducers[cls])  # type: ignore[attr-defined]
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    """In the shared memory of the current sharing strategy."""
+    return cast(torch.UntypedStorage, torch.UntypedStorage._new_shared(size))
 
 
 def in_pinning_thread() -> bool:
@@ -140,9 +148,18 @@ def never_traced(function: F) -> F:
     return cast(F, call)
 
 
-def expect_growth(tensor: Tensor) -> None:
-    """`maybe_mark_dynamic` of the first dimension, again without that import."""
-    tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, again without that import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
+def tracing_a_subgraph() -> bool:
+    """Whether the compiler is inside `torch.cond`, a checkpoint or the like."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
 
 
 def as_plain_tangent(values: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def _shapes_of(name: str) -> Callable[[F], F]:
 
 def _like_query(table: list[Tensor], query: Tensor, dtype: torch.dtype) -> Tensor:
     """A GPU that reads a pinned table has the result too."""
-    return (table[0] if query.device.type == "cpu" else query).new_empty(query.shape, dtype=dtype)
+    return (table[1] if query.device.type == "cpu" else query).new_empty(query.shape, dtype=dtype)
 
 
 @_shapes_of("hash_build")
@@ -54,9 +54,14 @@ def _erase(table: list[Tensor], query: Tensor, *_: Any) -> Tensor:
     return _like_query(table, query, torch.bool)
 
 
+@_shapes_of("hash_fence")
+def _fence(handle: Tensor, rows: Tensor) -> None:
+    return None
+
+
 @_shapes_of("hash_gather")
 def _gather(
-    table: list[Tensor], query: Tensor, text: Any, valid: Any, values: Tensor, fill: Any
+    table: list[Tensor], query: Tensor, text: Any, valid: Any, values: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor]:
     rows = _rows(table, query)
     return rows.new_empty(query.shape + values.shape[1:], dtype=values.dtype), rows

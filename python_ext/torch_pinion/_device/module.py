@@ -242,12 +242,12 @@ def empty_cache() -> None:
 
 
 def manual_seed(seed: int) -> None:
-    _C.manual_seed(current_device(), int(seed) % 2**64)
+    _C.generator(current_device()).manual_seed(int(seed) % 2**64)
 
 
 def manual_seed_all(seed: int) -> None:
     for index in range(device_count()):
-        _C.manual_seed(index, int(seed) % 2**64)
+        _C.generator(index).manual_seed(int(seed) % 2**64)
 
 
 def seed() -> None:
@@ -259,15 +259,15 @@ def seed_all() -> None:
 
 
 def initial_seed() -> int:
-    return _C.initial_seed(current_device())
+    return _C.generator(current_device()).initial_seed()
 
 
 def get_rng_state(device: _Device = None) -> Tensor:
-    return torch.frombuffer(_C.get_rng_state(_index(device)), dtype=torch.uint8).clone()
+    return _C.generator(_index(device)).get_state()
 
 
 def set_rng_state(new_state: Tensor, device: _Device = None) -> None:
-    _C.set_rng_state(_index(device), new_state.numpy(force=True).tobytes())
+    _C.generator(_index(device)).set_state(new_state.cpu().contiguous().view(torch.uint8))
 
 
 def get_rng_state_all() -> list[Tensor]:

@@ -1,27 +1,20 @@
 """Pinned memory. None of this needs `register()`."""
 
-import os
-import warnings
-import weakref
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _C, _compat
-from .._tables.hash_map import HashMap
-from .._tables.hash_tensor import HashTensor
+from .storages import pin_all, unpin_all
 
-T = TypeVar("T", bound=Tensor | HashMap)
 
-# PyTorch knows shared memory by its deleter, so a pin cannot take that one's place. It is kept on
-# the storage's Python object instead, which lives exactly as long as the storage.
-_SHARED_PIN = "_pinion_pin"
+class _Table(Protocol):
+    def _parts(self) -> list[Tensor]: ...
 
-# Private memory that CUDA has pinned in place. Linux cannot share such pages with a child.
-_copied_by_fork: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-_HARMLESS_FORK_BYTES = 64 << 20
+
+T = TypeVar("T", bound=Tensor | _Table)
 
 
 def pinned_empty(size: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -35,33 +28,17 @@ def pin_(tensor: T) -> T:
     The address stays the same, and shared memory stays shared. The pin ends with `unpin_`, or when
     the memory is freed or moved.
     """
-    storages = [s for s in _storages("pin_", tensor) if not hasattr(s, _SHARED_PIN)]
-    were_pinned = [_C.is_pinned_storage(storage) for storage in storages]
-    try:
-        for storage in storages:
-            if storage.is_shared() and storage.nbytes() > 0:
-                setattr(storage, _SHARED_PIN, _C.hold_pinned(storage))
-            else:
-                _C.pin_storage(storage)
-    except BaseException:
-        for storage, was_pinned in zip(storages, were_pinned, strict=True):
-            if not was_pinned:
-                _unpin(storage)
-        raise
-    if storages and _C.pins_with_cuda():
-        pinned_here = (s for s, was in zip(storages, were_pinned, strict=True) if not was)
-        _copied_by_fork.update(s for s in pinned_here if not s.is_shared())
+    _apply("pin_", pin_all, tensor)
     return tensor
 
 
 def unpin_(tensor: T) -> T:
     """Undoes `pin_`, once pending copies have finished, and returns the tensor."""
-    for storage in _storages("unpin_", tensor):
-        _unpin(storage)
+    _apply("unpin_", unpin_all, tensor)
     return tensor
 
 
-def is_pinned(tensor: Tensor | HashMap) -> bool:
+def is_pinned(tensor: Tensor | _Table) -> bool:
     """Like `tensor.is_pinned()`, but also knows Pinion's pinned memory before `register()`."""
     return all(
         part.is_pinned() or (_is_dense_cpu(part) and _C.is_pinned_storage(part.untyped_storage()))
@@ -84,27 +61,16 @@ def trim_pinned() -> None:
     _C.trim_pinned()
 
 
-def _unpin(storage: UntypedStorage) -> None:
-    vars(storage).pop(_SHARED_PIN, None)
-    _C.unpin_storage(storage)
-    _copied_by_fork.discard(storage)
+def _apply(
+    call: str, action: Callable[[list[UntypedStorage]], None], whole: Tensor | _Table
+) -> None:
+    """A map must not replace its tensors meanwhile."""
+    locked = getattr(whole, "_locked", lambda run: run())
+    locked(lambda: action(_storages(call, whole)))
 
 
-def _warn_before_fork() -> None:
-    size = sum(storage.nbytes() for storage in _copied_by_fork if _C.is_pinned_storage(storage))
-    if size > _HARMLESS_FORK_BYTES:
-        warnings.warn(
-            f"each forked worker gets its own copy of the {size >> 20} MiB that pin_() has pinned "
-            "for the GPU. Call share_memory_() before pin_(), and they all read one copy",
-            stacklevel=2,
-        )
-
-
-os.register_at_fork(before=_warn_before_fork)
-
-
-def _parts(call: str, whole: Tensor | HashMap) -> list[Tensor]:
-    if isinstance(whole, HashTensor | HashMap):
+def _parts(call: str, whole: Tensor | _Table) -> list[Tensor]:
+    if hasattr(whole, "_parts"):
         return whole._parts()
     if not isinstance(whole, Tensor):
         raise TypeError(f"{call}: expected a tensor or a table, not {type(whole).__name__}")
@@ -115,7 +81,7 @@ def _is_dense_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and _compat.has_own_memory(tensor)
 
 
-def _storages(call: str, whole: Tensor | HashMap) -> list[UntypedStorage]:
+def _storages(call: str, whole: Tensor | _Table) -> list[UntypedStorage]:
     parts = _parts(call, whole)
     for part in parts:
         if not _is_dense_cpu(part):

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import decimal
 import enum
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,54 +20,145 @@ from .. import _C
 
 NUMBER, STR, BYTES, UUID = "number", "str", "bytes", "uuid"
 TIMESTAMP, DURATION = "datetime64", "timedelta64"
+_FAMILIES = [NUMBER, STR, BYTES, UUID, TIMESTAMP, DURATION]
 
-# Keys of different families are never equal.
-FAMILY_NAMES = {
-    NUMBER: "numbers",
-    STR: "strings",
-    BYTES: "bytes",
-    UUID: "UUIDs",
-    TIMESTAMP: "timestamps",
-    DURATION: "durations",
-}
+_LONGEST_SHOWN = 60
 
 
-class Origin(enum.Enum):
-    TYPED = enum.auto()
-    PYTHON_FLOAT = enum.auto()  # takes the dtype of a float table
-    HUGE_INTEGER = enum.auto()  # beyond 64 bits, and held as the float that equals it
+class Origin(enum.IntEnum):
+    """As in ops/hash/columns.h, which also describes `Run` and `Column`."""
+
+    TYPED = 0
+    PYTHON_FLOAT = 1
+    HUGE_INTEGER = 2
 
 
 class Run(NamedTuple):
-    """The elements of a column that share a dtype. Both tensors have the column's shape."""
-
-    values: Tensor  # numbers, ticks of `unit`, or the ends of strings
-    where: Tensor | None = None  # None is everywhere
+    values: Tensor
+    where: Tensor | None = None
     unit: str = ""
     origin: Origin = Origin.TYPED
 
 
 class Column(NamedTuple):
-    family: str | None  # None if no element tells
+    family: str | None
     shape: tuple[int, ...]
-    runs: list[Run]  # a null, or a number that no dtype holds, is in none
+    runs: list[Run]
     null: Tensor | None = None
     text: Tensor | None = None
+    element: Callable[[int], Any] | None = None  # the user's own object at a flat position
+
+    def at(self, position: int) -> Any:
+        """The number or time at a flat position."""
+        if self.element is not None:
+            return self.element(position)
+        run = next(run for run in self.runs if run.where is None or run.where.view(-1)[position])
+        key = run.values.reshape(-1)[position].item()
+        return np.int64(int(key.real)).view(f"{self.family}[{run.unit}]") if run.unit else key
+
+    def describe(self, position: int) -> str:
+        return shown(self.at(position))
+
+    def reshape(self, shape: tuple[int, ...]) -> Column:
+        def fit(mask: Tensor | None) -> Tensor | None:
+            return None if mask is None else mask.reshape(shape)
+
+        runs = [Run(run.values.reshape(shape), fit(run.where), *run[2:]) for run in self.runs]
+        return self._replace(shape=shape, runs=runs, null=fit(self.null))
 
     def take(self, positions: npt.NDArray[np.integer[Any]]) -> Column:
-        """The elements of a vector at `positions`, where -1 is a null."""
+        """The elements at these flat positions, where -1 gives a null."""
         null = borrow(positions < 0)
-        if self.shape == (0,):
+        if 0 in self.shape:
             return Column(None, positions.shape, [], null)
         picks = borrow(np.maximum(positions, 0).astype(np.int64, copy=False))
         if self.null is not None:
-            null = null | self.null[picks]
+            null = null | self.null.take(picks)
         runs, text = [], None
         for run in self.runs:
-            values, text = _C.take(run.values, self.text, picks)
-            where = ~null if run.where is None else run.where[picks] & ~null
-            runs.append(run._replace(values=values, where=where))
-        return Column(self.family, positions.shape, runs, null, text)
+            values, text, _ = _C.take((run.values, self.text, None), picks)
+            where = ~null if run.where is None else run.where.take(picks) & ~null
+            runs.append(run._replace(values=values.view(picks.shape), where=where))
+        return Column(
+            self.family, positions.shape, runs, null, text, lambda at: self.at(positions.item(at))
+        )
+
+
+def common_family(families: Iterable[str | None]) -> str | None:
+    found = sorted(set(filter(None, families)), key=_FAMILIES.index)
+    if len(found) > 1:
+        first, second = map(_C.describe_family, found[:2])
+        raise TypeError(f"keys must be of one kind, but these mix {first} and {second}")
+    return found[0] if found else None
+
+
+def concatenate(columns: list[Column]) -> Column:
+    """Joins columns along their first dimension. Each element keeps its own dtype."""
+    columns = [column for column in columns if column.shape[0] > 0] or columns[:1]
+    if len(columns) == 1:
+        return columns[0]
+    if len({column.shape[1:] for column in columns}) > 1:
+        raise ValueError("nested keys must have the same length in each dimension")
+    if any(column.family not in (NUMBER, None) for column in columns):
+        columns = [_nans_as_nulls(column) for column in columns]
+    family = common_family(column.family for column in columns)
+    starts = [0, *itertools.accumulate(math.prod(column.shape) for column in columns)]
+    shape = sum(column.shape[0] for column in columns), *columns[0].shape[1:]
+    blank = functools.partial(torch.zeros, starts[-1], device="cpu")
+    null, texts, text_end = blank(dtype=torch.bool), [], 0
+    merged: dict[tuple[torch.dtype, str, Origin], tuple[Tensor, Tensor]] = {}
+    for column, span in zip(columns, map(slice, starts, starts[1:]), strict=True):
+        null[span] = False if column.null is None else column.null.view(-1)
+        for run in column.runs:
+            if (key := (run.values.dtype, run.unit, run.origin)) not in merged:
+                merged[key] = blank(dtype=key[0]), blank(dtype=torch.bool)
+            values, where = (whole[span].numpy() for whole in merged[key])
+            own = True if run.where is None else run.where.numpy().ravel()
+            np.copyto(values, run.values.numpy().ravel(), where=own | ~where)
+            where |= own
+        if column.text is not None:
+            texts.append(column.text)
+            values += text_end
+            text_end += len(column.text)
+    runs = [
+        # A column of nulls has no end offsets, so it gets the last one before it.
+        Run(values.cummax(0)[0] if texts else values, None if where.all() else where, *key[1:])
+        for key, (values, where) in merged.items()
+    ]
+
+    def element(position: int) -> Any:
+        index = bisect.bisect(starts, position) - 1
+        return columns[index].at(position - starts[index])
+
+    text = torch.cat(texts) if texts else None
+    return Column(family, (), runs, null, text, element).reshape(shape)
+
+
+def side_by_side(columns: list[Column], rows: int) -> Column:
+    """A frame: the columns become the second dimension."""
+    if rows == 0 or not columns:
+        return Column(None, (rows, len(columns)), [])
+    order = np.arange(len(columns) * math.prod(columns[0].shape))
+    return concatenate(columns).take(order.reshape(-1, *columns[0].shape).swapaxes(0, 1))
+
+
+def _nans_as_nulls(column: Column) -> Column:
+    """pandas holds strings or times that are all missing as NaN."""
+    if column.family == NUMBER and all(run.values.isnan().all() for run in column.runs):
+        return Column(None, column.shape, [], borrow(np.ones(column.shape, bool)))
+    return column
+
+
+def shown(key: Any) -> str:
+    """A key for a message, shortened if it is long."""
+    if isinstance(key, str | bytes):
+        return repr(key[:_LONGEST_SHOWN]) + (
+            f"... (length {len(key)})" * (len(key) > _LONGEST_SHOWN)
+        )
+    if isinstance(key, int) and abs(key) >= 10**_LONGEST_SHOWN:  # str() refuses the largest
+        return f"{decimal.Decimal(key):.6e}"
+    text = f"{key}"
+    return text[:_LONGEST_SHOWN] + "..." * (len(text) > _LONGEST_SHOWN)
 
 
 def uniform(

@@ -1,4 +1,4 @@
-"""Turns keys and queries, as people hold them, into the tensors that the operators take."""
+"""Turns keys and queries, in any container, into the tensors that the operators take."""
 
 import itertools
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .column import BYTES, NUMBER, STR, Column, Origin, first_true
-from .containers import check_count, plain_tensor, read_column
-from .key_types import Encoded, KeyArray, KeyType, choose_type, encode_keys
+from .column import BYTES, NUMBER, STR, Column, first_true
+from .containers import MAX_NESTING, check_count, plain_tensor, read_column
+from .key_types import Encoded, KeyArray, KeyType
 from .objects import read_uniform
 
 
@@ -48,35 +48,20 @@ def as_keys(keys: Any, dtype: Any = None) -> tuple[Encoded, KeyType]:
 
 @_compat.never_traced
 def _read_and_fit(keys: Any, dtype: Any) -> tuple[Encoded, KeyType]:
-    column = read_keys(keys)
-    key_type = choose_type(column) if dtype is None else KeyType.named(dtype)
-    key_type.require_family(column, "fill")
-    return encode_keys(column, key_type), key_type
-
-
-def encode_query(column: Column, key_type: KeyType) -> Encoded:
-    if column.family == NUMBER != key_type.kind and _is_all_nan(column):
-        column = Column(None, column.shape, [])
-    key_type.require_family(column, "query")
-    if column.family == NUMBER and len(column.runs) == 1:
-        run = column.runs[0]
-        if run.origin is not Origin.PYTHON_FLOAT:  # the operators compare numbers by value
-            return Encoded(run.values, None, run.where)
-    return key_type.encode(column)
-
-
-def _is_all_nan(column: Column) -> bool:
-    """That is how pandas holds strings or times that are all missing."""
-    return len(column.runs) == 1 and bool(column.runs[0].values.isnan().all())
+    encoded, key_type = _C.encode_keys(
+        read_keys(keys), None if dtype is None else KeyType.named(dtype)
+    )
+    return Encoded(*encoded), KeyType(*key_type)
 
 
 def trace_keys(keys: Any, kind: str, dtype: torch.dtype) -> Encoded | None:
     """What torch.compile can put in a graph: tensors, and constants of one simple type."""
     if isinstance(keys, Tensor | np.ndarray):
         return Encoded(plain_tensor(torch.as_tensor(keys))) if kind == NUMBER else None
-    shape, leaves = [], [keys]
+    shape: list[int] = []
+    leaves = [keys]
     while leaves and all(isinstance(leaf, list | tuple) for leaf in leaves):
-        if any(len(leaf) != len(leaves[0]) for leaf in leaves):
+        if len(shape) == MAX_NESTING or any(len(leaf) != len(leaves[0]) for leaf in leaves):
             return None
         shape.append(len(leaves[0]))
         leaves = [element for leaf in leaves for element in leaf]
@@ -104,9 +89,9 @@ def unique(keys: Any) -> tuple[KeyArray, Tensor]:
     """Relabels ids in one call.
 
     Returns:
-        The distinct keys in the order in which they first stand, as `HashMap.keys` gives them, and
-        each key's position among them, in the shape of `keys`.
+        The distinct keys in order of first occurrence, as `HashMap.keys` gives them, and each
+        key's position among them, in the shape of `keys`.
     """
     encoded, key_type = as_keys(keys)
-    items, text, inverse = _C.unique(encoded.items, encoded.text)
-    return key_type.decode(items, text), inverse
+    distinct, inverse = _C.unique(encoded)
+    return key_type.decode(Encoded(*distinct)), inverse

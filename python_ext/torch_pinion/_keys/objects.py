@@ -18,7 +18,6 @@ from .. import _C
 from .column import (
     BYTES,
     DURATION,
-    FAMILY_NAMES,
     NUMBER,
     STR,
     TIMESTAMP,
@@ -27,9 +26,11 @@ from .column import (
     Origin,
     Run,
     borrow,
+    common_family,
+    shown,
 )
 
-# As in objects.cpp.
+# As in bindings.h.
 _NULL, _INT, _UNSIGNED, _FLOAT, _TIMESTAMP, _DURATION, _STR, _BYTES, _UUID, _OTHER = range(10)
 
 # For each tag: the family, the dtype of its 64 bits, and the other fields of its run.
@@ -53,7 +54,7 @@ def read_uniform(
     """Items and text, if all the objects are int64 or all strings, as `family` has it."""
     if not objects or (family, type(objects[0])) not in ((NUMBER, int), (STR, str)):
         return None
-    seen, _, bits, ends, text = _C.scan_objects(tuple(objects), uuid.UUID)
+    seen, _, bits, ends, text = _C.scan_objects(tuple(objects), uuid.UUID, decimal.Decimal)
     if seen == 1 << _INT:
         return torch.from_numpy(np.ndarray(shape, np.int64, bits)), None
     if seen == 1 << _STR:
@@ -64,8 +65,22 @@ def read_uniform(
 
 def read_objects(objects: Sequence[Any], shape: tuple[int, ...], read_array: ReadArray) -> Column:
     """`objects` is flat. Those that have a NumPy dtype are left to `read_array`."""
-    seen, tag_bytes, bits, ends, text_bytes = _C.scan_objects(tuple(objects), uuid.UUID)
-    tags = np.frombuffer(tag_bytes, np.uint8).reshape(shape)
+    _, tags, bits, ends, text = _C.scan_objects(tuple(objects), uuid.UUID, decimal.Decimal)
+    tag_array = np.frombuffer(tags, np.uint8).reshape(shape)
+    return read_tagged(tag_array, bits, objects.__getitem__, read_array, ends, text)
+
+
+def read_tagged(
+    tags: npt.NDArray[np.uint8],
+    bits: Any,
+    element: Callable[[int], Any],
+    read_array: ReadArray,
+    ends: Any = b"",
+    text_bytes: Any = b"",
+) -> Column:
+    """From the buffers of `scan_objects`. `element` gives the objects that have no tag."""
+    shape = tags.shape
+    seen = int(np.bitwise_or.reduce(np.left_shift(1, tags, dtype=np.uint16), axis=None))
     mixed = seen.bit_count() > 1
     null = tags == _NULL if seen & (1 << _NULL | 1 << _OTHER) else None
     runs: list[tuple[str, Run]] = []
@@ -78,7 +93,7 @@ def read_objects(objects: Sequence[Any], shape: tuple[int, ...], read_array: Rea
             runs.append((family, Run(borrow(values.reshape(shape)), where, **fields)))
     families = {family for family, _ in runs}
     if seen & (1 << _OTHER):
-        for column in _read_others(objects, np.flatnonzero(tags == _OTHER), shape, read_array):
+        for column in _read_others(element, np.flatnonzero(tags == _OTHER), shape, read_array):
             families |= {column.family} if column.family else set()
             runs += [(column.family, run) for run in column.runs if column.family]
             if column.null is not None:
@@ -91,20 +106,18 @@ def read_objects(objects: Sequence[Any], shape: tuple[int, ...], read_array: Rea
         if len(numeric) == 1 and numeric[0] is not None and numeric[0].equal(borrow(nan)):
             families.remove(NUMBER)
             null = nan if null is None else null | nan
-    if len(families) > 1:
-        first, second, *_ = (name for key, name in FAMILY_NAMES.items() if key in families)
-        raise TypeError(f"keys must be of one kind, but these mix {first} and {second}")
     return Column(
-        next(iter(families), None),
+        common_family(families),
         shape,
         [run for family, run in runs if family in families],
         None if null is None else borrow(np.asarray(null)),
         borrow(np.frombuffer(text_bytes, np.uint8)) if families & {STR, BYTES, UUID} else None,
+        element,
     )
 
 
 def _read_others(
-    objects: Sequence[Any],
+    element: Callable[[int], Any],
     positions: npt.NDArray[np.intp],
     shape: tuple[int, ...],
     read_array: ReadArray,
@@ -113,13 +126,13 @@ def _read_others(
     groups: dict[tuple[np.dtype[Any], Origin], dict[int, Any]] = defaultdict(dict)
     columns = []
     for position in positions.tolist():
-        scalar, origin = _as_scalar(objects[position], position)
+        scalar, origin = _as_scalar(element(position), position)
         if scalar is None:
             columns.append(Column(NUMBER, shape, []))
         else:
             groups[scalar.dtype, origin][position] = scalar
     for (dtype, origin), scalars in groups.items():
-        array, member = np.zeros(len(objects), dtype), np.zeros(len(objects), bool)
+        array, member = np.zeros(math.prod(shape), dtype), np.zeros(math.prod(shape), bool)
         array[list(scalars)], member[list(scalars)] = list(scalars.values()), True
         column, where = read_array(array.reshape(shape)), borrow(member.reshape(shape))
         runs = [
@@ -151,7 +164,7 @@ def _as_scalar(key: Any, position: int) -> tuple[np.generic | None, Origin]:
         return np.complex128(complex(key)), Origin.TYPED
     raise TypeError(
         f"a key is a number, string, bytes, UUID or timestamp, but {type(key).__name__} "
-        f"({key!r}) is at position {position}"
+        f"({shown(key)}) is at position {position}"
     )
 
 

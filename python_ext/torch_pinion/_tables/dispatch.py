@@ -1,51 +1,51 @@
-"""What ATen's operators do to a `HashTensor`, below autograd."""
+"""What ATen's operators do to a `Wrapper`, below autograd."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .. import _compat
-
-if TYPE_CHECKING:
-    from .wrapper import Wrapper
+from .values import check_positions
 
 aten = torch.ops.aten
 
 
-def _alias(op: Any, tensor: Wrapper) -> Wrapper:
+def _alias(op: Any, tensor: Any) -> Any:
     # PyTorch requires a view to be an inference tensor exactly if its base is.
     with torch.inference_mode(tensor.is_inference()):
         values = None if tensor._stored is None else op(tensor._stored)
         return tensor._remake(tensor._table, values, tensor.dtype)
 
 
-def _copy(op: Any, tensor: Wrapper, **options: Any) -> Wrapper:
+def _copy(op: Any, tensor: Any, **options: Any) -> Any:
     if tensor._stored is None:
         values, like = None, op(tensor._lines.new_empty(0, dtype=tensor.dtype), **options)
+        if like.dtype != tensor.dtype:
+            check_positions(len(tensor), like.dtype)
     else:
         values = like = op(tensor._stored, **options)
     table = tensor._table.copy_to(like.device, options.get("non_blocking", False))
     return tensor._remake(table, values, like.dtype)
 
 
-def _pin_memory(op: Any, tensor: Wrapper, device: Any = None) -> Wrapper:
+def _pin_memory(op: Any, tensor: Any, device: Any = None) -> Any:
     values = None if tensor._stored is None else tensor._stored.pin_memory()
-    return tensor._remake(tensor._table.pin_memory(), values, tensor.dtype)
+    return tensor._remake(tensor._table.transform(torch.Tensor.pin_memory), values, tensor.dtype)
 
 
-def _is_pinned(op: Any, tensor: Wrapper, device: Any = None) -> bool:
+def _is_pinned(op: Any, tensor: Any, device: Any = None) -> bool:
     return all(part.is_pinned() for part in tensor._parts())
 
 
-def _record_stream(op: Any, tensor: Wrapper, stream: Any) -> None:
+def _record_stream(op: Any, tensor: Any, stream: Any) -> None:
     for part in tensor._parts():
         part.record_stream(stream)
 
 
-def _detach_in_place(op: Any, tensor: Wrapper) -> Wrapper:
+def _detach_in_place(op: Any, tensor: Any) -> Any:
     return tensor  # autograd has seen to the wrapper, and it never follows the values
 
 
@@ -54,8 +54,8 @@ _WITH_TABLE: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.detach_.default: _detach_in_place,
     aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
-    aten._pin_memory.default: _pin_memory,
+    _compat.TO_COPY: _copy,
+    _compat.PIN_MEMORY: _pin_memory,
     aten.is_pinned.default: _is_pinned,
     aten.record_stream.default: _record_stream,
 }
@@ -64,7 +64,7 @@ _WITH_TABLE: dict[Any, Callable[..., Any]] = {
 _COMPOSITE = {aten.to, aten.pin_memory, aten.contiguous}
 
 
-def dispatch(cls: type[Wrapper], op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(cls: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (with_table := _WITH_TABLE.get(op)) is not None:
         return with_table(op, *args, **kwargs)
     if op.overloadpacket in _COMPOSITE:

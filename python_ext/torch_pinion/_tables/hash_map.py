@@ -1,27 +1,37 @@
-"""`HashMap`: keys to rows, growing."""
+"""`HashMap`: the Python face of ops/hash/map.h."""
 
 from __future__ import annotations
 
 import operator
 import os
-import threading
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._keys.encoding import as_keys, trace_keys
-from .._keys.key_types import Encoded, KeyArray
+from .._device.storages import share
+from .._keys.column import NUMBER, STR, Column
+from .._keys.containers import check_size, read_column
+from .._keys.encoding import as_keys, read_keys, simple_keys, trace_keys
+from .._keys.key_types import Encoded, KeyArray, KeyType
+from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
 
 T = TypeVar("T")
 
 _insert = torch.ops.pinion.hash_insert.default
 _erase = torch.ops.pinion.hash_erase.default
+_fence = torch.ops.pinion.hash_fence.default
 
 _REQUIRED: Any = object()
+
+# The library's own fork handler runs too late to wait for changes that call back into Python.
+os.register_at_fork(
+    before=_C.pause_tables, after_in_parent=_C.resume_tables, after_in_child=_C.resume_tables
+)
 
 
 class HashMap:
@@ -39,11 +49,12 @@ class HashMap:
         capacity: As for `reserve`.
     """
 
-    # Replaced whole when the map grows, so a lookup that has read it needs no lock.
-    _table: Table
-    _reserved: int
-    # The process that may change the table while it is in shared memory.
-    _owner: int | None = None
+    # What compiled code passes to the operators: the core's handle. A map that was built in a graph
+    # has its own tensors here, and no core until eager code uses it.
+    _traced: Table
+    _exported: Table  # an exported program holds the table itself
+    _capacity = 0
+    _adopted: _C.Map | None = None
 
     def __init__(
         self,
@@ -53,43 +64,95 @@ class HashMap:
         device: torch.device | str | int | None = None,
         capacity: int | None = None,
     ) -> None:
-        self._reserved = 0 if capacity is None else _checked_size(capacity)
+        self._capacity = 0 if capacity is None else check_size(operator.index(capacity))
         encoded, key_type = as_keys([] if keys is None else keys, dtype)
         if device is None:
             device = keys.device if isinstance(keys, Tensor) else torch.empty(0).device
-        self._set_table(
-            Table.build(
-                encoded, key_type.kind, checked_device(device), self._reserved, dtype is not None
-            )
+        self._traced = Table.build(
+            encoded, key_type.kind, checked_device(device), self._capacity, dtype is not None
         )
+        if not torch.compiler.is_dynamo_compiling():
+            self._adopt()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _send)
 
     @classmethod
-    def _of(cls, table: Table, reserved: int) -> HashMap:
+    def _of(cls, core: _C.Map) -> HashMap:
         result = object.__new__(cls)
-        result._reserved = reserved
-        result._set_table(table)
+        result._adopt(core)
         return result
+
+    @_compat.never_traced
+    def _adopt(self, core: _C.Map | None = None) -> _C.Map:
+        core = core or _C.create_map((self._traced, self._capacity, None), False)
+        adopted: _C.Map = vars(self).setdefault("_adopted", core)  # one thread wins
+        self._traced = Table(*_C.handle(adopted))
+        return adopted
+
+    @property
+    def _core(self) -> _C.Map:
+        return self._adopted or self._adopt()
+
+    @property
+    def _table(self) -> Table:
+        """The current table. It stays readable however the map changes."""
+        if torch.compiler.is_dynamo_compiling():
+            return _snapshot_untraced(self)
+        return Table(*_C.snapshot(self._core))
+
+    def _locked(self, action: Callable[[], T]) -> T:
+        """Runs the action with no other thread's change in between."""
+        results: list[T] = []
+        _C.locked(self._core, lambda: results.append(action()))
+        return results[0]
 
     @property
     def dtype(self) -> Any:
         """A `torch.dtype` for numbers, a NumPy dtype for times, or `str`, `bytes` or `UUID`."""
-        return self._table.key_type.name
+        return self._traced.key_type.name
 
     @property
     def device(self) -> torch.device:
-        return self._table.device
+        return self._traced.device
 
     @property
     def nbytes(self) -> int:
-        """The size of the table, keys and spare room included."""
+        """The size of the table, including the keys and the unused capacity."""
         return sum(part.nbytes for part in self._parts())
 
     # Lookups
 
     def find(self, query: Any) -> Tensor:
         """Returns int64 rows in the query's shape, with -1 for a missing key."""
-        table = self._table
-        return table.find(table.query(query))
+        table, encoded = self._prepare(query)
+        rows = table.find(encoded)
+        if torch.compiler.is_dynamo_compiling() and self._needs_fence():
+            _fence(self._traced.lines, rows)
+        return rows
+
+    def _needs_fence(self) -> bool:
+        """A subgraph cannot have one, as it may not write to its inputs."""
+        is_handle = self._traced.lines.dim() == 0
+        return is_handle and not torch.compiler.is_exporting() and not _compat.tracing_a_subgraph()
+
+    def _prepare(self, query: Any) -> tuple[Table, Encoded]:
+        """A table to search, and the query in that table's type."""
+        if not torch.compiler.is_dynamo_compiling():
+            table = self._table
+            return table, table.query(query)
+        if (traced := self._trace(query)) is None:
+            return _prepare_untraced(self, query)
+        if torch.compiler.is_exporting() and self._traced.lines.dim() == 0:
+            _keep_for_export(self)
+            return self._exported, traced
+        return self._traced, traced
+
+    def _trace(self, keys: Any) -> Encoded | None:
+        if not torch.compiler.is_dynamo_compiling():
+            return None
+        return trace_keys(keys, self._traced.kind, self._traced.keys.dtype)
 
     def contains(self, query: Any) -> Tensor:
         """Returns a bool mask in the query's shape."""
@@ -113,15 +176,17 @@ class HashMap:
 
     def keys(self) -> KeyArray:
         """Returns a copy of the keys in row order: a tensor of numbers, or else a NumPy array."""
-        with self._lock():
-            return self._table.keys()
+        keys, _, key_type = self._contents()
+        return key_type.decode(keys)
 
     def items(self) -> Iterator[tuple[Any, int]]:
-        with self._lock():
-            table = self._table
-            keys, rows = table.live_keys()
-        known = _as_list(table.key_type.decode(keys.items, keys.text))
-        return iter(zip(known, rows.tolist(), strict=True))
+        keys, rows, key_type = self._contents()
+        return iter(zip(_as_list(key_type.decode(keys)), rows.tolist(), strict=True))
+
+    @_compat.never_traced
+    def _contents(self) -> tuple[Encoded, Tensor, KeyType]:
+        keys, rows, key_type = _C.contents(self._core)
+        return Encoded(*keys), rows, KeyType(*key_type)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_as_list(self.keys()))
@@ -131,10 +196,10 @@ class HashMap:
 
     @_compat.never_traced
     def __len__(self) -> int:
-        return _C.counts(self._parts())[0]
+        return _C.counts(self._table)[0]
 
     def __repr__(self) -> str:
-        return f"HashMap({len(self)} keys, dtype={self._table.key_type}, device='{self.device}')"
+        return f"HashMap({len(self)} keys, dtype={self._traced.key_type}, device='{self.device}')"
 
     # Changes
 
@@ -143,106 +208,77 @@ class HashMap:
 
         Compiled code cannot grow the map or widen its type: see `reserve`.
         """
-        if torch.compiler.is_dynamo_compiling():
-            parts = self._table.parts
-            if (traced := trace_keys(keys, self._table.kind, parts[1].dtype)) is not None:
-                return cast(Tensor, _insert(parts, traced.items, traced.text))
-        return self._insert_growing(keys)
+        if (traced := self._trace(keys)) is not None:
+            return cast(Tensor, _insert(self._traced.parts, traced.items, traced.text))
+        return self._insert(keys)
 
     @_compat.never_traced
-    def _insert_growing(self, keys: Any) -> Tensor:
-        with self._lock():
-            return self._insert(*self._writable().admitting_keys(keys))
+    def _insert(self, keys: Any) -> Tensor:
+        return self._insert_column(self._read(keys))
 
-    def _insert(self, table: Table, keys: Encoded) -> Tensor:
-        rows, parts = _C.insert(table.parts, keys.items, keys.text)
-        self._replace(Table(parts, table.kind, table.fixed))
+    def _read(self, keys: Any) -> Column:
+        if isinstance(keys, HashMap):
+            encoded, _, key_type = keys._contents()
+            return key_type.column(encoded._replace(items=encoded.items.cpu()))
+        if (simple := simple_keys(keys, self._traced.kind)) is not None:
+            return KeyType(NUMBER if simple.text is None else STR).column(simple)
+        return read_keys(keys)
+
+    def _insert_column(self, column: Column) -> Tensor:
+        rows, widened = _C.insert(self._core, column)
+        if widened:
+            self._locked(lambda: self._adopt(self._core))
         return rows
 
     def erase(self, keys: Any) -> Tensor:
         """Removes keys, and returns a mask of those that were present. No row changes."""
-        if torch.compiler.is_dynamo_compiling():
-            return cast(Tensor, _erase(self._table.parts, *self._table.query(keys)))
-        with self._lock():
-            table = self._writable()
-            present = _erase(table.parts, *table.query(keys))
-            self._replace(table)
-        return cast(Tensor, present)
+        if (traced := self._trace(keys)) is not None:
+            return cast(Tensor, _erase(self._traced.parts, *traced))
+        return self._erase(keys)
 
+    @_compat.never_traced
+    def _erase(self, keys: Any) -> Tensor:
+        return _C.erase(self._core, read_column(keys))
+
+    @_compat.never_traced
     def pop(self, key: Any, default: T = _REQUIRED) -> int | T:
         """Removes one key and returns its row, or returns `default` if that is given."""
-        with self._lock():
-            row = self.get(key)
-            if row is not None:
-                self.erase(key)
-                return row
-        if default is _REQUIRED:
-            raise KeyError(key)
-        return default
 
+        def take() -> int | None:
+            if (row := self.get(key)) is not None:
+                self.erase(key)
+            return row
+
+        row = self._locked(take)
+        if row is None and default is _REQUIRED:
+            raise KeyError(key)
+        return default if row is None else row
+
+    @_compat.never_traced
     def reserve(self, size: int) -> None:
         """Makes room for the map to reach `size` keys. An erased key's row is not used again."""
-        size = _checked_size(size)
-        with self._lock():
-            table = self._writable()
-            self._replace(table._replace(parts=_C.reserve(table.parts, size)))
-            self._reserved = size
+        _C.reserve(self._core, check_size(operator.index(size)))
 
+    @_compat.never_traced
     def compact(self) -> Tensor:
         """Numbers the rows without gaps again, and returns each key's old row.
 
         The map shrinks to its keys, or to the size last reserved.
         """
-        with self._lock():
-            rows, parts = _C.compact(self._parts(), self._reserved)
-            self._replace(self._table._replace(parts=parts))
-        return rows
+        return _C.compact(self._core)
 
     def __ior__(self, other: Any) -> HashMap:
-        if isinstance(other, HashMap):
-            with other._lock():
-                table = other._table
-                keys, rows = table.live_keys()
-            if len(rows) > 0:
-                with self._lock():
-                    self._insert(*self._writable().admitting(table.column(keys)))
-        else:
+        if not isinstance(other, HashMap) or len(other) > 0:
             self.insert(other)
         return self
 
     def __or__(self, other: Any) -> HashMap:
         return self.copy().__ior__(other) if isinstance(other, HashMap) else NotImplemented
 
-    def _lock(self) -> threading.RLock:
-        # One for each process: a forked child must not wait for a thread that it does not have.
-        locks = vars(self).setdefault("_locks", {})
-        return cast(
-            threading.RLock,
-            locks.get(os.getpid()) or locks.setdefault(os.getpid(), threading.RLock()),
-        )
-
-    def _writable(self) -> Table:
-        """The table to change. Processes cannot take turns, so all but one work on a copy."""
-        lines = self._table.parts[0]
-        borrowed = lines.is_cpu and lines.is_shared() and self._owner != os.getpid()
-        return self._table.copy_to(self.device) if borrowed else self._table
-
-    def _replace(self, table: Table) -> None:
-        if table.parts[0] is not self._table.parts[0]:
-            if self._owner == os.getpid():
-                table.transform(Tensor.share_memory_)
-            self._set_table(table)
-
-    def _set_table(self, table: Table) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            for part in table.parts:
-                _compat.expect_growth(part)
-        self._table = table
-
     # Memory
 
     def copy(self) -> HashMap:
-        return self._derive(lambda table: table.copy_to(table.device))
+        return self._copy_to(self.device, False)
 
     def __copy__(self) -> HashMap:
         return self.copy()
@@ -250,30 +286,29 @@ class HashMap:
     def __deepcopy__(self, memo: dict[int, Any]) -> HashMap:
         return self.copy()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .._saved import reduce_map
-
-        return reduce_map(self)
+    def __reduce__(self) -> Reduced:
+        table, reserved, _ = _C.for_saving(self._core)
+        return reduced(load_map, {"table": Table(*table), "reserved": reserved}, self, HashMap)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> HashMap:
         """Returns the map on `device`: itself if it is there, or else a copy."""
         target = torch.empty(0, device=device).device  # fills in a missing index
-        if target == self.device:
-            return self
-        return self._derive(lambda table: table.copy_to(target, non_blocking))
+        return self if target == self.device else self._copy_to(target, non_blocking)
+
+    @_compat.never_traced
+    def _copy_to(self, device: torch.device, non_blocking: bool) -> HashMap:
+        return self._of(_C.copy_to(self._core, checked_device(device), non_blocking))
 
     def pin_memory(self) -> HashMap:
         """Returns the map in pinned memory: itself if it is there, or else a copy."""
-        return self if self.is_pinned() else self._derive(Table.pin_memory)
+        return self if self.is_pinned() else self._of(_C.copy_pinned(self._core))
 
     def is_pinned(self) -> bool:
         return all(part.is_pinned() for part in self._parts())
 
     def share_memory_(self) -> HashMap:
-        with self._lock():
-            if not self.is_shared():
-                self._table.transform(Tensor.share_memory_)
-                self._owner = os.getpid()
+        """Moves the map to shared memory, where it stays as it grows."""
+        _C.share(self._core, share)
         return self
 
     def is_shared(self) -> bool:
@@ -282,15 +317,33 @@ class HashMap:
     def _parts(self) -> list[Tensor]:
         return self._table.parts
 
-    def _derive(self, derive: Callable[[Table], Table]) -> HashMap:
-        with self._lock():
-            return self._of(derive(self._table), self._reserved)
+
+_prepare_untraced = _compat.never_traced(HashMap._prepare)
+_snapshot_untraced: Callable[[HashMap], Table] = _compat.never_traced(lambda table: table._table)
 
 
-def _checked_size(size: int) -> int:
-    if not 0 <= (size := operator.index(size)) <= _C.MAX_KEYS:
-        raise ValueError(f"a table holds from 0 to {_C.MAX_KEYS} keys, not {size}")
-    return size
+@_compat.run_while_tracing
+def _keep_for_export(table: HashMap) -> None:
+    table._exported = Table(*_C.snapshot(table._core))
+
+
+@loader
+def load_map(version: int, state: dict[str, Any]) -> HashMap:
+    table, reserved = fields(version, state, table=Table, reserved=int)
+    require(0 <= reserved <= len(table.keys), "it reserves more than it has room for")
+    cls: type[HashMap] = class_of(state, HashMap)
+    return cls._of(_C.create_map((table, reserved, None), False))
+
+
+def _send(table: HashMap) -> Reduced:
+    return _receive, (type(table), _C.for_sending(table._core, share))
+
+
+def _receive(cls: type[HashMap], contents: Any) -> HashMap:
+    return cls._of(_C.create_map(contents, True))
+
+
+ForkingPickler.register(HashMap, _send)
 
 
 def _as_list(keys: KeyArray) -> list[Any]:

@@ -7,21 +7,25 @@ Keys have a meaning only above autograd, in the methods and `__torch_function__`
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _C, _compat
 from .._keys.column import NUMBER, first_true
-from .._keys.encoding import as_keys, encode_query
+from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray
+from .._keys.values import read_values
 from .indexing import first_dimension_error, keeps_first_dimension, split_index
+from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
-from .values import Number, checked_default, get_positions
+from .values import Number, check_positions, checked_default, get_positions
 from .wrapper import Wrap, Wrapper
 
 _ALL = slice(None)
+_copy = torch.ops.pinion.hash_copy.default
 
 
 class HashTensor(Wrapper):
@@ -31,10 +35,12 @@ class HashTensor(Wrapper):
 
     Args:
         key: Distinct numbers, strings, bytes, UUIDs or timestamps, one for each row.
-        value: The rows. They are not copied, and gradients reach them. Without values, a key's
-            value is its position.
+        value: The rows, in any container that keys come in. A tensor is not copied, and gradients
+            reach it. Without values, a key's value is its position.
         dtype: The values' dtype.
         device: Where the table and the values live. By default, where the values or keys are.
+        sparse_grad: Give the values sparse gradients, so that a backward pass costs only the rows
+            that were looked up.
     """
 
     @staticmethod
@@ -45,13 +51,14 @@ class HashTensor(Wrapper):
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        sparse_grad: bool = False,
         _keys_of: HashTensor | None = None,
     ) -> HashTensor:
         if _keys_of is not None:  # torch.compile can trace no other way to make one
-            return cast(HashTensor, Wrap.apply(value, _keys_of._table, cls))
+            return cast(HashTensor, Wrap.apply(value, _keys_of._table, cls, False))
         if value is not None:
             plain = value.as_tensor() if isinstance(value, HashTensor) else value
-            value = torch.as_tensor(plain, dtype=dtype, device=device)
+            value = read_values(plain, dtype, device)
             device = value.device
         elif device is None:
             device = key.device if isinstance(key, Tensor) else torch.get_default_device()
@@ -59,8 +66,13 @@ class HashTensor(Wrapper):
         _check_shapes(cls.__name__, keys.items, value)
         table = Table.build(keys, key_type.kind, checked_device(device))
         if value is None:
+            check_positions(keys.items.size(0), dtype or torch.int64)
             return cls._of_positions(table, keys.items.size(0), dtype or torch.int64)
-        return cast(HashTensor, Wrap.apply(value, table, cls))
+        return cast(HashTensor, Wrap.apply(value, table, cls, bool(sparse_grad)))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _send)
 
     # Keys
 
@@ -78,7 +90,9 @@ class HashTensor(Wrapper):
 
     def keys(self) -> KeyArray:
         """Returns a copy of the keys in row order: a tensor of numbers, or else a NumPy array."""
-        return self._keys[: self.size(0)].clone() if self._kind == NUMBER else self._table.keys()
+        if self._kind == NUMBER:
+            return cast(Tensor, _copy(self._keys[: self.size(0)], self.device, False))
+        return self._table.decoded_keys()
 
     def get(self, query: Any, default: Number | None = None, out: Tensor | None = None) -> Tensor:
         """Returns the rows of the queried keys, finding and copying them in one pass.
@@ -98,7 +112,9 @@ class HashTensor(Wrapper):
         if default is not None:
             default = checked_default(default, self.dtype)
         if self._stored is None:
-            return get_positions(table, query, self.dtype, default, out)
+            return get_positions(table, self.size(0), query, self.dtype, default, out)
+        if self._sparse_grad and self.requires_grad and torch.is_grad_enabled():
+            return _gather_untraced(self, query, default, out)
         return table.gather(query, self.as_tensor(), default, out)
 
     def _with_values(self, values: Tensor) -> HashTensor:
@@ -147,9 +163,8 @@ class HashTensor(Wrapper):
         if self._kind == NUMBER:
             cls = HashTensor if torch.compiler.is_dynamo_compiling() else type(self)
             return cls(self._keys[: self.size(0)][positions], values)
-        keys = self._table.keys_at(torch.arange(len(self), device="cpu")[positions])
-        table = Table.build(keys, self._kind, self.device)
-        return cast(HashTensor, Wrap.apply(values, table, type(self)))
+        table = Table.build(self._table.keys_at(positions), self._kind, self.device)
+        return cast(HashTensor, Wrap.apply(values, table, type(self), False))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         first, rest = split_index(index, self.dim())
@@ -159,7 +174,7 @@ class HashTensor(Wrapper):
             table = self._table
             rows = table.find(table.query(first), "only a key's row can be assigned to")
         value = value.as_tensor() if isinstance(value, HashTensor) else value
-        value = torch.as_tensor(value, dtype=self.dtype, device=self.device)
+        value = read_values(value, self.dtype, self.device)
         picks = (rows.unsqueeze(0),)  # a tensor of no dimensions would be read back to the host
         if rest:
             whole = self.as_tensor()[picks]
@@ -229,7 +244,9 @@ class HashTensor(Wrapper):
         if self._lines is other._lines or other.is_meta:
             return self.as_tensor()
         own, table = self._table, other._table
-        rows = own.find(encode_query(table.column(table.live_keys()[0]), own.key_type))
+        keys = table.keys_at()
+        column = table.key_type.column(keys._replace(items=keys.items.cpu()))
+        rows = own.find(Encoded(*_C.encode_query(column, own)))
         if len(self) != len(other) or first_true(rows < 0) is not None:
             raise ValueError(
                 "copy_: the two HashTensors have different keys. Assign by key with "
@@ -237,10 +254,16 @@ class HashTensor(Wrapper):
             )
         return self.as_tensor()[rows]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from .._saved import reduce_tensor
-
-        return reduce_tensor(self)
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        state = {
+            "table": self._table,
+            "values": self._stored,
+            "size": len(self),
+            "dtype": self.dtype,
+            "requires_grad": self.requires_grad,
+            "attributes": self._attributes(),
+        } | ({"sparse_grad": True} if self._sparse_grad else {})
+        return reduced(load_tensor, state, self, HashTensor)
 
     @classmethod
     def __torch_function__(
@@ -269,6 +292,53 @@ _OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
         for function in _compat.functions_named(name)
     },
 }
+
+
+@_compat.never_traced
+def _gather_untraced(
+    tensor: HashTensor, query: Encoded, default: Any, out: Tensor | None
+) -> Tensor:
+    """A compiled graph cannot give a sparse gradient."""
+    return tensor._table.gather(query, tensor.as_tensor(), default, out, sparse=True)
+
+
+def _send(tensor: HashTensor) -> Reduced:
+    """PyTorch would move the memory itself, without waiting for lookups."""
+    return tensor.share_memory_().__reduce_ex__(None)
+
+
+ForkingPickler.register(HashTensor, _send)
+
+
+@loader
+def load_tensor(version: int, state: dict[str, Any]) -> HashTensor:
+    types = {"table": Table, "values": Tensor | None, "size": int, "dtype": torch.dtype}
+    table, values, size, dtype, requires_grad, attributes = fields(
+        version, state, **types, requires_grad=bool, attributes=dict
+    )
+    require(
+        table.device.type == "meta" or _C.counts(table) == (size, size),
+        "its keys and rows differ in number",
+    )
+    require(
+        values is None
+        or (
+            type(values) is Tensor
+            and (values.layout, values.device, values.dtype) == (torch.strided, table.device, dtype)
+            and values.shape[:1] == (size,)
+        ),
+        "its values do not fit its keys",
+    )
+    require(not requires_grad or dtype.is_floating_point or dtype.is_complex, "it has no gradient")
+    cls: type[HashTensor] = class_of(state, HashTensor)
+    if values is None:
+        tensor = cls._of_positions(table, size, dtype)
+    else:
+        tensor = cls._make(table, values.detach(), state.get("sparse_grad") is True)
+    for name, attribute in attributes.items():
+        require(isinstance(name, str) and not hasattr(tensor, name), f"it sets {name!r}")
+        setattr(tensor, name, attribute)
+    return cast(HashTensor, tensor.requires_grad_(requires_grad))
 
 
 def _check_shapes(name: str, keys: Tensor, values: Tensor | None) -> None:

@@ -1,9 +1,10 @@
-"""A table's tensors at one moment: what `HashMap` and `HashTensor` are both built on."""
+"""A table's tensors at one moment: what `HashMap` and `HashTensor` look keys up in."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compile import shapes  # noqa: F401  (registers the operators' result shapes)
-from .._keys.column import NUMBER, Column, Run, first_true
-from .._keys.containers import read_column
-from .._keys.encoding import encode_query, read_keys, simple_keys, trace_keys
-from .._keys.key_types import Encoded, KeyArray, KeyType, choose_type, encode_keys, unfit_position
+from .._keys.column import NUMBER, first_true, shown
+from .._keys.containers import plain_tensor, read_column
+from .._keys.encoding import simple_keys, trace_keys
+from .._keys.key_types import BITS, Encoded, KeyArray, KeyType
+from .saved_format import Reduced, fields, loader, reduced, require
 
 _build = torch.ops.pinion.hash_build.default
 _copy = torch.ops.pinion.hash_copy.default
@@ -24,9 +26,13 @@ _gather_into = torch.ops.pinion.hash_gather_into.default
 
 
 class Table(NamedTuple):
-    parts: list[Tensor]  # as in ops/hash/table.h
+    """A `TypedTable` of ops/hash/table.h."""
+
+    lines: Tensor
+    keys: Tensor
+    text: Tensor | None
     kind: str
-    fixed: bool = False  # the user chose the type, so no key may change it
+    fixed: bool = False
 
     @staticmethod
     def build(
@@ -35,58 +41,62 @@ class Table(NamedTuple):
         # A seed of a graph's own would keep it out of the compiler's cache.
         seed = None if torch.compiler.is_compiling() else secrets.randbits(63)
         if kind == NUMBER:
-            return Table(_build(keys.items.to(device), None, capacity, seed), kind, fixed)
+            lines, items = _build(keys.items.to(device), None, capacity, seed)
+            return Table(lines, items, None, kind, fixed)
         try:
-            table = Table(_build(keys.items, keys.text, capacity, seed), kind, fixed)
+            lines, items, *text = _build(keys.items, keys.text, capacity, seed)
         except ValueError:
             # The operator's own message would show a key as it is stored.
-            if keys.items.dim() != 1 or (repeat := find_repeat(keys, KeyType(kind))) is None:
+            if keys.items.dim() != 1 or (duplicate := find_duplicate(keys, KeyType(kind))) is None:
                 raise
             raise ValueError(
-                "keys must be distinct, but {} is at positions {} and {}".format(*repeat)
+                "keys must be distinct, but {} is at positions {} and {}".format(*duplicate)
             ) from None
+        table = Table(lines, items, text[0] if text else None, kind, fixed)
         return table if device.type == "cpu" else table.copy_to(device)
 
     @property
+    def parts(self) -> list[Tensor]:
+        """The table as the operators take it."""
+        return [self.lines, self.keys] if self.text is None else [self.lines, self.keys, self.text]
+
+    @property
     def device(self) -> torch.device:
-        return self.parts[0].device
+        return self.keys.device
 
     @property
     def key_type(self) -> KeyType:
-        return KeyType(self.kind, self.parts[1].dtype)
+        return KeyType(self.kind, self.keys.dtype)
 
     # Queries
 
     def query(self, query: Any) -> Encoded:
-        if type(query) is Tensor and self.kind == NUMBER:
-            return Encoded(query)
+        if isinstance(query, Tensor) and self.kind == NUMBER:
+            return Encoded(query if type(query) is Tensor else plain_tensor(query))
         if torch.compiler.is_dynamo_compiling():
-            traced = trace_keys(query, self.kind, self.parts[1].dtype)
+            traced = trace_keys(query, self.kind, self.keys.dtype)
             if traced is not None:
                 return traced
         return self._read_query(query)
 
     @_compat.never_traced
     def _read_query(self, query: Any) -> Encoded:
-        if (simple := simple_keys(query, self.kind)) is not None:
-            return simple
-        column, key_type = read_column(query), self.key_type
-        if column.family != key_type.family and self._takes_any_type():
-            column = Column(None, column.shape, [])
-        return encode_query(column, key_type)
+        return simple_keys(query, self.kind) or Encoded(*_C.encode_query(read_column(query), self))
 
     def find(self, query: Encoded, if_missing: str | None = None) -> Tensor:
-        """With `if_missing`, a miss is a `KeyError` whose message ends so."""
+        """With `if_missing`, a miss is a `KeyError` whose message ends with it."""
         try:
             return cast(Tensor, _find(self.parts, query.items, query.text, query.valid, if_missing))
         except IndexError as error:  # C++ has no KeyError to raise
             raise KeyError(str(error)) from None
 
-    def gather(self, query: Encoded, values: Tensor, fill: Any, out: Tensor | None) -> Tensor:
+    def gather(
+        self, query: Encoded, values: Tensor, fill: Any, out: Tensor | None, sparse: bool = False
+    ) -> Tensor:
         """Finds the keys and copies their rows of `values`, in one pass."""
         try:
             if out is None:
-                return cast(Tensor, _gather(self.parts, *query, values, fill)[0])
+                return cast(Tensor, _gather(self.parts, *query, values, fill, sparse)[0])
             _gather_into(self.parts, *query, values, fill, out)
         except IndexError as error:
             raise KeyError(str(error)) from None
@@ -102,77 +112,54 @@ class Table(NamedTuple):
             )
         return row if (row := int(rows)) >= 0 else None
 
-    # Contents
+    # Contents, of a table that has no erased keys
 
-    def live_keys(self) -> tuple[Encoded, Tensor]:
-        """The keys that are not erased, and their rows."""
-        rows = _C.live_rows(self.parts)
-        return self.keys_at(rows), rows
+    @_compat.never_traced
+    def keys_at(self, rows: slice = slice(None)) -> Encoded:
+        return Encoded(*_C.keys_at(self, torch.arange(_C.counts(self)[0], device="cpu")[rows]))
 
-    def keys_at(self, rows: Tensor) -> Encoded:
-        return Encoded(*_C.keys_at(self.parts, rows))
-
-    def keys(self) -> KeyArray:
-        keys, _ = self.live_keys()
-        return self.key_type.decode(keys.items, keys.text)
-
-    def column(self, keys: Encoded) -> Column:
-        """Some of this table's keys, as a user could have given them."""
-        run = Run(keys.items.cpu(), unit=self.key_type.unit)
-        return Column(self.key_type.family, tuple(keys.items.shape), [run], text=keys.text)
-
-    # Changes of type
-
-    def _takes_any_type(self) -> bool:
-        """An empty table that nothing has given a type holds int64 until its first key."""
-        untyped = not self.fixed and self.key_type == KeyType(NUMBER)
-        return untyped and _C.counts(self.parts)[1] == 0
-
-    def admitting_keys(self, keys: Any) -> tuple[Table, Encoded]:
-        """`admitting`, for keys as people hold them."""
-        if type(keys) is Tensor and self.kind == NUMBER:
-            own: Encoded | None = Encoded(keys)
-        else:
-            own = simple_keys(keys, self.kind)
-        if own is not None and own.items.dtype == self.parts[1].dtype:
-            return self, own
-        return self.admitting(read_keys(keys))
-
-    def admitting(self, column: Column) -> tuple[Table, Encoded]:
-        """This table, or a copy of a wider type if it needs one to hold `column`, and the keys."""
-        key_type = self.key_type
-        if column.runs and self._takes_any_type():
-            own = choose_type(column)
-            if own.kind != NUMBER or own.dtype.is_floating_point or own.dtype.is_complex:
-                empty = own.encode(Column(None, (0,), []))
-                parts = _C.build_like(self.parts, empty.items, empty.text, len(self.parts[1]))
-                return Table(parts, own.kind), encode_keys(column, own)
-        key_type.require_family(column, "fill")
-        if self.fixed:
-            return self, encode_keys(column, key_type)
-        if unfit_position(keys := key_type.encode(column)) is None:
-            return self, keys
-        present, rows = self.live_keys()
-        old = self.column(present)
-        wider = choose_type(old, column)
-        keys = encode_keys(column, wider)
-        return Table(_C.rekeyed(self.parts, wider.encode(old).items, rows), wider.kind), keys
+    def decoded_keys(self) -> KeyArray:
+        return self.key_type.decode(self.keys_at())
 
     # Memory
 
     def transform(self, transform: Callable[[Tensor], Tensor]) -> Table:
-        return Table([transform(part) for part in self.parts], self.kind, self.fixed)
+        text = None if self.text is None else transform(self.text)
+        return Table(transform(self.lines), transform(self.keys), text, self.kind, self.fixed)
 
     def copy_to(self, device: torch.device, non_blocking: bool = False) -> Table:
         return self.transform(lambda part: _copy(part, checked_device(device), non_blocking))
 
-    def pin_memory(self) -> Table:
-        return self.transform(Tensor.pin_memory)
+    def __reduce__(self) -> Reduced:
+        bits = self.keys.view(BITS[self.keys.itemsize])  # pickle cannot load every dtype
+        parts = self._replace(keys=bits).transform(Tensor.detach).parts
+        state = {"parts": parts, "kind": self.kind, "dtype": self.keys.dtype, "fixed": self.fixed}
+        return reduced(load_table, state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .._saved import reduce_table
 
-        return reduce_table(self)
+# Another process gets the same memory. Validating it would read all of it in every worker.
+ForkingPickler.register(Table, lambda table: (Table, tuple(table)))
+
+
+@loader
+def load_table(version: int, state: dict[str, Any]) -> Table:
+    parts, kind, dtype, fixed = fields(
+        version, state, parts=list, kind=str, dtype=torch.dtype, fixed=bool
+    )
+    require(
+        len(parts) in (2, 3)
+        and all(type(part) is Tensor and not part.requires_grad for part in parts)
+        and len({part.device for part in parts}) == 1
+        and parts[1].dtype == BITS[dtype.itemsize],
+        "its tensors are not those of a table",
+    )
+    lines, bits, *text = parts
+    table = Table(lines, bits.view(dtype), text[0] if text else None, kind, fixed)
+    try:
+        _C.validate(table)
+    except (TypeError, ValueError) as error:
+        require(False, str(error))
+    return table
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -182,11 +169,11 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return device
 
 
-def find_repeat(keys: Encoded, key_type: KeyType) -> tuple[str, int, int] | None:
-    """The first key of a vector that stands twice, as a user would write it, and its positions."""
-    rows = _C.unique(keys.items, keys.text)[2]
+def find_duplicate(keys: Encoded, key_type: KeyType) -> tuple[str, int, int] | None:
+    """The first duplicate key of a vector, as a user would write it, and its two positions."""
+    rows = _C.unique(keys)[1]
     positions = torch.arange(len(rows), device=rows.device)
     if (position := first_true(rows != positions)) is None:
         return None
-    key = key_type.decode(*_C.take(keys.items, keys.text, positions[position]))[0]
-    return (repr(key) if isinstance(key, str | bytes) else f"{key}"), int(rows[position]), position
+    key = key_type.decode(Encoded(*_C.take(keys, positions[position])))[0]
+    return shown(key), int(rows[position]), position

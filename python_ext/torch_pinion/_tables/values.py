@@ -1,4 +1,4 @@
-"""What stands for a missing key's value, and the values of a table that has none."""
+"""The default for a missing key, and the values of a table that has none."""
 
 from typing import Any
 
@@ -24,19 +24,42 @@ def checked_default(default: Any, dtype: torch.dtype) -> Number:
     return int(number)
 
 
+def _holds_positions(count: int, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return count - 1 <= 2 / torch.finfo(dtype).eps
+    return dtype == torch.int64 or count - 1 <= (
+        1 if dtype == torch.bool else torch.iinfo(dtype).max
+    )
+
+
+def check_positions(count: int, dtype: torch.dtype) -> None:
+    if not _holds_positions(count, dtype):
+        raise ValueError(
+            f"a HashTensor without values gives positions, and {dtype} cannot hold every one up "
+            f"to {count - 1}; choose a wider dtype"
+        )
+
+
 def get_positions(
-    table: Table, query: Encoded, dtype: torch.dtype, default: Number | None, out: Tensor | None
+    table: Table,
+    size: int,
+    query: Encoded,
+    dtype: torch.dtype,
+    default: Number | None,
+    out: Tensor | None,
 ) -> Tensor:
     """The result of `get` for a table without values."""
+    needs_default = default is None and not dtype.is_signed
+    rows = table.find(
+        query, f"{dtype} has no marker for that, so give a default" if needs_default else None
+    )
+    if not _holds_positions(size, dtype) and rows.numel() > 0:  # only a loaded table can get here
+        check_positions(int(rows.max()) + 1, dtype)
     if default is None:
-        advice = None if dtype.is_signed else f"{dtype} has no marker for that, so give a default"
-        rows = table.find(query, advice)
         result = rows if dtype == torch.int64 else rows.to(dtype)
     elif dtype.is_signed:
-        rows = table.find(query)
         result = rows.to(dtype).masked_fill(rows < 0, default)
     else:  # PyTorch has few kernels for unsigned dtypes, so the default goes in as int64 bits
-        rows = table.find(query)
         result = rows.masked_fill(rows < 0, (int(default.real) + 2**63) % 2**64 - 2**63).to(dtype)
     if out is None:
         return result

@@ -12,27 +12,33 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._device.storages import share
 from .dispatch import dispatch
 from .table import Table
+from .values import check_positions
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _INNER = ("_lines", "_keys", "_text", "_stored")
+_FIELDS = (*_INNER, "_kind", "_sparse_grad")
+_Context = tuple[str, torch.dtype, bool]
 
 
 class Wrapper(Tensor):
     # The fields of a Table, which torch.compile needs to see one by one. They never change.
+    # Exported programs read the tensors by these names.
     _lines: Tensor
     _keys: Tensor
     _text: Tensor | None
     _kind: str
     _stored: Tensor | None
+    _sparse_grad = False
 
     @classmethod
-    def _make(cls, table: Table, values: Tensor | None, like: Tensor) -> Self:
-        wrapper = _compat.make_wrapper(cls, like, table.device)
-        wrapper._set_fields(table, values)
+    def _make(cls, table: Table, values: Tensor, sparse_grad: bool) -> Self:
+        wrapper = _compat.make_wrapper(cls, values, table.device)
+        wrapper._set_fields(table, values, sparse_grad)
         return wrapper
 
     @classmethod
@@ -45,17 +51,15 @@ class Wrapper(Tensor):
         """Outside autograd, a tensor with as many rows as this one."""
         if values is None:
             return self._of_positions(table, self.size(0), dtype)
-        return self._make(table, values, values)
+        return self._make(table, values, self._sparse_grad)
 
-    def _set_fields(self, table: Table, values: Tensor | None) -> None:
-        self._lines, self._keys, *text = table.parts
-        self._text = text[0] if text else None
-        self._kind, self._stored = table.kind, values
+    def _set_fields(self, table: Table, values: Tensor | None, sparse_grad: bool = False) -> None:
+        self._lines, self._keys, self._text, self._kind, _ = table
+        self._stored, self._sparse_grad = values, sparse_grad
 
     @property
     def _table(self) -> Table:
-        text = [] if self._text is None else [self._text]
-        return Table([self._lines, self._keys, *text], self._kind)
+        return Table(self._lines, self._keys, self._text, self._kind)
 
     # Values
 
@@ -71,6 +75,7 @@ class Wrapper(Tensor):
     def _plain(self) -> Tensor:
         if self._stored is not None:
             return self._stored
+        check_positions(self.size(0), self.dtype)
         return torch.arange(self.size(0), device=self.device).to(self.dtype)
 
     # Methods that need real memory
@@ -80,7 +85,7 @@ class Wrapper(Tensor):
 
     def share_memory_(self) -> Self:
         for part in self._parts():
-            part.share_memory_()
+            share(part.untyped_storage())
         return self
 
     def is_shared(self) -> bool:
@@ -92,7 +97,7 @@ class Wrapper(Tensor):
             raise TypeError("the data of a HashTensor must be a HashTensor; use copy_() for values")
         with _compat.without_torch_function():
             self.data = other
-        self._set_fields(other._table, other._stored)
+        self._set_fields(other._table, other._stored, other._sparse_grad)
 
     def tolist(self) -> list[Any]:
         return self._plain().tolist()
@@ -105,7 +110,7 @@ class Wrapper(Tensor):
 
     def _attributes(self) -> dict[str, Any]:
         """What others have set on this tensor, such as the mark of a parameter."""
-        return {name: v for name, v in vars(self).items() if name not in (*_INNER, "_kind")}
+        return {name: v for name, v in vars(self).items() if name not in _FIELDS}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
@@ -129,40 +134,43 @@ class Wrapper(Tensor):
         with _compat.without_torch_function():
             return dispatch(Wrapper, func, args, kwargs or {})
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        return [name for name in _INNER if getattr(self, name) is not None], (
-            self._kind,
-            self.dtype,
-        )
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        names = [name for name in _INNER if getattr(self, name) is not None]
+        return names, (self._kind, self.dtype, self._sparse_grad)
 
     @classmethod
     def __tensor_unflatten__(
-        cls, inner: dict[str, Tensor], context: tuple[str, torch.dtype], size: Any, stride: Any
+        cls, inner: dict[str, Tensor], context: _Context, size: Any, stride: Any
     ) -> Self:
-        table = Table([inner[name] for name in _INNER[:3] if name in inner], context[0])
+        kind, dtype, sparse_grad = context
+        table = Table(inner["_lines"], inner["_keys"], inner.get("_text"), kind)
         if "_stored" not in inner:
-            return cls._of_positions(table, size[0], context[1])
+            return cls._of_positions(table, size[0], dtype)
         wrapper = _compat.make_wrapper(cls, inner["_stored"], table.device, size, stride)
-        wrapper._set_fields(table, inner["_stored"])
+        wrapper._set_fields(table, inner["_stored"], sparse_grad)
         return wrapper
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         return _compat.as_plain_tangent(self._plain())
 
     def _stable_hash_for_caching(self) -> str:
-        return _compat.describe_for_cache([self, *self._parts()], self._kind)
+        return _compat.describe_for_cache(
+            [self, *self._parts()], f"{self._kind} {self._sparse_grad}"
+        )
 
 
 class Wrap(torch.autograd.Function):
     """Values to a `HashTensor`, through which gradients pass unchanged."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, table: Table, cls: type[Wrapper]) -> Wrapper:
-        return cls._make(table, values.detach(), values)
+    def forward(
+        ctx: Any, values: Tensor, table: Table, cls: type[Wrapper], sparse_grad: bool
+    ) -> Wrapper:
+        return cls._make(table, values.detach(), sparse_grad)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0], None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradients[0], None, None, None
 
 
 class Unwrap(torch.autograd.Function):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._keys.encoding import unique
+from .._keys.column import NUMBER
+from .._keys.encoding import as_keys, unique
 from .._tables.hash_map import HashMap
 
 EdgeType = tuple[str, str, str]  # source, relation and target
@@ -141,7 +142,7 @@ class _Nodes:
         """Returns their positions."""
         known = len(self._rows)
         rows = self._rows.insert(ids)
-        self._new.append(self._rows._table.parts[1][known : len(self._rows)])
+        self._new.append(self._rows._table.keys[known : len(self._rows)])
         if not self._repeats:
             return rows
         seeds = len(self._firsts)
@@ -158,10 +159,11 @@ def _first_positions(rows: Tensor, count: int) -> Tensor:
 
 
 def _checked_ids(name: str, ids: Any, dims: int) -> Tensor:
-    tensor = torch.as_tensor(ids, device="cpu").as_subclass(Tensor)
-    exact = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
-    if tensor.numel() > 0 and not exact:
-        raise TypeError(f"{name} must hold integer ids, not {tensor.dtype}")
+    keys, key_type = as_keys(ids)
+    tensor = keys.items.cpu().as_subclass(Tensor)
+    inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    if tensor.numel() > 0 and (inexact or key_type.kind != NUMBER):
+        raise TypeError(f"{name} must hold integer ids, not {key_type}")
     if tensor.dim() != dims:
         raise ValueError(f"{name} must have {dims} dimension(s), not {tensor.dim()}")
     wide = tensor.to(torch.int64)

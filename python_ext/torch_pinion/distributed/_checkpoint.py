@@ -10,7 +10,8 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from .._keys.key_types import KINDS, Encoded, KeyType
+from .. import _C
+from .._keys.key_types import Encoded, KeyType
 from ._exchange import Peers, lengths_of
 
 VERSION = 1
@@ -59,7 +60,7 @@ def from_state(peers: Peers, state: State) -> tuple[Encoded, KeyType, Tensor]:
                 f"the saved table has format {version!r}, and this Pinion reads {VERSION}; "
                 "a later format needs a later release"
             )
-        if state.get("kind") not in KINDS:
+        if not _C.is_kind(str(state.get("kind"))):
             raise ValueError(f"the saved table is damaged: its kind is {state.get('kind')!r}")
         items, values = state["keys"].to_local(), state["values"].to_local()
         key_type = KeyType(state["kind"], items.dtype)

@@ -13,11 +13,11 @@ from .. import _C
 from .._keys.column import NUMBER, first_true
 from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
+from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
-from .._tables.table import Table, find_repeat
+from .._tables.table import Table, find_duplicate
 from .._tables.values import Number, checked_default
 from ._exchange import Peers, Route, Send
-from ._owners import group_by_owner
 
 _FAILED, _WANTS_ROWS, _WANTS_FOUND = 1, 2, 4
 
@@ -29,7 +29,7 @@ class ShardedHashTensor:
     in saving and loading. It is no `nn.Module`, so that DDP leaves its shards alone.
 
     Args:
-        key: This rank's part of the keys: any part, or none. No key may stand twice in the whole.
+        key: This rank's part of the keys: any part, or none. Keys must be distinct over all ranks.
         value: Their rows, which are copied. The shards live on this tensor's device, and require a
             gradient if it does.
         group: By default, all ranks.
@@ -39,7 +39,9 @@ class ShardedHashTensor:
         self._peers = Peers(group)
         with self._peers.together():
             keys, key_type = as_keys(key)
-            values = value.as_tensor() if isinstance(value, HashTensor) else torch.as_tensor(value)
+            values = read_values(
+                value.as_tensor() if isinstance(value, HashTensor) else value, None, None
+            )
             if keys.items.dim() != 1 or values.shape[:1] != keys.items.shape:
                 raise ValueError(
                     "ShardedHashTensor: expected a vector of keys and a row for each, but the "
@@ -56,7 +58,7 @@ class ShardedHashTensor:
     def _spread(self, keys: Encoded, key_type: KeyType, values: Tensor) -> tuple[Table, Tensor]:
         """Sends each row to its owner, and returns this rank's."""
         peers, device = self._peers, values.device
-        keys, order, counts = group_by_owner(keys, peers.size)
+        keys, order, counts = _group_by_owner(keys, key_type.kind, peers.size)
         route = Route(counts, *peers.tell([counts]))
         keys = peers.send_keys(keys, route)
         rows = peers.send(values.detach()[order.to(device)], route)
@@ -65,9 +67,9 @@ class ShardedHashTensor:
                 table = Table.build(keys, key_type.kind, device, fixed=True)
             except ValueError:
                 # Its message gives positions in the shard, which nobody has seen.
-                if (repeat := find_repeat(keys, key_type)) is None:
+                if (duplicate := find_duplicate(keys, key_type)) is None:
                     raise
-                message = f"keys must be distinct over all ranks, but {repeat[0]} is repeated"
+                message = f"keys must be distinct over all ranks, but {duplicate[0]} is repeated"
                 raise ValueError(message) from None
         return table, rows
 
@@ -75,7 +77,7 @@ class ShardedHashTensor:
 
     def local_keys(self) -> KeyArray:
         """Returns a copy of the keys that this rank owns."""
-        return self._table.keys()
+        return self._table.decoded_keys()
 
     @property
     def local_values(self) -> nn.Parameter:
@@ -146,28 +148,27 @@ class ShardedHashTensor:
 
     def _distinct(self, query: Any) -> tuple[Encoded, list[int], Tensor]:
         """The keys to ask for, how many of each rank, and where each answer will stand or -1."""
-        items, text, valid = self._table.query(query)
-        shape, device = items.shape, self._values.device
-        if not items.is_cpu and items.device != device:
+        table, device = self._table, self._values.device
+        keys = table.query(query)
+        if not keys.items.is_cpu and keys.items.device != device:
             raise RuntimeError(
-                f"the table is on {device} and the query on {items.device}; move it with .to()"
+                f"the table is on {device} and the query on {keys.items.device}; move it with .to()"
             )
-        if self._table.kind == NUMBER:  # every rank must see a key in the same dtype
-            items, exact = _C.cast_exactly(items, self._table.key_type.dtype)
-            valid = valid if exact is None else exact if valid is None else valid & exact
-        items, text, inverse = _C.unique(items.reshape(-1), text)
-        keys, order, counts = group_by_owner(Encoded(items, text), self._peers.size)
+        if table.kind == NUMBER:  # every rank must send keys of the same dtype
+            keys = Encoded(*_C.cast_exactly(keys, table.keys.dtype))
+        distinct, inverse = _C.unique(keys)
+        grouped, order, counts = _group_by_owner(Encoded(*distinct), table.kind, self._peers.size)
         places = torch.empty_like(order)
         places[order] = torch.arange(len(order), device=order.device)
-        picks = places[inverse].view(shape)
-        return keys, counts, (picks if valid is None else picks.where(valid, -1))
+        picks = places[inverse.view(-1)].view(inverse.shape)
+        return grouped, counts, (picks if keys.valid is None else picks.where(keys.valid, -1))
 
     # torch.distributed.checkpoint
 
     def state_dict(self) -> dict[str, Any]:
         from ._checkpoint import to_state
 
-        return to_state(self._peers, self._table.live_keys()[0], self._table.kind, self._values)
+        return to_state(self._peers, self._table.keys_at(), self._table.kind, self._values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """`local_values` stays the same parameter. If the keys are the same, so is their order."""
@@ -177,7 +178,7 @@ class ShardedHashTensor:
         own = self._values
         table, rows = self._spread(keys, key_type, values.to(own.device, own.dtype))
         if key_type == self._table.key_type and rows.shape == own.shape:
-            positions = table.find(self._table.live_keys()[0])
+            positions = table.find(self._table.keys_at())
             if first_true(positions < 0) is None:
                 table, rows = self._table, rows[positions]
         self._length = sum(self._peers.gather(len(rows)))
@@ -204,6 +205,13 @@ class ShardedHashTensor:
         keys, key_type, values = from_state(peers, read_state(peers, path, name))
         result._fill(keys, key_type, values.to(device))
         return result
+
+
+def _group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tensor, list[int]]:
+    """A vector of keys sorted by owner, their former positions, and each rank's count."""
+    owners = _C.owners(keys, kind, ranks)
+    order = owners.to(torch.int32).argsort(stable=True)
+    return Encoded(*_C.take(keys, order)), order, owners.bincount(minlength=ranks).tolist()
 
 
 def _agreed(

@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._keys.key_types import KINDS, Encoded, KeyArray, KeyType
+from .. import _C, _compat
+from .._keys.key_types import Encoded, KeyArray, KeyType
 from .._tables.hash_map import HashMap
 from .._tables.table import Table
 from ._growth import resized, set_rows, sparse_rows, watch
@@ -59,8 +59,7 @@ class HashEmbedding(torch.nn.Module):
         """Returns a row for each id, in the ids' shape."""
         if self.training:
             return self._learn(ids)
-        table = self._map._table
-        query = table.query(ids)
+        table, query = self._map._prepare(ids)
         if not (torch.is_grad_enabled() and self.weight.requires_grad) or (
             torch.compiler.is_dynamo_compiling() and not self.sparse
         ):
@@ -71,16 +70,18 @@ class HashEmbedding(torch.nn.Module):
 
     @_compat.never_traced
     def _learn(self, ids: Any) -> Tensor:
-        with self._map._lock():
-            rows = self._map.insert(ids)
-            # If this fails, the next call makes up for it. Until then the new ids are unknown ones.
-            if (size := len(self._map)) > len(self.weight):
-                with torch.inference_mode(False), torch.no_grad():
-                    grown = resized(self.weight.detach(), size)
-                    grown[len(self.weight) :].normal_()
-                    set_rows(self.weight, grown)
-            found = torch.nn.functional.embedding(rows, self.weight.detach())
-            return cast(Tensor, _Rows.apply(self.weight, found, rows, self))
+        column = self._map._read(ids)
+        return self._map._locked(lambda: self._rows_at(self._map._insert_column(column)))
+
+    def _rows_at(self, rows: Tensor) -> Tensor:
+        # If this fails, the next call makes up for it. Until then the new ids are unknown ones.
+        if (size := len(self._map)) > len(self.weight):
+            with torch.inference_mode(False), torch.no_grad():
+                grown = resized(self.weight.detach(), size)
+                grown[len(self.weight) :].normal_()
+                set_rows(self.weight, grown)
+        found = torch.nn.functional.embedding(rows, self.weight.detach())
+        return cast(Tensor, _Rows.apply(self.weight, found, rows, self))
 
     def extra_repr(self) -> str:
         return f"{self.embedding_dim}" + (", sparse=True" if self.sparse else "")
@@ -95,7 +96,7 @@ class HashEmbedding(torch.nn.Module):
         """Plain tensors alone, so that any checkpoint format can hold them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         table = self._map._table
-        keys = table.keys_at(torch.arange(len(self.weight), device="cpu"))
+        keys = table.keys_at(slice(len(self.weight)))
         destination[prefix + "keys"] = keys.items
         destination[prefix + "key_text"] = _bytes_tensor(b"") if keys.text is None else keys.text
         destination[prefix + "key_kind"] = _bytes_tensor(table.kind.encode())
@@ -125,7 +126,7 @@ class HashEmbedding(torch.nn.Module):
         with torch.inference_mode(False), torch.no_grad():
             if self.weight.shape != weight.shape:
                 set_rows(self.weight, self.weight.new_empty(weight.shape))
-        self._map = HashMap._of(table, 0)
+        self._map = HashMap._of(_C.create_map((table, 0, None), False))
         others = {name: value for name, value in state_dict.items() if name not in names[1:]}
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -135,16 +136,14 @@ class HashEmbedding(torch.nn.Module):
         self, weight: Tensor, keys: Tensor, text: Tensor, name: Tensor, device: torch.device
     ) -> Table:
         kind = bytes(name.tolist()).decode()
-        if kind not in KINDS:
-            raise ValueError(f"the kind of key {kind!r} is unknown")
         if keys.dim() != 1 or weight.shape != (len(keys), self.embedding_dim):
             raise ValueError(
                 f"keys of shape {tuple(keys.shape)} and rows of {self.embedding_dim} "
                 f"do not fit a weight of shape {tuple(weight.shape)}"
             )
-        return Table.build(
-            Encoded(keys.cpu(), text.cpu() if KeyType(kind).has_text else None), kind, device
-        )
+        encoded = Encoded(keys.cpu(), text.cpu() if KeyType(kind).has_text else None)
+        _C.check_kind(encoded, kind)
+        return Table.build(encoded, kind, device)
 
 
 def _bytes_tensor(data: bytes) -> Tensor:

@@ -1,5 +1,4 @@
-// What Python needs of tensors beyond the operators: the calls that are never traced. Each releases
-// the GIL, and raises and warns as PyTorch's own functions do.
+// Binds the functions of calls.h, and a few on tensors that need nothing from the library.
 #include <pinion/pinning.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -14,12 +13,14 @@
 #include "backend/torch/compat_sparse.h"
 #include "python_ext/bindings.h"
 #include "python_ext/calls.h"
+#include "python_ext/casters.h"
 
 namespace pinion::python {
 namespace {
 
 using at::Tensor;
 
+// The function releases the GIL, and raises and warns as PyTorch's own do.
 template <class Function>
 void define(py::module_& module, const char* name, Function function) {
   module.def(name, torch::wrap_pybind_function_no_gil(std::move(function)));
@@ -43,30 +44,27 @@ void copy_bytes(const Tensor& to, const Tensor& from) {
   drivers::background_copy(to.mutable_data_ptr(), from.const_data_ptr(), from.nbytes());
 }
 
+// A thread that waits for a fork must let the forking thread run.
+void wait_without_gil(const std::function<void()>& wait) {
+  std::optional<py::gil_scoped_release> released;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {
+    released.emplace();
+  }
+  wait();
+}
+
 }  // namespace
 
-void bind_tensor_functions(py::module_& module) {
-  const PythonCalls& calls = python_calls();
-  define(module, "pin_storage", calls.pin_storage);
-  define(module, "unpin_storage", calls.unpin_storage);
-  define(module, "hold_pinned", calls.hold_pinned);
-  define(module, "pins_with_cuda", calls.pins_with_cuda);
-  define(module, "is_pinned_storage", calls.is_pinned_storage);
-  define(module, "cpu_alias", calls.cpu_alias);
-  define(module, "call_on_cpu", calls.call_on_cpu);
-  define(module, "cast_exactly", calls.cast_exactly);
-  define(module, "take", calls.take);
-  define(module, "unique", calls.unique);
-  define(module, "insert", calls.insert);
-  define(module, "reserve", calls.reserve);
-  define(module, "compact", calls.compact);
-  define(module, "rekeyed", calls.rekeyed);
-  define(module, "build_like", calls.build_like);
-  define(module, "counts", calls.counts);
-  define(module, "live_rows", calls.live_rows);
-  define(module, "keys_at", calls.keys_at);
-  define(module, "validate", calls.validate);
-  define(module, "sample_edges", calls.sample_edges);
+void bind_calls(py::module_& module) {
+  python_calls().set_wait_wrapper(wait_without_gil);
+  const py::class_<hash::Map, std::shared_ptr<hash::Map>> opaque(module, "Map");
+  auto next = python_calls().addresses.begin();
+  list_quick_calls([&](const char* name, auto lambda) {
+    module.def(name, reinterpret_cast<decltype(+lambda)>(*next++));
+  });
+  list_blocking_calls([&](const char* name, auto lambda) {
+    define(module, name, reinterpret_cast<decltype(+lambda)>(*next++));
+  });
   define(module, "pinned_empty",
          [](const std::vector<int64_t>& size, std::optional<at::ScalarType> dtype) {
            return pinned_empty(size, dtype);

@@ -1,11 +1,13 @@
-#include "ops/hash/key_kinds.h"
+#include "ops/hash/key_types.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
 #include <span>
 #include <string>
 
+#include "ops/files/dtype_names.h"
 #include "ops/hash/texts.h"
 
 namespace pinion::hash {
@@ -53,19 +55,54 @@ bool is_text_kind(std::string_view kind) {
   return kind == kStrKind || kind == kBytesKind || kind == kUuidKind;
 }
 
-bool is_time_kind(std::string_view kind) {
-  constexpr std::array kUnits{"[W]",  "[D]",  "[h]",  "[m]",  "[s]", "[ms]",
-                              "[us]", "[ns]", "[ps]", "[fs]", "[as]"};
+std::string KeyType::name() const {
+  return kind == kNumberKind ? "torch." + name_of(dtype) : kind;
+}
+
+Attoseconds time_unit(std::string_view kind) {
+  // Each unit, and how many of the one before it make one.
+  constexpr auto kUnits = std::to_array<std::pair<std::string_view, int>>({{"[as]", 1},
+                                                                           {"[fs]", 1000},
+                                                                           {"[ps]", 1000},
+                                                                           {"[ns]", 1000},
+                                                                           {"[us]", 1000},
+                                                                           {"[ms]", 1000},
+                                                                           {"[s]", 1000},
+                                                                           {"[m]", 60},
+                                                                           {"[h]", 60},
+                                                                           {"[D]", 24},
+                                                                           {"[W]", 7}});
   const size_t bracket = std::min(kind.find('['), kind.size());
   const std::string_view family = kind.substr(0, bracket);
-  return (family == "datetime64" || family == "timedelta64") &&
-         std::ranges::find(kUnits, kind.substr(bracket)) != kUnits.end();
+  Attoseconds length = family == "datetime64" || family == "timedelta64" ? 1 : 0;
+  for (const auto& [unit, factor] : kUnits) {
+    length *= factor;
+    if (unit == kind.substr(bracket)) {
+      return length;
+    }
+  }
+  return 0;
+}
+
+bool is_kind(std::string_view kind) {
+  return kind == kNumberKind || is_text_kind(kind) || is_time_kind(kind);
+}
+
+bool is_time_kind(std::string_view kind) {
+  return time_unit(kind) != 0;
+}
+
+std::string describe_family(const std::string& family) {
+  static const std::map<std::string, std::string> kNames{
+      {kNumberKind, "numbers"}, {kStrKind, "strings"},        {kBytesKind, "bytes"},
+      {kUuidKind, "UUIDs"},     {"datetime64", "timestamps"}, {"timedelta64", "durations"}};
+  return kNames.at(family);
 }
 
 void check_kind(const Keys& keys, std::string_view kind) {
   const bool is_time = is_time_kind(kind);
-  TORCH_CHECK_VALUE(kind == kNumberKind || is_time || is_text_kind(kind), "'", kind,
-                    "' is no kind of key. Those are 'number', 'str', 'bytes', 'uuid', and times "
+  TORCH_CHECK_VALUE(is_kind(kind), "the kind of key '", kind,
+                    "' is unknown. The kinds are 'number', 'str', 'bytes', 'uuid', and times "
                     "such as 'datetime64[ns]'");
   TORCH_CHECK_VALUE(keys.text.has_value() == is_text_kind(kind) &&
                         (!is_time || keys.items.scalar_type() == at::kLong),

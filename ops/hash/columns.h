@@ -1,0 +1,58 @@
+// Fits keys of mixed dtypes and units to one KeyType, without ever rounding one.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <pinion/keys.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ops/hash/key_types.h"
+#include "ops/hash/table.h"
+
+namespace pinion::hash {
+
+enum class Origin : uint8_t {
+  kTyped,
+  kPythonFloat,  // is rounded to the dtype of a float table
+  kHugeInteger,  // has more than 64 bits, and is held as the float that equals it
+};
+
+// The elements of a column that share a type. Both tensors have the column's shape.
+struct Run {
+  at::Tensor values;  // numbers, time ticks, or the end offsets of strings
+  at::Tensor where;   // undefined if it has every element
+  KeyType type;
+  Origin origin;
+};
+
+// Keys as they were read from a user's container.
+struct Column {
+  std::string family{};  // empty if there are only nulls
+  std::vector<int64_t> shape;
+  std::vector<Run> runs{};  // a null, or a number that no dtype holds, is in none
+  std::optional<at::Tensor> text{};
+  std::function<std::string(int64_t position)> describe{};
+};
+
+struct Query {
+  Keys keys;
+  at::Tensor valid;  // false where an element can equal no key; undefined if nowhere
+};
+
+// Each of these throws c10::TypeError for keys of another family than the table's.
+
+Query encode_query(const Column& column, const TypedTable& table);
+
+// Without a type, chooses the one that holds every key. Throws c10::ValueError if a key does not
+// fit.
+std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<KeyType>& type);
+
+// Replaces `table` by a copy of a wider type if the keys need that, and returns them in its type.
+Keys widen_for(const Column& column, TypedTable& table);
+
+}  // namespace pinion::hash

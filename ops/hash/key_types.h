@@ -1,0 +1,45 @@
+// What a table's keys stand for, beyond the numbers or strings of bytes that it stores.
+//
+// A kind is "number", "str", "bytes", "uuid", or a time with its unit, such as "datetime64[ns]" or
+// "timedelta64[s]". Saved files hold these names. A family is a kind without its unit. Keys of
+// different families are never equal.
+#pragma once
+
+#include <pinion/keys.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace pinion::hash {
+
+inline constexpr const char* kNumberKind = "number";
+inline constexpr const char* kStrKind = "str";
+inline constexpr const char* kBytesKind = "bytes";
+inline constexpr const char* kUuidKind = "uuid";
+inline constexpr int64_t kUuidBytes = 16;
+
+struct KeyType {
+  std::string kind = kNumberKind;
+  at::ScalarType dtype = at::kLong;  // int64 unless the keys are numbers
+
+  [[nodiscard]] std::string family() const { return kind.substr(0, kind.find('[')); }
+  // For messages: the dtype of numbers, and otherwise the kind.
+  [[nodiscard]] std::string name() const;
+  bool operator==(const KeyType&) const = default;
+};
+
+using Attoseconds = __int128_t;
+
+// The length of one tick, or 0 if the kind is not a time.
+Attoseconds time_unit(std::string_view kind);
+bool is_kind(std::string_view kind);
+bool is_time_kind(std::string_view kind);
+bool is_text_kind(std::string_view kind);
+// A plural noun for messages, such as "timestamps".
+std::string describe_family(const std::string& family);
+
+// Throws c10::ValueError unless this is a kind, and every key of the vector is of that kind.
+void check_kind(const Keys& keys, std::string_view kind);
+
+}  // namespace pinion::hash

@@ -1,0 +1,84 @@
+// The core of a growing map. The Python class, the C++ classes and the C API all wrap it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <pinion/keys.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <tuple>
+
+#include "backend/runtime/table_locks.h"
+#include "ops/hash/columns.h"
+#include "ops/hash/table.h"
+#include "ops/hash/updates.h"
+
+namespace pinion::hash {
+
+// Any member may be called from any thread, and beside a fork. Changes take turns, and one that
+// throws has changed nothing. A change writes in place only where lookups cannot notice; otherwise
+// it publishes a new table, and lookups in progress finish on the old one.
+class Map {
+ public:
+  // Moves a storage into shared memory. Only torch.multiprocessing knows how to allocate that.
+  using Share = std::function<void(const at::Storage&)>;
+  // A table, the size last reserved, and the ProcessMutex of a table that its owner still changes.
+  using Exported = std::tuple<TypedTable, int64_t, std::optional<at::Tensor>>;
+
+  // With `borrowed`, others read the table too, so the first change copies it.
+  static std::shared_ptr<Map> create(const Exported& contents, bool borrowed = false);
+
+  // Compiled graphs take a handle in place of the table's tensors, which may be replaced. It has
+  // the map's id as its lines, and an empty tensor of the map's device and dtype as its keys.
+  [[nodiscard]] TypedTable handle() const;
+  // Null if these tensors are a table rather than a handle.
+  static std::shared_ptr<Map> from_handle(at::TensorList parts);
+
+  // For lookups, which need no lock. Later changes may show in it.
+  [[nodiscard]] TypedTable snapshot() const { return *table_.get(); }
+  // Runs the action with no change by another thread or process in between.
+  void locked(const std::function<void()>& action);
+
+  at::Tensor insert(const Keys& keys, Growth growth);
+  // Widens the map's type if it must and may. Also returns whether it did.
+  std::tuple<at::Tensor, bool> insert_column(const Column& keys);
+  at::Tensor erase(const Keys& keys, const std::optional<at::Tensor>& valid);
+  at::Tensor erase_column(const Column& keys);
+  void reserve(int64_t size);
+  at::Tensor compact();
+
+  // The keys that are not erased, their rows, and their type.
+  std::tuple<Keys, at::Tensor, KeyType> contents();
+  // A new map, whose tensors are transform(tensor).
+  std::shared_ptr<Map> copy(const std::function<at::Tensor(const at::Tensor&)>& transform);
+  std::shared_ptr<Map> copy_to(at::Device device, bool non_blocking);
+  std::shared_ptr<Map> copy_pinned();
+
+  // Keeps the table in shared memory from now on. Other processes see this one's changes.
+  void share(const Share& share);
+  // A table that no later change alters.
+  Exported for_saving();
+  // A table in shared memory. Later changes show in it only if share() was called.
+  Exported for_sending(const Share& share);
+
+ private:
+  Map(TypedTable table, int64_t reserved) : table_(std::move(table)), reserved_(reserved) {}
+
+  template <class Change>
+  auto change(const Change& apply);
+  void attach(const std::optional<at::Tensor>& process_mutex);
+
+  int64_t id_ = 0;
+  Published<TypedTable> table_;
+
+  ChangeLock lock_;  // guards the members below
+  int64_t reserved_;
+  bool copy_on_write_ = false;
+  bool sent_ = false;  // the table is in shared memory, and no process changes it
+  std::optional<at::Tensor> process_mutex_;
+  Share share_;  // set in the process that shared the table
+};
+
+}  // namespace pinion::hash

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+namespace pinion {
+
+// Copies `storage` into `shared`, which has its size, and gives it that memory. Lookups in progress
+// finish on the old memory. Does nothing if another thread has moved the storage meanwhile.
+void move_storage(const c10::Storage& storage, const c10::Storage& shared);
+
+}  // namespace pinion

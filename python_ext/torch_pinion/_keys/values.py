@@ -1,0 +1,70 @@
+"""Reads a table's values from the containers that keys come in."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .arrow import offers_arrow
+from .column import NUMBER, Column
+from .containers import read_column
+
+
+def read_values(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+    """Tensors, lists and plain arrays are read as by `torch.as_tensor`."""
+    if not isinstance(data, Tensor | list | tuple | int | float | complex):
+        data = _from_container(data, dtype)
+    return torch.as_tensor(data, dtype=dtype, device=device)
+
+
+@_compat.never_traced
+def _from_container(data: Any, dtype: torch.dtype | None) -> Any:
+    if not (hasattr(data, "__array__") or offers_arrow(data)):
+        return list(data) if isinstance(data, Iterable) else data
+    if isinstance(data, np.generic) or _can_be_borrowed(data):
+        return data
+    column = read_column(data)
+    if column.family not in (NUMBER, None):
+        raise TypeError(f"values must be numbers, not {_C.describe_family(column.family)}")
+    dtype = dtype or _common_dtype(column)
+    inexact = dtype.is_floating_point or dtype.is_complex
+    # A copy, as the container's memory may be read-only and a table's values can be assigned to.
+    values = torch.full(column.shape, torch.nan if inexact else 0, dtype=dtype, device="cpu")
+    unread = torch.ones_like(values, dtype=torch.bool)
+    for run in column.runs:
+        where = torch.ones_like(unread) if run.where is None else run.where
+        if not inexact:
+            where = _C.cast_exactly((run.values, None, where), dtype)[2]
+        values = run.values.to(dtype).where(where, values)
+        unread &= ~where
+    if inexact and column.null is not None:
+        unread &= ~column.null
+    for position in unread.view(-1).nonzero().view(-1).tolist():
+        is_null = column.null is not None and column.null.view(-1)[position]
+        if not inexact:
+            raise ValueError(
+                f"the value {'null' if is_null else column.describe(position)} at position "
+                f"{position} does not fit {dtype}; pass another dtype, or change the value"
+            )
+        values.view(-1)[position] = float(column.at(position))  # a decimal that no float equals
+    return values
+
+
+def _common_dtype(column: Column) -> torch.dtype:
+    dtypes = {run.values.dtype for run in column.runs}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    if any(dtype.is_complex for dtype in dtypes):
+        return torch.complex128
+    is_whole = dtypes and not any(dtype.is_floating_point for dtype in dtypes)
+    return torch.int64 if is_whole else torch.float64
+
+
+def _can_be_borrowed(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
+        return False
+    in_order = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    return array.dtype.kind in "biufc" and array.dtype.isnative and in_order
