@@ -12,7 +12,7 @@ endif()
 
 add_library(pinion_hash STATIC
   hash/cpu_audit.cpp hash/cpu_build.cpp hash/cpu_erase.cpp hash/cpu_insert.cpp hash/cpu_lookup.cpp
-  hash/cpu_rehash.cpp hash/cpu_text.cpp)
+  hash/cpu_rehash.cpp hash/cpu_text.cpp hash/cpu_unique.cpp)
 target_include_directories(pinion_hash PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_hash PUBLIC pinion_abi)
 # These kernels are tuned one by one, and their headers are cheap.

@@ -65,7 +65,7 @@ def measure_lookups(case: Case, peers: Peers) -> dict[str, float]:
     hits = race(runners | bare, case.hits)
     compare("Lookup, all hits", hits, "Boost", faster=3)
     compare("Lookup, all hits", hits, "pandas", faster=8)
-    compare("Lookup, all hits", hits, "bare reads", within=2)
+    compare("Lookup, all hits", hits, "bare reads", within=1.3)
     compare("Lookup, half misses", race(runners, case.half_misses), "Boost", faster=2)
     return {name: hits[name] for name in runners}
 

@@ -1,9 +1,9 @@
 // Finds or adds each key with one visit to memory, and still numbers new keys in order.
 //
-// Keys go through in chunks, whose buckets stay cached. First each thread looks up the keys
-// whose home it owns. A new one claims a slot, which is taken but not yet live, and notes there its
-// position in the chunk. Then a key's row follows from how many positions before its own made a
-// claim, and each thread makes its slots live.
+// Keys go through in chunks, whose buckets stay cached. First each thread looks up the keys whose
+// home it owns. A new key claims a slot, with the row that it would have if the whole chunk were
+// new. Its real row follows from how many positions before its own made a claim, and the slots for
+// which that differs are then corrected. Only after that does the header count the rows.
 #include <pinion/threads.hpp>
 
 #include <algorithm>
@@ -22,7 +22,7 @@
 namespace pinion::hash {
 namespace {
 
-constexpr uint64_t kChunkKeysPerThread = 16384;
+constexpr uint64_t kChunkKeysPerThread = 4096;
 constexpr uint64_t kLargestChunk = 65536;
 
 // A bit for each of 64 positions, and how many claims came before them.
@@ -57,7 +57,6 @@ struct alignas(kLineBytes) Notes {
   std::unique_ptr<Claim[]> claims;
   std::unique_ptr<Entry[]> spills;
   uint64_t claim_count = 0;
-  uint64_t own_claims = 0;  // the rest are in buckets that other threads own
   uint64_t spill_count = 0;
 };
 
@@ -72,7 +71,7 @@ struct Claimer : Placer {
     Bucket& bucket = buckets[entry.bucket];
     const uint64_t key = keys[entry.position];
     const uint32_t state = bucket.state;
-    if (const uint32_t slots = Matcher::match(bucket, key) & taken_slots(state)) {
+    if (const uint32_t slots = Matcher::match(bucket, key) & state) {
       results[entry.position] = bucket.rows[std::countr_zero(slots)];
       return true;
     }
@@ -82,7 +81,7 @@ struct Claimer : Placer {
     }
     store_relaxed(bucket.keys[slot], key);
     store_relaxed(bucket.rows[slot], first_row + entry.position);
-    store_release(bucket.state, state | (1U << (kTakenShift + slot)));
+    store_release(bucket.state, state | slot_bits(slot));
     results[entry.position] = first_row + entry.position;
     claimed[entry.position / 64] |= uint64_t{1} << (entry.position % 64);
     *next_claim++ = {.bucket = entry.bucket,
@@ -125,12 +124,11 @@ class Inserter {
       for (Notes& notes : notes_) {
         claim_for_spills(notes);
       }
-      in_parallel([&](auto, int32_t part, uint64_t, uint64_t) { settle(part); });
       uint64_t added = 0;
       for (const Notes& notes : notes_) {
-        make_live(notes, notes.own_claims, notes.claim_count);
         added += notes.claim_count;
       }
+      in_parallel([&](auto, int32_t part, uint64_t, uint64_t) { settle(part, added == count_); });
       added_ += added;
       store_release(header_.rows, header_.rows + added);
       store_release(header_.size, header_.size + added);
@@ -167,7 +165,6 @@ class Inserter {
   }
 
   void claim_for_spills(Notes& notes) const {
-    notes.own_claims = notes.claim_count;
     Claimer placer = claimer(notes);
     place_spilled(placer, std::span(notes.spills.get(), notes.spill_count));
     notes.claim_count = placer.next_claim - notes.claims.get();
@@ -192,17 +189,17 @@ class Inserter {
            std::popcount(block.claims & ((uint64_t{1} << (position % 64)) - 1));
   }
 
-  void make_live(const Notes& notes, uint64_t begin, uint64_t end) const {
+  void correct_rows(const Notes& notes) const {
     const auto first_row = static_cast<uint32_t>(header_.rows);
     Bucket* buckets = buckets_of(insert_.table);
     const Block* blocks = notes.blocks.get();
     const Claim* claims = notes.claims.get();
-    for (uint64_t i = begin; i < end; ++i) {
+    const uint64_t end = notes.claim_count;
+    for (uint64_t i = 0; i < end; ++i) {
       __builtin_prefetch(buckets + claims[std::min(i + kPrefetchDistance, end - 1)].bucket, 1);
       const Claim claim = claims[i];
-      Bucket& bucket = buckets[claim.bucket];
-      store_relaxed(bucket.rows[claim.slot], first_row + rank(blocks, claim.position));
-      store_release(bucket.state, bucket.state | (1U << claim.slot));
+      store_relaxed(buckets[claim.bucket].rows[claim.slot],
+                    first_row + rank(blocks, claim.position));
     }
   }
 
@@ -211,13 +208,6 @@ class Inserter {
     const auto first_row = static_cast<uint32_t>(header_.rows);
     const uint64_t begin = block * 64;
     const uint64_t count = std::min<uint64_t>(64, count_ - begin);
-    std::array<uint32_t, 64> held{};
-    for (const Notes& notes : notes_) {
-      const uint32_t* results = notes.results.get() + begin;
-      for (uint64_t i = 0; i < count; ++i) {
-        held[i] |= results[i];
-      }
-    }
     int64_t* rows = insert_.rows + first_ + begin;
     const uint64_t size = insert_.item_bytes;
     const auto* from = static_cast<const std::byte*>(insert_.items) + ((first_ + begin) * size);
@@ -226,6 +216,13 @@ class Inserter {
       std::iota(rows, rows + 64, first_row + blocks[block].before);
       std::memcpy(to, from, 64 * size);
       return;
+    }
+    std::array<uint32_t, 64> held{};
+    for (const Notes& notes : notes_) {
+      const uint32_t* results = notes.results.get() + begin;
+      for (uint64_t i = 0; i < count; ++i) {
+        held[i] |= results[i];
+      }
     }
     for (uint64_t i = 0; i < count; ++i) {
       const uint32_t known = std::min(held[i], first_row);
@@ -241,10 +238,12 @@ class Inserter {
     }
   }
 
-  void settle(int32_t part) const {
+  void settle(int32_t part, bool all_new) const {
     const Notes& notes = notes_[part];
     merge_claims(notes.blocks.get());
-    make_live(notes, 0, notes.own_claims);
+    if (!all_new) {
+      correct_rows(notes);
+    }
     const uint64_t blocks = (count_ + 63) / 64;
     for (uint64_t i = blocks * part / notes_.size(); i < blocks * (part + 1) / notes_.size(); ++i) {
       report(notes.blocks.get(), i);

@@ -38,9 +38,26 @@ struct Insert {
 };
 
 // A lookup and an append in one: words that are new get the next rows, in order of first
-// occurrence. Returns how many there were.
+// occurrence. Returns how many there were. A lookup beside it must have a `row_count` no greater
+// than the header's `rows`, as later rows are not final.
 uint64_t cpu_insert(const Insert& insert, const PinionThreads& threads,
                     VectorPath path = best_vector_path());
+
+struct Unique {
+  const uint64_t* keys;
+  uint64_t count;  // at most kMaxKeys
+  uint64_t seed;
+  int64_t* rows;      // receives each key's number
+  uint32_t* scratch;  // `count` elements
+
+  // For each distinct key in turn, the item at its first position is copied to `distinct`.
+  const void* items;
+  void* distinct;
+  uint64_t item_bytes;
+};
+
+// The same as cpu_insert() into an empty table, but faster if that table would not fit the cache.
+uint64_t cpu_unique(const Unique& unique, const PinionThreads& threads);
 
 void cpu_hash_texts(const PinionHashText& texts, std::span<uint64_t> words, uint64_t seed,
                     const PinionThreads& threads);

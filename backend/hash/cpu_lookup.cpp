@@ -24,14 +24,14 @@ constexpr uint64_t kLinesPerThread = 4096;
 class Finder {
  public:
   Finder(const PinionHashLookup& lookup, uint64_t begin, uint64_t end)
-      : buckets_(buckets_of(lookup.table)),
-        bucket_count_(lookup.bucket_count),
+      : search_{.buckets = buckets_of(lookup.table),
+                .bucket_count = lookup.bucket_count,
+                .seed = static_cast<const Header*>(lookup.table)->seed,
+                .queries = lookup.queries + begin},
         row_count_(static_cast<uint32_t>(std::min(lookup.row_count, kMaxKeys))),
-        seed_(static_cast<const Header*>(lookup.table)->seed),
-        queries_(lookup.queries + begin),
         remaining_(end - begin) {
     for (uint64_t i = 0; i < std::min(remaining_, kPrefetchDistance); ++i) {
-      aim(i);
+      aim(search_, i);
     }
   }
 
@@ -39,23 +39,25 @@ class Finder {
   void next_batch(int64_t* rows, uint64_t count) {
     const uint64_t with_lookahead =
         std::min(count, remaining_ - std::min(remaining_, kPrefetchDistance));
+    const Search search = search_;  // in registers, which the acquire loads do not invalidate
     uint64_t i = 0;
+#pragma GCC unroll 2
     for (; i < with_lookahead; ++i) {
-      aim(i + kPrefetchDistance);
-      read_bucket<Matcher>(i);
+      aim(search, i + kPrefetchDistance);
+      read_bucket<Matcher>(search, i);
     }
     for (; i < count; ++i) {
-      read_bucket<Matcher>(i);
+      read_bucket<Matcher>(search, i);
     }
     for (i = 0; i < count; ++i) {  // the compiler vectorises this
       unsettled_[i] = settle(i, rows);
     }
     uint64_t open = list_unsettled(count);
     // The bound matters only to a damaged table.
-    for (uint64_t round = 1; open > 0 && round < bucket_count_; ++round) {
+    for (uint64_t round = 1; open > 0 && round < search_.bucket_count; ++round) {
       open = probe_next_buckets<Matcher>(rows, open);
     }
-    queries_ += count;
+    search_.queries += count;
     remaining_ -= count;
     const uint64_t aimed = std::min(remaining_, kPrefetchDistance);
     std::copy_n(bucket_.begin() + count, aimed, bucket_.begin());
@@ -63,18 +65,25 @@ class Finder {
   }
 
  private:
-  void aim(uint64_t i) {
-    const uint64_t hash = hash_key(queries_[i], seed_);
-    bucket_[i] = buckets_ + home_bucket(hash, bucket_count_);
+  struct Search {
+    const Bucket* buckets;
+    uint64_t bucket_count;
+    uint64_t seed;
+    const uint64_t* queries;  // of the current batch and after
+  };
+
+  void aim(const Search& search, uint64_t i) {
+    const uint64_t hash = hash_key(search.queries[i], search.seed);
+    bucket_[i] = search.buckets + home_bucket(hash, search.bucket_count);
     hash_[i] = static_cast<uint32_t>(hash);
     __builtin_prefetch(bucket_[i]);
   }
 
   template <class Matcher>
-  void read_bucket(uint64_t i) {
+  void read_bucket(const Search& search, uint64_t i) {
     const Bucket& bucket = *bucket_[i];
     const uint32_t state = load_acquire(bucket.state);
-    const uint32_t slots = Matcher::match(bucket, queries_[i]) & state;
+    const uint32_t slots = Matcher::match(bucket, search.queries[i]) & state;
     slots_[i] = slots;
     // The state follows the rows, so a miss reads it as if it were one more.
     const auto* words = reinterpret_cast<const uint32_t*>(
@@ -111,14 +120,14 @@ class Finder {
   }
 
   void advance(uint64_t i) {
-    bucket_[i] = buckets_ + next_bucket(bucket_[i] - buckets_, bucket_count_);
+    bucket_[i] = search_.buckets + next_bucket(bucket_[i] - search_.buckets, search_.bucket_count);
     __builtin_prefetch(bucket_[i]);
   }
 
   template <class Matcher>
   uint64_t probe_next_buckets(int64_t* rows, uint64_t open) {
     for (uint64_t k = 0; k < open; ++k) {
-      read_bucket<Matcher>(open_[k]);
+      read_bucket<Matcher>(search_, open_[k]);
     }
     uint64_t still_open = 0;
     for (uint64_t k = 0; k < open; ++k) {
@@ -132,11 +141,8 @@ class Finder {
     return still_open;
   }
 
-  const Bucket* buckets_;
-  uint64_t bucket_count_;
+  Search search_;
   uint32_t row_count_;
-  uint64_t seed_;
-  const uint64_t* queries_;  // of the current batch and after
   uint64_t remaining_;
 
   // For each query of the batch, and for the first two also those aimed ahead of it.

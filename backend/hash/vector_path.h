@@ -36,11 +36,13 @@ template <class Kernel>
 #ifdef __x86_64__
 struct Avx2Matcher {
   [[gnu::target("avx2,bmi,bmi2")]] static uint32_t match(const Bucket& bucket, uint64_t key) {
-    const __m256i first_four = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bucket.keys));
-    const __m256i equal =
-        _mm256_cmpeq_epi64(first_four, _mm256_set1_epi64x(static_cast<int64_t>(key)));
-    const auto slots = static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(equal)));
-    return slots | (static_cast<uint32_t>(bucket.keys[4] == key) << 4U);
+    const __m256i wanted = _mm256_set1_epi64x(static_cast<int64_t>(key));
+    const auto* first_four = reinterpret_cast<const __m256i*>(bucket.keys);
+    const auto* last_four = reinterpret_cast<const __m256i*>(bucket.keys + 1);
+    const __m256i first = _mm256_cmpeq_epi64(_mm256_loadu_si256(first_four), wanted);
+    const __m256i last = _mm256_cmpeq_epi64(_mm256_loadu_si256(last_four), wanted);
+    return static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(first)) |
+                                 (_mm256_movemask_pd(_mm256_castsi256_pd(last)) << 1));
   }
 };
 

@@ -87,6 +87,9 @@ void add_addresses(PinionHashLookup& lookup, const Table& table, const at::Tenso
   lookup.struct_size = sizeof(lookup);
   lookup.table = address_of(table.lines());
   lookup.bucket_count = table.bucket_count();
+  if (table.device().is_cpu()) {  // see cpu_insert()
+    lookup.row_count = std::min(lookup.row_count, table.header().rows);
+  }
   lookup.values = values.defined() ? address_of(values) : nullptr;
   if (const Keys& keys = table.keys(); keys.text) {
     lookup.key_text = {.ends = static_cast<const int64_t*>(address_of(keys.items)),

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <random>
 #include <span>
-#include <utility>
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/torch/threads.h"
@@ -18,81 +18,65 @@
 namespace pinion::hash {
 namespace {
 
-// The table in which words are numbered. A small one is much faster, and how many are distinct is
-// known only at the end, so it starts small.
-class Scratch {
- public:
-  Scratch(uint64_t capacity, uint64_t seed) : lines_(allocate(capacity)), capacity_(capacity) {
-    cpu_build({.struct_size = sizeof(PinionHashBuild),
-               .table = table(),
-               .bucket_count = bucket_count(),
-               .seed = seed,
-               .keys = nullptr,
-               .count = 0},
-              torch_threads());
+// Numbers the keys in a table that fits the cache. Gives up if too many of them are distinct.
+std::optional<uint64_t> number_in_small_table(const Unique& unique) {
+  constexpr uint64_t kCapacity = uint64_t{1} << 18U;
+  constexpr uint64_t kSample = kCapacity / 8;
+  const bool always_fits = unique.count <= 2 * kCapacity;
+  const uint64_t capacity = always_fits ? unique.count : kCapacity;
+  const uint64_t buckets = bucket_count_for(capacity);
+  const at::Tensor lines =
+      empty_on_huge_pages({static_cast<int64_t>((1 + buckets) * kLineBytes)}, at::kByte);
+  cpu_build({.struct_size = sizeof(PinionHashBuild),
+             .table = lines.mutable_data_ptr(),
+             .bucket_count = buckets,
+             .seed = unique.seed,
+             .keys = nullptr,
+             .count = 0},
+            torch_threads());
+  uint64_t distinct = 0;
+  for (uint64_t done = 0; done < unique.count;) {
+    // A sample of n among d keys has about n^2 / 2d duplicates.
+    const bool will_overflow = done == kSample && (done - distinct) * capacity < done * done;
+    if (will_overflow || (!always_fits && capacity - distinct < kSample)) {
+      return std::nullopt;
+    }
+    const uint64_t step =
+        done == 0 && !always_fits ? kSample : std::min(unique.count - done, capacity - distinct);
+    distinct += cpu_insert(
+        {.table = lines.mutable_data_ptr(),
+         .bucket_count = buckets,
+         .keys = unique.keys + done,
+         .count = step,
+         .rows = unique.rows + done,
+         .items = static_cast<const std::byte*>(unique.items) + (done * unique.item_bytes),
+         .added = static_cast<std::byte*>(unique.distinct) + (distinct * unique.item_bytes),
+         .item_bytes = unique.item_bytes},
+        torch_threads());
+    done += step;
   }
-
-  [[nodiscard]] void* table() const { return lines_.mutable_data_ptr(); }
-  [[nodiscard]] uint64_t bucket_count() const { return bucket_count_for(capacity_); }
-  [[nodiscard]] uint64_t capacity() const { return capacity_; }
-
-  void grow(uint64_t capacity) {
-    const at::Tensor old = std::exchange(lines_, allocate(capacity));
-    const uint64_t old_count = bucket_count_for(std::exchange(capacity_, capacity));
-    cpu_rehash({.struct_size = sizeof(PinionHashRehash),
-                .table = table(),
-                .bucket_count = bucket_count(),
-                .from = old.const_data_ptr(),
-                .from_bucket_count = old_count},
-               torch_threads());
-  }
-
- private:
-  static at::Tensor allocate(uint64_t capacity) {
-    const uint64_t bytes = (1 + bucket_count_for(capacity)) * kLineBytes;
-    return empty_on_huge_pages({static_cast<int64_t>(bytes)}, at::kByte);
-  }
-
-  at::Tensor lines_;
-  uint64_t capacity_;
-};
-
-// If a share of recent words were repeats, those seen so far are about that share of all there are.
-uint64_t next_capacity(uint64_t distinct, uint64_t remaining, double repeats) {
-  const auto seen = static_cast<double>(distinct);
-  const double estimate = std::max(4 * seen, 1.5 * seen / std::max(repeats, 1e-9));
-  return static_cast<uint64_t>(std::min(estimate, seen + static_cast<double>(remaining)));
+  return distinct;
 }
 
 // Numbers the words in `rows`. Returns the item at the first position of each, with room for more.
 at::Tensor first_items(const at::Tensor& words, const at::Tensor& items, const at::Tensor& rows,
                        uint64_t seed) {
-  constexpr uint64_t kFirstCapacity = uint64_t{1} << 17U;
-  const auto count = static_cast<uint64_t>(words.numel());
-  const auto item_bytes = static_cast<uint64_t>(items.itemsize());
-  const at::Tensor added = empty_on_huge_pages({items.numel()}, items.scalar_type());
-  Scratch scratch(count <= 4 * kFirstCapacity ? count : kFirstCapacity, seed);
-  uint64_t distinct = 0;
-  for (uint64_t done = 0; done < count;) {
-    const uint64_t step = std::min(count - done, scratch.capacity() - distinct);
-    const uint64_t fresh = cpu_insert(
-        {.table = scratch.table(),
-         .bucket_count = scratch.bucket_count(),
-         .keys = static_cast<const uint64_t*>(words.const_data_ptr()) + done,
-         .count = step,
-         .rows = rows.mutable_data_ptr<int64_t>() + done,
-         .items = static_cast<const std::byte*>(items.const_data_ptr()) + (done * item_bytes),
-         .added = static_cast<std::byte*>(added.mutable_data_ptr()) + (distinct * item_bytes),
-         .item_bytes = item_bytes},
-        torch_threads());
-    done += step;
-    distinct += fresh;
-    if (scratch.capacity() - distinct < std::min(count - done, scratch.capacity() / 4)) {
-      const double repeats = static_cast<double>(step - fresh) / static_cast<double>(step);
-      scratch.grow(next_capacity(distinct, count - done, repeats));
-    }
+  const at::Tensor distinct = empty_on_huge_pages({items.numel()}, items.scalar_type());
+  Unique unique{.keys = static_cast<const uint64_t*>(words.const_data_ptr()),
+                .count = static_cast<uint64_t>(words.numel()),
+                .seed = seed,
+                .rows = rows.mutable_data_ptr<int64_t>(),
+                .scratch = nullptr,
+                .items = items.const_data_ptr(),
+                .distinct = distinct.mutable_data_ptr(),
+                .item_bytes = static_cast<uint64_t>(items.itemsize())};
+  std::optional<uint64_t> count = number_in_small_table(unique);
+  if (!count) {
+    const at::Tensor scratch = empty_on_huge_pages({words.numel()}, at::kInt);
+    unique.scratch = static_cast<uint32_t*>(scratch.mutable_data_ptr());
+    count = cpu_unique(unique, torch_threads());
   }
-  return added.narrow(0, 0, static_cast<int64_t>(distinct));
+  return distinct.narrow(0, 0, static_cast<int64_t>(*count));
 }
 
 Relabelled relabel_on_cpu(const Keys& keys) {

@@ -73,7 +73,7 @@ at::Tensor padded_copy(const at::Tensor& vector, int64_t size, const at::Tensor&
   at::Tensor copy = allocate({size}, vector.scalar_type(), like);
   copy.slice(0, 0, vector.numel()).copy_(vector);
   if (size > vector.numel()) {
-    as_bits(copy).slice(0, vector.numel()).zero_();
+    zero_lazily(as_bits(copy).slice(0, vector.numel()));
   }
   return copy;
 }

@@ -8,6 +8,10 @@ namespace pinion {
 // the TLB less, and first writes take a five-hundredth of the page faults.
 at::Tensor empty_on_huge_pages(at::IntArrayRef size, const at::TensorOptions& options);
 
+// Zeroes a contiguous tensor from empty_on_huge_pages(), or a part of one. Whole huge pages are
+// handed back to the system instead, so they cost neither time nor memory until they are used.
+void zero_lazily(const at::Tensor& tensor);
+
 // A contiguous copy in such memory.
 at::Tensor copy_to_huge_pages(const at::Tensor& tensor, at::Device device, bool non_blocking);
 

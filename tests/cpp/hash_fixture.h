@@ -85,11 +85,12 @@ class HashFixture : public testing::TestWithParam<std::tuple<VectorPath, bool>> 
                      threads(), path());
   }
 
-  [[nodiscard]] Rows find(const Words& queries, PinionHashLookup lookup = {}) const {
+  [[nodiscard]] Rows find(const Words& queries, PinionHashLookup lookup = {},
+                          uint64_t final_rows = kMaxKeys) const {
     Rows rows(queries.size(), -7);
     lookup.table = table.data();
     lookup.bucket_count = table.size() - 1;
-    lookup.row_count = row_count;
+    lookup.row_count = std::min(row_count, final_rows);
     lookup.queries = queries.data();
     lookup.count = queries.size();
     lookup.rows = rows.data();

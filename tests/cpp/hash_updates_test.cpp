@@ -144,6 +144,32 @@ TEST_P(HashUpdates, InsertRefusesATableWithErasedKeysOrNoRoom) {
   EXPECT_THROW(insert({2}, added), std::invalid_argument);
 }
 
+TEST_P(HashUpdates, UniqueNumbersKeysInOrderOfFirstOccurrence) {
+  for (const uint64_t count : {0, 1, 63, 65, 70'001}) {
+    for (const uint64_t spread : {uint64_t{1}, count / 3, UINT64_MAX - 1}) {
+      Words keys = random_words(count, count);
+      std::vector<uint16_t> items(count);
+      std::unordered_map<uint64_t, int64_t> model;
+      Rows expected_rows;
+      std::vector<uint16_t> expected_items;
+      for (uint64_t i = 0; i < count; ++i) {
+        items[i] = static_cast<uint16_t>(keys[i]);
+        keys[i] %= spread + 1;
+        expected_rows.push_back(model.try_emplace(keys[i], model.size()).first->second);
+        expected_items.resize(model.size(), items[i]);
+      }
+      Rows rows(count);
+      std::vector<uint32_t> scratch(count);
+      std::vector<uint16_t> distinct(count);
+      distinct.resize(cpu_unique({keys.data(), count, 7, rows.data(), scratch.data(), items.data(),
+                                  distinct.data(), sizeof(uint16_t)},
+                                 threads()));
+      EXPECT_EQ(rows, expected_rows);
+      EXPECT_EQ(distinct, expected_items);
+    }
+  }
+}
+
 TEST_P(HashUpdates, ALookupBesideChangesFindsTheRightRowOrNone) {
   // The vector load also reads slots that are being filled, and then ignores them.
 #ifdef __SANITIZE_THREAD__
@@ -157,7 +183,7 @@ TEST_P(HashUpdates, ALookupBesideChangesFindsTheRightRowOrNone) {
   std::atomic<bool> done = false;
   const std::jthread reader([&] {
     while (!done) {
-      const Rows rows = find(keys);
+      const Rows rows = find(keys, {}, load_acquire(header().rows));
       for (int64_t row = 0; row < std::ssize(rows); ++row) {
         ASSERT_TRUE(rows[row] == row || rows[row] == -1) << row;
       }
@@ -166,7 +192,9 @@ TEST_P(HashUpdates, ALookupBesideChangesFindsTheRightRowOrNone) {
   Words added;
   for (auto first = keys.begin(); first != keys.end(); first += 10) {
     if (const Words batch(first, first + 10); first < keys.begin() + 3000) {
-      insert(batch, added);
+      Words with_duplicate{batch[0]};  // so that the other keys' first rows are corrected
+      with_duplicate.insert(with_duplicate.end(), batch.begin(), batch.end());
+      insert(with_duplicate, added);
     } else {
       append(batch);
       erase({batch[1]});
