@@ -47,6 +47,30 @@ def measure_rows(key_count: int, row_count: int, rounds: int) -> None:
     compare(f"Rows, {SMALL} at a time", race(runners, queries(20 * rounds, SMALL)), "PyG", faster=4)
 
 
+def measure_sparse_backward(key_count: int, rounds: int) -> None:
+    """The peer gets rows that are already mapped, and also gives a coalesced gradient."""
+    keys, values = random_ids(key_count), torch.zeros(key_count, WIDTH, requires_grad=True)
+    table = pinion.HashTensor(keys, values, sparse_grad=True)
+
+    def gradient(rows: Tensor) -> Tensor:
+        return torch.autograd.grad(rows.sum(), values)[0].coalesce()
+
+    runners: dict[str, Callable[[Tensor], Any]] = {
+        "Pinion": lambda rows: gradient(table[keys[rows]]),
+        "embedding": lambda rows: gradient(torch.embedding(values, rows, sparse=True)),
+    }
+    times = race(runners, [torch.randint(key_count, (1024,)) for _ in range(10 * rounds + 1)])
+    compare("Sparse gradient", times, "embedding", within=2)
+
+
+def measure_decimals(count: int, rounds: int) -> None:
+    integers = pa.array(random_ids(count).numpy())
+    table, decimals = pinion.HashMap(integers), integers.cast(pa.decimal128(38, 0))
+    runners = {"Pinion": lambda _: table.find(decimals), "int64": table.find}
+    check_agreement(runners, integers)
+    compare("Decimal ids, find", race(runners, [integers] * (rounds + 1)), "int64", within=3)
+
+
 def measure_strings(count: int, rounds: int) -> None:
     keys = pa.array([f"user-{number:x}" for number in random_ids(count).tolist()])
     query = keys.take(torch.randperm(count).numpy())
@@ -78,6 +102,8 @@ def main() -> None:
     )
     show("", "Pinion", "Peer", "Ratio", "Target", "")
     measure_rows(args.keys, args.rows, args.rounds)
+    measure_sparse_backward(args.keys, args.rounds)
+    measure_decimals(args.strings, args.rounds)
     measure_strings(args.strings, max(args.rounds // 3, 1))
 
 

@@ -145,9 +145,9 @@ struct ArrowSlice {
   }
 
   [[nodiscard]] bool is_null(int64_t i) const {
+    const auto bit = static_cast<uint32_t>((offset + i) % 8);
     return has_nulls() &&
-           ((read_number<uint8_t>(array->buffers[0], (offset + i) / 8) >> (offset + i) % 8) & 1) ==
-               0;
+           (read_number<uint8_t>(array->buffers[0], (offset + i) / 8) & (1U << bit)) == 0;
   }
 
   // A view has 16 bytes: a length, and then the string itself or where to find it.
@@ -189,7 +189,7 @@ struct ArrowSlice {
                                              : at(__int128_t(), 0);
       const __int128_t value = scale == 0 ? stored : stored / divisor;
       const bool is_whole = scale >= 0 && scale <= kLargestScale && value * divisor == stored &&
-                            (bytes < 32 || at(__int128_t(), 16) == stored >> 127) &&
+                            (bytes < 32 || at(__int128_t(), 16) == (stored < 0 ? -1 : 0)) &&
                             (is_signed || stored >= 0);
       word[i] = static_cast<int64_t>(value);
       tag[i] = is_null(i)                                             ? Tag::kNull

@@ -151,6 +151,7 @@ void list_blocking_calls(const Add& add) {
   add("keys_at", [](const TypedTable& typed, const at::Tensor& rows) {
     return hash::keys_at(typed.table, rows);
   });
+  add("size", [](const Map& map) { return map.snapshot().table.header().size; });
   add("locked", Call<&Map::locked>());
   add("insert", Call<&Map::insert_column>());
   add("erase", Call<&Map::erase_column>());

@@ -41,8 +41,8 @@ struct Avx2Matcher {
     const auto* last_four = reinterpret_cast<const __m256i*>(bucket.keys + 1);
     const __m256i first = _mm256_cmpeq_epi64(_mm256_loadu_si256(first_four), wanted);
     const __m256i last = _mm256_cmpeq_epi64(_mm256_loadu_si256(last_four), wanted);
-    return static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(first)) |
-                                 (_mm256_movemask_pd(_mm256_castsi256_pd(last)) << 1));
+    return static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(first))) |
+           static_cast<uint32_t>(_mm256_movemask_pd(_mm256_castsi256_pd(last))) << 1U;
   }
 };
 

@@ -32,10 +32,10 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
 
 void lock_process_mutex(ProcessMutex& shared) {
   int status = pthread_mutex_lock(&shared.mutex);
-  if (status == EOWNERDEAD) {
-    // Other processes only read. Unlocking without the repair fails every later attempt too.
-    status = shared.holder != shared.owner ? pthread_mutex_consistent(&shared.mutex)
-                                           : pthread_mutex_unlock(&shared.mutex) | EOWNERDEAD;
+  if (status == EOWNERDEAD && shared.holder != shared.owner) {  // other processes only read
+    status = pthread_mutex_consistent(&shared.mutex);
+  } else if (status == EOWNERDEAD) {
+    pthread_mutex_unlock(&shared.mutex);  // without the repair, every later attempt fails too
   }
   if (status != 0) {
     throw std::runtime_error(

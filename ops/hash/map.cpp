@@ -12,6 +12,7 @@
 #include "backend/torch/process_state.h"
 #include "ops/hash/build.h"
 #include "ops/hash/contents.h"
+#include "ops/hash/relabel.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
@@ -19,7 +20,6 @@ namespace {
 
 // The live maps by id. fork_safe_mutex() guards it. Maps may outlive static destructors.
 auto* const live_maps = new std::unordered_map<int64_t, std::weak_ptr<Map>>;
-int64_t last_map_id = 0;
 
 // Only an alias of each tensor is moved, so the table stays where its readers are.
 Table shared_copy(const Table& table, const Map::Share& share) {
@@ -44,8 +44,11 @@ std::shared_ptr<Map> Map::create(const Exported& contents, bool borrowed) {
   });
   map->copy_on_write_ = map->sent_ = borrowed;
   map->attach(process_mutex);
+  // Random, so that a handle from another process finds no map here.
+  map->id_ = static_cast<int64_t>(fresh_seed());
   const std::scoped_lock lock(fork_safe_mutex());
-  live_maps->emplace(map->id_ = ++last_map_id, map);
+  const bool is_new = live_maps->emplace(map->id_, map).second;
+  TORCH_INTERNAL_ASSERT(is_new);
   return map;
 }
 

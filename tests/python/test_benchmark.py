@@ -22,7 +22,7 @@ def test_the_table_benchmark_prints_every_row_and_draws_its_chart(tmp_path):
 
 
 def test_the_tensor_benchmark_prints_every_row():
-    assert len(verdicts_of("hash_tensor.py", "--keys=500", "--rows=100", "--strings=300")) == 4
+    assert len(verdicts_of("hash_tensor.py", "--keys=500", "--rows=100", "--strings=300")) == 6
 
 
 def test_the_device_benchmark_prints_every_row():

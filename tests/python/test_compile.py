@@ -143,6 +143,14 @@ def test_lookups_work_in_branches_and_checkpoints(compiled):
     assert weight.grad.tolist() == [0, 2, 4]
 
 
+def test_a_lookup_in_a_branch_is_not_moved_past_a_later_change(compiled):
+    def step(table, keys):
+        before = torch.cond(keys.sum() > 0, table.find, lambda q: table.find(-q), (keys,))
+        return table.insert(keys) - before
+
+    assert compiled(step, fullgraph=False)(HashMap(capacity=6), T([5, 7])).tolist() == [1, 2]
+
+
 def test_a_change_of_type_is_seen(compiled):
     table = HashMap()
     look = compiled(lambda: table.find([0.1]))

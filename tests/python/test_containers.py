@@ -252,6 +252,7 @@ def test_values_are_never_silently_changed():
     assert HashTensor([1], pa.array([2**63], pa.uint64())).tolist() == [2**63]
     assert HashTensor([1], pa.array([[1.0, 2.0]], pa.list_(pa.float32(), 2))).dtype == torch.float32
     assert_same(HashTensor([1], pd.Series([Decimal("0.1")]))[1].item(), 0.1)
+    assert HashTensor([1], pd.Series([2.5]), dtype=torch.int64).tolist() == [2]  # as a tensor's
     holes = pl.Series([1, None])
     assert_same(
         HashTensor([1, 2], holes, dtype=torch.float32).as_tensor(), torch.tensor([1, np.nan])

@@ -9,6 +9,7 @@ from torch_pinion.nn import HashEmbedding
 pytestmark = pytest.mark.setups("unregistered")
 
 QUERY = torch.tensor([5, 1, 7])
+QUICK = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
 ANY_LENGTH = [{0: torch.export.Dim("ids")}]
 
 
@@ -40,7 +41,7 @@ def test_an_aot_inductor_package_runs_in_another_process(tmp_path):
     model, path = Model().eval(), str(tmp_path / "model.pt2")
     with torch.no_grad():
         program = torch.export.export(model, (QUERY,), dynamic_shapes=ANY_LENGTH)
-        torch._inductor.aoti_compile_and_package(program, package_path=path)
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=QUICK)
         torch.save(model(QUERY[1:]), tmp_path / "expected.pt")
     run_python(
         f"""

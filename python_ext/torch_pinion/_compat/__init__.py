@@ -154,12 +154,19 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-@run_while_tracing
-def tracing_a_subgraph() -> bool:
-    """Whether the compiler is inside `torch.cond`, a checkpoint or the like."""
+def _graph_being_traced() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return not InstructionTranslator.current_tx().output.is_root_tracer()
+    return InstructionTranslator.current_tx().output
+
+
+def tracing_a_subgraph() -> bool:
+    """Whether the compiler is inside `torch.cond`, a checkpoint or the like."""
+    return not _graph_being_traced().is_root_tracer()
+
+
+def notes_on_this_graph() -> set[str]:
+    return cast(set[str], vars(_graph_being_traced()).setdefault("_pinion_notes", set()))
 
 
 def as_plain_tangent(values: Tensor) -> Tensor:

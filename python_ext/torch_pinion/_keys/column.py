@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import decimal
 import enum
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -104,34 +103,36 @@ def concatenate(columns: list[Column]) -> Column:
     family = common_family(column.family for column in columns)
     starts = [0, *itertools.accumulate(math.prod(column.shape) for column in columns)]
     shape = sum(column.shape[0] for column in columns), *columns[0].shape[1:]
-    blank = functools.partial(torch.zeros, starts[-1], device="cpu")
-    null, texts, text_end = blank(dtype=torch.bool), [], 0
-    merged: dict[tuple[torch.dtype, str, Origin], tuple[Tensor, Tensor]] = {}
+    null, texts, text_end = np.zeros(starts[-1], bool), [], 0
+    merged: dict[tuple[np.dtype[Any], str, Origin], tuple[npt.NDArray[Any], ...]] = {}
     for column, span in zip(columns, map(slice, starts, starts[1:]), strict=True):
-        null[span] = False if column.null is None else column.null.view(-1)
+        if column.null is not None:
+            null[span] = column.null.numpy().ravel()
         for run in column.runs:
-            if (key := (run.values.dtype, run.unit, run.origin)) not in merged:
-                merged[key] = blank(dtype=key[0]), blank(dtype=torch.bool)
-            values, where = (whole[span].numpy() for whole in merged[key])
-            own = True if run.where is None else run.where.numpy().ravel()
-            np.copyto(values, run.values.numpy().ravel(), where=own | ~where)
-            where |= own
+            own = run.values.numpy().ravel()
+            if (key := (own.dtype, run.unit, run.origin)) not in merged:
+                merged[key] = np.zeros(len(null), own.dtype), np.zeros_like(null)
+            values, where = merged[key][0][span], merged[key][1][span]
+            np.copyto(values, own, where=~where if where.any() else True)
+            where |= True if run.where is None else run.where.numpy().ravel()
         if column.text is not None:
             texts.append(column.text)
             values += text_end
-            text_end += len(column.text)
-    runs = [
-        # A column of nulls has no end offsets, so it gets the last one before it.
-        Run(values.cummax(0)[0] if texts else values, None if where.all() else where, *key[1:])
-        for key, (values, where) in merged.items()
-    ]
+            text_end += column.text.numel()
+    runs = []
+    for (_, unit, origin), (values, where) in merged.items():
+        if texts and null.any():  # a column of nulls has no end offsets, so it repeats the last
+            np.maximum.accumulate(values, out=values)
+        runs.append(Run(borrow(values), None if where.all() else borrow(where), unit, origin))
 
     def element(position: int) -> Any:
         index = bisect.bisect(starts, position) - 1
         return columns[index].at(position - starts[index])
 
     text = torch.cat(texts) if texts else None
-    return Column(family, (), runs, null, text, element).reshape(shape)
+    return Column(family, (), runs, borrow(null) if null.any() else None, text, element).reshape(
+        shape
+    )
 
 
 def side_by_side(columns: list[Column], rows: int) -> Column:

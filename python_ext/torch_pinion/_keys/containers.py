@@ -35,6 +35,9 @@ def read_column(data: Any) -> Column:
         if isinstance(data, pd.MultiIndex):
             return read_column(data.to_frame(index=False, allow_duplicates=True))
         if isinstance(data, pd.DataFrame):
+            dtype, *others = set(data.dtypes) or {None}
+            if isinstance(dtype, np.dtype) and not others:  # nothing needs converting
+                return read_numpy(data.to_numpy())
             return side_by_side([read_column(column) for _, column in data.items()], len(data))
         if isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
             return _read_pandas(pd, getattr(data, "array", data))
@@ -69,7 +72,8 @@ def plain_tensor(tensor: Tensor) -> Tensor:
     """Without gradients; and of a `HashTensor`, its values."""
     if tensor.layout != torch.strided:
         raise TypeError(f"keys must be a dense tensor, not one with layout {tensor.layout}")
-    return tensor.detach().view(tensor.shape)
+    is_plain = type(tensor) is Tensor and not tensor.requires_grad
+    return tensor if is_plain else tensor.detach().view(tensor.shape)
 
 
 def _read_sequence(data: list[Any] | tuple[Any, ...]) -> Column:

@@ -23,31 +23,34 @@ def read_values(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
 @_compat.never_traced
 def _from_container(data: Any, dtype: torch.dtype | None) -> Any:
     if not (hasattr(data, "__array__") or offers_arrow(data)):
-        return list(data) if isinstance(data, Iterable) else data
+        return list(data) if isinstance(data, Iterable) and not isinstance(data, str) else data
     if isinstance(data, np.generic) or _can_be_borrowed(data):
         return data
     column = read_column(data)
     if column.family not in (NUMBER, None):
         raise TypeError(f"values must be numbers, not {_C.describe_family(column.family)}")
-    dtype = dtype or _common_dtype(column)
+    return _copy_numbers(column, dtype or _common_dtype(column))
+
+
+def _copy_numbers(column: Column, dtype: torch.dtype) -> Tensor:
+    """A container's memory may be read-only, and a table's values can be assigned to."""
     inexact = dtype.is_floating_point or dtype.is_complex
-    # A copy, as the container's memory may be read-only and a table's values can be assigned to.
     values = torch.full(column.shape, torch.nan if inexact else 0, dtype=dtype, device="cpu")
-    unread = torch.ones_like(values, dtype=torch.bool)
-    for run in column.runs:
-        where = torch.ones_like(unread) if run.where is None else run.where
-        if not inexact:
-            where = _C.cast_exactly((run.values, None, where), dtype)[2]
-        values = run.values.to(dtype).where(where, values)
+    null = torch.zeros_like(values, dtype=torch.bool) if column.null is None else column.null
+    unread = ~null if inexact else torch.ones_like(null)
+    for numbers, where, *_ in column.runs:
+        where = torch.ones_like(null) if where is None else where
+        if not inexact and dtype != torch.bool:  # fractions are cut off, but nothing wraps round
+            whole = numbers.trunc() if numbers.is_floating_point() else numbers
+            where = _C.cast_exactly((whole, None, where), dtype)[2]
+        values = numbers.to(dtype).where(where, values)
         unread &= ~where
-    if inexact and column.null is not None:
-        unread &= ~column.null
     for position in unread.view(-1).nonzero().view(-1).tolist():
-        is_null = column.null is not None and column.null.view(-1)[position]
         if not inexact:
+            shown = "null" if null.view(-1)[position] else column.describe(position)
             raise ValueError(
-                f"the value {'null' if is_null else column.describe(position)} at position "
-                f"{position} does not fit {dtype}; pass another dtype, or change the value"
+                f"the value {shown} at position {position} does not fit {dtype}; pass another "
+                "dtype, or change the value"
             )
         values.view(-1)[position] = float(column.at(position))  # a decimal that no float equals
     return values

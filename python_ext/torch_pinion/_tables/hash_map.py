@@ -17,6 +17,7 @@ from .._keys.column import NUMBER, STR, Column
 from .._keys.containers import check_size, read_column
 from .._keys.encoding import as_keys, read_keys, simple_keys, trace_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
+from . import tracing
 from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
 
@@ -24,7 +25,6 @@ T = TypeVar("T")
 
 _insert = torch.ops.pinion.hash_insert.default
 _erase = torch.ops.pinion.hash_erase.default
-_fence = torch.ops.pinion.hash_fence.default
 
 _REQUIRED: Any = object()
 
@@ -38,11 +38,11 @@ class HashMap:
     """Maps keys to rows, numbered in the order of insertion, as a `dict` would.
 
     Keys are numbers, strings, bytes, UUIDs or timestamps, all of one kind. A query has any shape,
-    and may lie on the CPU wherever the map is. Any method may be called from several threads at
+    and may be on the CPU wherever the map is. Any method may be called from several threads at
     once, and one that raises has changed nothing.
 
     Args:
-        keys: Distinct keys, in a tensor, an array or a sequence. The map keeps its own copy.
+        keys: Distinct keys, in a tensor, an array, a column or a sequence. The map keeps its own copy.
         dtype: The type in which every key must fit. By default the keys' own, widened when a
             later key needs it.
         device: Where the map lives. By default, where the keys are.
@@ -128,31 +128,21 @@ class HashMap:
         """Returns int64 rows in the query's shape, with -1 for a missing key."""
         table, encoded = self._prepare(query)
         rows = table.find(encoded)
-        if torch.compiler.is_dynamo_compiling() and self._needs_fence():
-            _fence(self._traced.lines, rows)
+        if torch.compiler.is_dynamo_compiling():
+            tracing.after_lookup(self._traced, rows)
         return rows
-
-    def _needs_fence(self) -> bool:
-        """A subgraph cannot have one, as it may not write to its inputs."""
-        is_handle = self._traced.lines.dim() == 0
-        return is_handle and not torch.compiler.is_exporting() and not _compat.tracing_a_subgraph()
 
     def _prepare(self, query: Any) -> tuple[Table, Encoded]:
         """A table to search, and the query in that table's type."""
         if not torch.compiler.is_dynamo_compiling():
             table = self._table
             return table, table.query(query)
-        if (traced := self._trace(query)) is None:
+        if (traced := trace_keys(query, *self._traced.key_type)) is None:
             return _prepare_untraced(self, query)
-        if torch.compiler.is_exporting() and self._traced.lines.dim() == 0:
+        if torch.compiler.is_exporting() and tracing.is_handle(self._traced):
             _keep_for_export(self)
             return self._exported, traced
         return self._traced, traced
-
-    def _trace(self, keys: Any) -> Encoded | None:
-        if not torch.compiler.is_dynamo_compiling():
-            return None
-        return trace_keys(keys, self._traced.kind, self._traced.keys.dtype)
 
     def contains(self, query: Any) -> Tensor:
         """Returns a bool mask in the query's shape."""
@@ -196,19 +186,24 @@ class HashMap:
 
     @_compat.never_traced
     def __len__(self) -> int:
-        return _C.counts(self._table)[0]
+        return _C.size(self._core)
 
     def __repr__(self) -> str:
         return f"HashMap({len(self)} keys, dtype={self._traced.key_type}, device='{self.device}')"
 
     # Changes
 
+    def _trace_change(self, keys: Any) -> Encoded | None:
+        if torch.compiler.is_dynamo_compiling() and tracing.can_change(self._traced):
+            return trace_keys(keys, *self._traced.key_type)
+        return None
+
     def insert(self, keys: Any) -> Tensor:
         """Returns the keys' rows in their shape, adding those that are new. Keys may repeat.
 
         Compiled code cannot grow the map or widen its type: see `reserve`.
         """
-        if (traced := self._trace(keys)) is not None:
+        if (traced := self._trace_change(keys)) is not None:
             return cast(Tensor, _insert(self._traced.parts, traced.items, traced.text))
         return self._insert(keys)
 
@@ -232,7 +227,7 @@ class HashMap:
 
     def erase(self, keys: Any) -> Tensor:
         """Removes keys, and returns a mask of those that were present. No row changes."""
-        if (traced := self._trace(keys)) is not None:
+        if (traced := self._trace_change(keys)) is not None:
             return cast(Tensor, _erase(self._traced.parts, *traced))
         return self._erase(keys)
 

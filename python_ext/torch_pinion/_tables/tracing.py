@@ -1,0 +1,41 @@
+"""Keeps a compiled graph's lookups and changes of a map in order.
+
+The graph sees only a handle, and not the table behind it. It orders calls by their writes to that.
+"""
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .table import Table
+
+_fence = torch.ops.pinion.hash_fence.default
+
+_UNFENCED = "a lookup without a fence"
+
+
+def is_handle(table: Table) -> bool:
+    return table.lines.dim() == 0
+
+
+def after_lookup(table: Table, rows: Tensor) -> None:
+    if is_handle(table) and not torch.compiler.is_exporting() and _can_fence():
+        _fence(table.lines, rows)
+
+
+def can_change(table: Table) -> bool:
+    """Whether the graph may hold the change. Otherwise that runs between two graphs."""
+    return not is_handle(table) or (not torch.compiler.is_exporting() and _all_are_fenced())
+
+
+@_compat.run_while_tracing
+def _can_fence() -> bool:
+    """A subgraph may not write to its inputs."""
+    if in_subgraph := _compat.tracing_a_subgraph():
+        _compat.notes_on_this_graph().add(_UNFENCED)
+    return not in_subgraph
+
+
+@_compat.run_while_tracing
+def _all_are_fenced() -> bool:
+    return _UNFENCED not in _compat.notes_on_this_graph()
