@@ -64,16 +64,12 @@ void validate(const TypedTable& typed) {
     const auto is_alias = [&](const at::Tensor& other) { return other.is_alias_of(part); };
     TORCH_CHECK_VALUE(std::ranges::count_if(parts, is_alias) == 1, "its tensors share memory");
   }
-  if (typed.table.device().is_meta()) {
-    check_kind(
-        typed.table
-            .transformed([](const at::Tensor& part) { return part.new_empty({0}, at::kCPU); })
-            .keys(),
-        typed.kind);
+  if (typed.table.device().is_meta()) {  // there is only a type to check
+    const auto none = [](const at::Tensor& part) { return part.new_empty({0}, at::kCPU); };
+    check_kind(typed.table.transformed(none).keys(), typed.kind);
     return;
   }
-  const Table table(
-      typed.table.transformed([](const at::Tensor& part) { return part.cpu(); }).parts());
+  const Table table(typed.table.transformed(&at::Tensor::cpu).parts());  // checks the shapes
   const char* fault =
       cpu_audit(table.lines().const_data_ptr(), table.bucket_count(), table.capacity());
   TORCH_CHECK_VALUE(fault == nullptr, fault);

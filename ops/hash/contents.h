@@ -11,7 +11,7 @@ namespace pinion::hash {
 // The rows that are not erased, in order, on the CPU.
 at::Tensor live_rows(const Table& table);
 
-// A copy of those rows' keys. Numbers lie on the table's device, and strings on the CPU.
+// A copy of those rows' keys. Numbers are on the table's device, and strings on the CPU.
 Keys keys_at(const Table& table, const at::Tensor& rows);
 
 // Throws c10::ValueError unless every key is of the table's kind.

@@ -16,7 +16,7 @@ bool is_gpu(at::Device device);
 // Where to run PyTorch's operators on a device's tensors: on a GPU if they can, and else the CPU.
 at::Device working_device(at::Device device);
 
-// `words` and `rows` are contiguous, and lie on the table's device or on the CPU.
+// `words` and `rows` are contiguous, and are on the table's device or on the CPU.
 
 // Fills the table's lines. Returns the position of the first duplicate word, or -1.
 int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed);

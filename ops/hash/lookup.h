@@ -18,7 +18,7 @@ class Lookup {
   // No table's memory moves while this exists. A query whose element of `valid` is false misses.
   Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid = std::nullopt);
 
-  // Where it runs and its results lie: the table's device, or the GPU that reads a pinned table.
+  // The device of the kernel and the results: the table's, or a GPU that reads a pinned table.
   [[nodiscard]] at::Device device() const { return words_.device(); }
   [[nodiscard]] const at::Tensor& words() const { return words_; }
 

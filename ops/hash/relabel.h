@@ -13,7 +13,7 @@ struct Relabelled {
   at::Tensor rows;  // each key's number, in the keys' shape
 };
 
-// The numbers start at 0. Both results lie on the keys' device.
+// The numbers start at 0. Both results are on the keys' device.
 Relabelled relabel(const Keys& keys);
 
 // Not from PyTorch's generator: building a table must not change a seeded program's numbers.

@@ -57,7 +57,7 @@ class Table {
   // On a device, this waits for the current stream.
   [[nodiscard]] Header header() const;
 
-  // Checks that the table can be asked for these keys, and returns them contiguous. They lie on the
+  // Checks that the table can be asked for these keys, and returns them contiguous. They are on the
   // CPU or on its device; or, to read a table in pinned memory, on a GPU.
   enum class Use : uint8_t { kRead, kChange };
   [[nodiscard]] Keys checked(const Keys& query, Use use) const;

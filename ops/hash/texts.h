@@ -10,7 +10,7 @@
 
 namespace pinion::hash {
 
-// The same strings, contiguous. Throws unless they lie on the CPU with their ends in order.
+// The same strings, contiguous. Throws unless they are on the CPU with their ends in order.
 Keys checked_texts(const Keys& keys);
 
 // Addresses in contiguous strings, on any device. All null for numbers.

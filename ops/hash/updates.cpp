@@ -71,7 +71,8 @@ std::optional<Relabelled> plan(const Keys& keys, const Misses& misses) {
       .rows = rows.scatter_(0, positions, added.rows.add_(first_row)).view(keys.items.sizes())};
 }
 
-// Where the table is sure to have room, the CPU needs no plan. Returns nothing where it does.
+// The CPU inserts numbers in one pass if the table has no tombstones and is sure to have room.
+// Otherwise this returns an undefined tensor.
 at::Tensor insert_directly(const Table& table, const Keys& keys) {
   if (!table.device().is_cpu() || keys.text) {
     return {};

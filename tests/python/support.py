@@ -25,6 +25,22 @@ def locked_by_kernel():
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmLck"))
 """
 
+IN_CHILD = """
+import os, signal, traceback, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point
+
+def succeeds_in_child(action):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            action()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
+"""
+
 
 def run_command(*command, cwd=None, **environment):
     result = subprocess.run(

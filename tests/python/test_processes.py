@@ -1,23 +1,7 @@
 import pytest
-from support import run_python
+from support import IN_CHILD, run_python
 
 pytestmark = pytest.mark.setups("host")
-
-IN_CHILD = """
-import os, signal, traceback, warnings
-warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point
-
-def succeeds_in_child(action):
-    if (child := os.fork()) == 0:
-        signal.alarm(60)
-        try:
-            action()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-    return os.waitpid(child, 0)[1] == 0
-"""
 
 
 def test_forks_during_allocation_never_hang():

@@ -1,29 +1,19 @@
 """Tables beside threads, forks, queues and shared memory. Each test has a process of its own."""
 
 import pytest
-from support import run_python
+from support import IN_CHILD, run_python
 
 pytestmark = pytest.mark.setups("unregistered")
 
-PRELUDE = """
-import contextlib, io, os, pickle, random, signal, threading, time, traceback, warnings
+PRELUDE = (
+    IN_CHILD
+    + """
+import contextlib, pickle, random, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 from torch_pinion import HashMap, HashTensor
-warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point
 torch.set_num_threads(1)
 signal.alarm(200)
-
-def in_child(action):
-    if (child := os.fork()) == 0:
-        signal.alarm(100)
-        try:
-            action()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
 
 def sent(table):
     return pickle.loads(ForkingPickler.dumps(table))
@@ -43,6 +33,7 @@ def repeating(*actions):
         for each in running:
             each.result()
 """
+)
 
 
 @pytest.mark.parametrize("key", ["n * 7", "f'key {n}'"])
@@ -73,17 +64,16 @@ def test_threads_forks_and_sharing_agree_with_dict(key):
         def look():
             assert table.find(KEYS)[0] == 0
 
-        def check(view):
+        def check(view, knows_every_state=True):
             items = tuple(view.items())
-            assert items in states and len(view) == len(items)
+            assert (items in states or not knows_every_state) and len(view) == len(items)
             assert view.find(KEYS).tolist() == [dict(items).get(key, -1) for key in KEYS]
 
-        def check_own_copy(view):
+        def check_own_copy(view, knows_every_state=True):
+            "The owner of a shared map goes on to states that a forked child never hears of."
             view.erase([])  # takes a private copy, if the map is shared
-            items = tuple(view.items())
-            states.add(items) if was_shared else None  # the owner may be ahead of this process
-            check(view)
-            check(pickle.loads(pickle.dumps(view)))  # loading validates every slot
+            check(view, knows_every_state)
+            check(pickle.loads(pickle.dumps(view)), knows_every_state)  # validates every slot
             assert view.pop(KEYS[0]) == 0
 
         for was_shared in (False, True):
@@ -93,7 +83,7 @@ def test_threads_forks_and_sharing_agree_with_dict(key):
                 for _ in range(40):
                     match choices.randrange(4):
                         case 0:
-                            in_child(lambda: check_own_copy(table))
+                            assert succeeds_in_child(lambda: check_own_copy(table, not was_shared))
                         case 1:
                             check_own_copy(sent(table))
                         case 2:
@@ -165,7 +155,7 @@ def test_compiled_changes_take_turns_with_forks_and_leave_the_owner_alone(backen
 
         with repeating(change):
             for _ in range(10):
-                in_child(lambda: is_whole(table))
+                assert succeeds_in_child(lambda: is_whole(table))
                 is_whole(sent(table))
 
         def erase_in_worker():
@@ -173,7 +163,7 @@ def test_compiled_changes_take_turns_with_forks_and_leave_the_owner_alone(backen
             assert present.all() and (rows == -1).all() and len(table) == 0
 
         table.share_memory_()
-        in_child(erase_in_worker)
+        assert succeeds_in_child(erase_in_worker)
         assert table.contains(keys).all()
         """,
     )
@@ -189,9 +179,10 @@ def test_a_fork_beside_a_training_embedding_sees_a_row_for_every_id():
             assert len(embedding.keys()) == embedding.num_embeddings
             assert embedding([-1]).shape == (1, 4)
 
-        with repeating(lambda: embedding(torch.randint(2**40, (500,)))):
+        # Not from PyTorch's generator, whose lock a fork does not wait for.
+        with repeating(lambda: embedding(random.sample(range(2**40), 500))):
             for _ in range(20):
-                in_child(use)
+                assert succeeds_in_child(use)
         """,
     )
 

@@ -21,7 +21,7 @@ struct Reader;
 }
 
 // Maps numbers or strings to rows, numbered in the order of insertion. Copies of a HashMap are the
-// same map, as copies of a tensor are. Queries have any shape, and may lie on the CPU wherever the
+// same map, as copies of a tensor are. Queries have any shape, and may be on the CPU wherever the
 // map is. Any member may be called from several threads at once. One that throws changes nothing.
 class PINION_API HashMap {
  public:
@@ -32,7 +32,7 @@ class PINION_API HashMap {
   // int64 rows, -1 for a miss.
   [[nodiscard]] at::Tensor find(const Keys& query) const;
   [[nodiscard]] at::Tensor contains(const Keys& query) const;
-  // A copy, in row order. Strings lie on the CPU.
+  // A copy, in row order. Strings are on the CPU.
   [[nodiscard]] Keys keys() const;
 
   // Returns the keys' rows, adding those that are new. They must fit the map's dtype exactly.

@@ -19,7 +19,7 @@ struct PINION_API Keys {
   explicit Keys(std::span<const std::string_view> strings);
 
   [[nodiscard]] int64_t count() const { return items.numel(); }
-  // The keys at these flat positions, as a vector. Strings must lie on the CPU.
+  // The keys at these flat positions, as a vector. Strings must be on the CPU.
   [[nodiscard]] Keys take(const at::Tensor& positions) const;
   [[nodiscard]] Keys to(at::Device device) const;
   // One key by its flat position, for messages.

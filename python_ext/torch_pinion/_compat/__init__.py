@@ -154,6 +154,12 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
+@run_while_tracing
+def is_exporting() -> bool:
+    """PyTorch 2.11 traces `torch.compiler.is_exporting()` as true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _graph_being_traced() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

@@ -11,6 +11,7 @@ from .. import _C, _compat
 from .arrow import offers_arrow
 from .column import NUMBER, Column
 from .containers import read_column
+from .key_types import BITS
 
 
 def read_values(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -43,7 +44,8 @@ def _copy_numbers(column: Column, dtype: torch.dtype) -> Tensor:
         if not inexact and dtype != torch.bool:  # fractions are cut off, but nothing wraps round
             whole = numbers.trunc() if numbers.is_floating_point() else numbers
             where = _C.cast_exactly((whole, None, where), dtype)[2]
-        values = numbers.to(dtype).where(where, values)
+        bits = BITS[dtype.itemsize]  # PyTorch has few kernels for unsigned dtypes
+        values = numbers.to(dtype).view(bits).where(where, values.view(bits)).view(dtype)
         unread &= ~where
     for position in unread.view(-1).nonzero().view(-1).tolist():
         if not inexact:

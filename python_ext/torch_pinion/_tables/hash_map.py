@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar, cast
@@ -27,6 +28,9 @@ _insert = torch.ops.pinion.hash_insert.default
 _erase = torch.ops.pinion.hash_erase.default
 
 _REQUIRED: Any = object()
+
+# What runs during tracing can be given only constants.
+_by_identity: weakref.WeakValueDictionary[int, HashMap] = weakref.WeakValueDictionary()
 
 # The library's own fork handler runs too late to wait for changes that call back into Python.
 os.register_at_fork(
@@ -89,6 +93,7 @@ class HashMap:
         core = core or _C.create_map((self._traced, self._capacity, None), False)
         adopted: _C.Map = vars(self).setdefault("_adopted", core)  # one thread wins
         self._traced = Table(*_C.handle(adopted))
+        _by_identity[id(self)] = self
         return adopted
 
     @property
@@ -139,8 +144,8 @@ class HashMap:
             return table, table.query(query)
         if (traced := trace_keys(query, *self._traced.key_type)) is None:
             return _prepare_untraced(self, query)
-        if torch.compiler.is_exporting() and tracing.is_handle(self._traced):
-            _keep_for_export(self)
+        if _compat.is_exporting() and tracing.is_handle(self._traced):
+            _keep_for_export(id(self))
             return self._exported, traced
         return self._traced, traced
 
@@ -199,7 +204,7 @@ class HashMap:
         return None
 
     def insert(self, keys: Any) -> Tensor:
-        """Returns the keys' rows in their shape, adding those that are new. Keys may repeat.
+        """Returns the keys' rows in their shape, adding those that are new. Duplicates are fine.
 
         Compiled code cannot grow the map or widen its type: see `reserve`.
         """
@@ -318,7 +323,8 @@ _snapshot_untraced: Callable[[HashMap], Table] = _compat.never_traced(lambda tab
 
 
 @_compat.run_while_tracing
-def _keep_for_export(table: HashMap) -> None:
+def _keep_for_export(identity: int) -> None:
+    table = _by_identity[identity]
     table._exported = Table(*_C.snapshot(table._core))
 
 

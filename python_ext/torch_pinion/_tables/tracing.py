@@ -19,13 +19,13 @@ def is_handle(table: Table) -> bool:
 
 
 def after_lookup(table: Table, rows: Tensor) -> None:
-    if is_handle(table) and not torch.compiler.is_exporting() and _can_fence():
+    if is_handle(table) and not _compat.is_exporting() and _can_fence():
         _fence(table.lines, rows)
 
 
 def can_change(table: Table) -> bool:
     """Whether the graph may hold the change. Otherwise that runs between two graphs."""
-    return not is_handle(table) or (not torch.compiler.is_exporting() and _all_are_fenced())
+    return not is_handle(table) or (not _compat.is_exporting() and _all_are_fenced())
 
 
 @_compat.run_while_tracing
