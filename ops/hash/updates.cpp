@@ -71,17 +71,8 @@ std::optional<Relabelled> plan(const Keys& keys, const Misses& misses) {
       .rows = rows.scatter_(0, positions, added.rows.add_(first_row)).view(keys.items.sizes())};
 }
 
-// The CPU inserts numbers in one pass if the table has no tombstones and is sure to have room.
-// Otherwise this returns an undefined tensor.
-at::Tensor insert_directly(const Table& table, const Keys& keys) {
-  if (!table.device().is_cpu() || keys.text) {
-    return {};
-  }
-  const Header header = table.header();
-  if (header.size != header.rows ||
-      keys.count() > table.capacity() - static_cast<int64_t>(header.rows)) {
-    return {};
-  }
+// The table must be on the CPU, have no tombstones, and have room for all of these numbers.
+at::Tensor insert_in_one_pass(const Table& table, const Keys& keys, uint64_t used) {
   const at::Tensor words = table.words(keys).values;
   at::Tensor rows = empty_on_huge_pages(words.sizes(), at::kLong);
   const auto item_bytes = static_cast<uint64_t>(keys.items.itemsize());
@@ -92,7 +83,7 @@ at::Tensor insert_directly(const Table& table, const Keys& keys) {
               .rows = rows.mutable_data_ptr<int64_t>(),
               .items = keys.items.const_data_ptr(),
               .added = static_cast<std::byte*>(table.keys().items.mutable_data_ptr()) +
-                       (header.rows * item_bytes),
+                       (used * item_bytes),
               .item_bytes = item_bytes},
              torch_threads());
   return rows;
@@ -101,6 +92,42 @@ at::Tensor insert_directly(const Table& table, const Keys& keys) {
 // Doubling keeps the cost of growth to a constant for each key.
 int64_t grown(int64_t capacity, int64_t needed, int64_t limit) {
   return needed <= capacity ? capacity : std::max(needed, std::min(2 * capacity, limit));
+}
+
+// Whether the first few keys already prove that more than `room` are new.
+bool prefix_overflows(const Table& table, const Keys& keys, int64_t room) {
+  const int64_t length = room + (room / 4) + 1024;
+  if (2 * length > keys.count()) {
+    return false;
+  }
+  const Keys prefix = keys.items.view(-1).narrow(0, 0, length);
+  const auto planned = plan(prefix, find_misses(table, prefix, Lookup(table, prefix).find()));
+  return planned && planned->distinct.count() > room;
+}
+
+// Inserts without a plan if the capacity that the table needs is known. Otherwise returns an
+// undefined tensor.
+at::Tensor insert_directly(Table& table, const Keys& keys, Growth growth) {
+  if (!table.device().is_cpu() || keys.text) {
+    return {};
+  }
+  const Header header = table.header();
+  const int64_t room = table.capacity() - static_cast<int64_t>(header.rows);
+  if (header.size != header.rows) {
+    return {};
+  }
+  if (keys.count() <= room) {
+    return insert_in_one_pass(table, keys, header.rows);
+  }
+  const int64_t doubled = std::min<int64_t>(2 * table.capacity(), kMaxKeys);
+  if (growth == Growth::kRefused || keys.count() > room + doubled - table.capacity() ||
+      !prefix_overflows(table, keys, room)) {
+    return {};
+  }
+  const Table larger = enlarged(table, doubled, 0);
+  at::Tensor rows = insert_in_one_pass(larger, keys, header.rows);
+  table = larger;
+  return rows;
 }
 
 }  // namespace
@@ -113,7 +140,7 @@ at::Tensor insert(Table& table, const Keys& keys, Growth growth) {
   if (!own.text) {
     own.items = cast_keys(own.items, table.keys().items.scalar_type());
   }
-  if (at::Tensor rows = insert_directly(table, own); rows.defined()) {
+  if (at::Tensor rows = insert_directly(table, own, growth); rows.defined()) {
     return rows;
   }
   at::Tensor found = Lookup(table, own).find();

@@ -167,6 +167,15 @@ def test_reserved_room_is_used_and_kept():
     assert table.nbytes == HashMap(range(10)).nbytes
 
 
+@pytest.mark.parametrize("new", [0, 100, 101, 6000])
+def test_a_large_batch_doubles_the_map_only_if_its_new_keys_do_not_fit(new):
+    table = HashMap(range(7000), capacity=7100)
+    keys = torch.cat([7000 + torch.arange(new), torch.arange(6000 - new)]).view(2, -1)
+    assert table.insert(keys).equal(keys)
+    assert table.nbytes == HashMap(capacity=7100 if new <= 100 else 14_200).nbytes
+    assert table.keys().equal(torch.arange(7000 + new))
+
+
 def test_a_key_that_comes_and_goes_takes_one_slot():
     table = HashMap(capacity=500)
     for row in range(500):
