@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import io
-import operator
 import statistics
 from collections.abc import Callable
 
@@ -38,7 +37,7 @@ def relative_cost_of_an_add(rounds: int) -> float:
 
     runners = {name: adder(torch.ones(8, device=name)) for name in ("pinion", "cpu")}
     times = rounds_of(runners, [range(2000)] * (rounds + 1))
-    return statistics.median(map(operator.truediv, times["pinion"], times["cpu"]))
+    return statistics.median(a / b for a, b in zip(times["pinion"], times["cpu"], strict=True))
 
 
 def measure_memory(steps: int) -> None:

@@ -46,7 +46,7 @@ class HashMap:
     once, and one that raises has changed nothing.
 
     Args:
-        keys: Distinct keys, in a tensor, an array, a column or a sequence. The map keeps its own copy.
+        keys: Distinct keys, in a tensor, array, column or sequence. The map keeps its own copy.
         dtype: The type in which every key must fit. By default the keys' own, widened when a
             later key needs it.
         device: Where the map lives. By default, where the keys are.
