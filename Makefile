@@ -3,6 +3,7 @@
 # make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
 # make sweep                                     all of PyTorch's op_db and module_db on the device
 # make bench [ARGS=...]                          every benchmark; ARGS are the hash table's
+#            [FBGEMM_PYTHON=path/to/python]      a Python with FBGEMM, the embeddings' peer
 # make conformance DRIVER=NAME_OR_PATH           check a driver; needs no PyTorch
 # make gpu-check [GTEST=path] [ARGS=STEP...]     build, measure and test on a GPU, offline
 # make release-check [ARGS=STEP...]              the ways to install, and the oldest and newest PyTorch
@@ -85,6 +86,7 @@ $(SWEEPS): sweep-%: package
 
 bench: package
 	$(PYTHON) benchmarks/hash_table.py --peers $(BUILD)/lib/libpinion_bench_peers.so $(ARGS)
+	$(PYTHON) benchmarks/embedding.py $(if $(FBGEMM_PYTHON),--fbgemm-python "$(FBGEMM_PYTHON)")
 	for name in hash_tensor device feeding sharding races; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \
 	done

@@ -1,4 +1,4 @@
-"""Measures lookups and pinned copies on a GPU beside their peers. See docs/benchmarks.md."""
+"""Measures lookups, training steps and pinned copies on a GPU. See docs/benchmarks.md."""
 
 import argparse
 import ctypes
@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 import torch_pinion as pinion
+from embedding_trainers import STOCK, median_steps, pinion_trainer, stock_trainer
+from embedding_workload import Workload, draw_gradient, draw_rows
 from peers import address_of, length_of
 from report import compare, race, show
 from torch import Tensor
+
+BAG = 16
+BATCHES = 8
 
 
 def check(error: int) -> None:
@@ -56,6 +61,17 @@ def measure_lookups(peers: ctypes.CDLL, args: argparse.Namespace) -> None:
     compare("Lookup, all hits", times, "bare reads", within=1.5)
 
 
+def measure_steps(args: argparse.Namespace) -> None:
+    for label, bag in (("Adagrad step, single ids", 1), (f"Adagrad step, bags of {BAG}", BAG)):
+        workload = Workload(args.rows, args.ids, BATCHES, bag=bag)
+        rows, gradient = draw_rows(workload), draw_gradient(workload).to(args.device)
+        turns = {
+            "Pinion": pinion_trainer(workload, rows, gradient).turn,
+            STOCK: stock_trainer(workload, rows, gradient).turn,
+        }
+        compare(label, median_steps(turns, args.rounds), STOCK, faster=1)
+
+
 def measure_copies(peers: ctypes.CDLL, args: argparse.Namespace) -> None:
     host = pinion.pinned_empty((args.mib << 10, 1024), torch.uint8).zero_()
     device = torch.empty_like(host, device="pinion")
@@ -76,26 +92,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="libpinion_bench_gpu_peers.so")
     parser.add_argument("--driver", default="cuda")
-    parser.add_argument("--device", choices=["cuda", "pinion"], default="cuda", help="of lookups")
+    parser.add_argument("--device", choices=["cuda", "pinion"], default="cuda", help="of tables")
     parser.add_argument("--keys", type=int, default=100_000_000)
     parser.add_argument("--queries", type=int, default=20_000_000)
+    parser.add_argument("--rows", type=int, default=4_000_000, help="of the embedding")
+    parser.add_argument("--ids", type=int, default=65_536, help="of one training step")
     parser.add_argument("--mib", type=int, default=256, help="the size of a copy")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    if min(args.keys, args.queries, args.mib, args.rounds) < 1:
+    if min(args.keys, args.queries, args.rows, args.ids, args.mib, args.rounds) < 1:
         parser.error("sizes and rounds must be at least 1")
+    if args.ids % BAG:
+        parser.error(f"ids must be a multiple of {BAG}")
 
     peers = ctypes.CDLL(str(args.peers.resolve()))
     torch.manual_seed(0)
-    print(f"{args.keys:,} random int64 keys, {args.queries:,} queries. Median wall time for each.")
+    print(
+        f"{args.keys:,} random int64 keys, {args.queries:,} queries; steps on {args.ids:,} ids of "
+        f"{args.rows:,}. Median wall time for each query or step."
+    )
     show("", "Pinion", "Peer", "Ratio", "Target", "")
     if args.device == "cuda":  # while that is still the process's accelerator
         measure_lookups(peers, args)
+        measure_steps(args)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Pinion is now this process's only accelerator")
         pinion.register(args.driver)
     if args.device == "pinion":
         measure_lookups(peers, args)
+        measure_steps(args)
     measure_copies(peers, args)
 
 

@@ -92,3 +92,18 @@ def settled_bytes() -> int:
     """The same, without what the C library has kept of freed memory."""
     ctypes.CDLL(None).malloc_trim(0)
     return private_bytes()
+
+
+def _status_bytes(field: str) -> int:
+    with open("/proc/self/status") as lines:
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def resident_bytes() -> int:
+    """Shared memory too, but not what the C library has kept of freed memory."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status_bytes("VmRSS")
+
+
+def peak_resident_bytes() -> int:
+    return _status_bytes("VmHWM")

@@ -154,7 +154,7 @@ def step_commands(args, driver):
     if args.rehearse:
         needs_gpu, sanitizer = [], []
         benchmark += [libraries / "libtest_gpu_peers.so", "--device=pinion"]
-        benchmark += ["--keys=100000", "--queries=20000", "--mib=4"]
+        benchmark += ["--keys=100000", "--queries=20000", "--rows=20000", "--ids=1024", "--mib=4"]
     else:
         benchmark.append(libraries / "libpinion_bench_gpu_peers.so")
     return {

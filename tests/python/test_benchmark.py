@@ -25,6 +25,14 @@ def test_the_tensor_benchmark_prints_every_row():
     assert len(verdicts_of("hash_tensor.py", "--keys=500", "--rows=100", "--strings=300")) == 6
 
 
+def test_the_embedding_benchmark_prints_every_row_and_draws_its_chart(tmp_path):
+    sizes = ["--keys=2000", "--ids=256", "--batches=2", "--max-rows=256", "--stream=3"]
+    chart = tmp_path / "chart.svg"
+    verdicts = verdicts_of("embedding.py", *sizes, "--threads=1", "--chart", chart)
+    assert (len(verdicts), verdicts.count("skipped")) == (38, 10)
+    assert ">EmbeddingBag<" in chart.read_text()
+
+
 def test_the_device_benchmark_prints_every_row():
     assert len(verdicts_of("device.py")) == 4
 
@@ -45,7 +53,8 @@ def test_the_race_benchmark_prints_every_row():
 def test_the_gpu_benchmark_prints_every_row_over_the_stand_in():
     options = ["--driver", built_library("test_driver_cuda"), "--device=pinion"]
     options += ["--peers", built_library("test_gpu_peers")]
-    assert len(verdicts_of("gpu.py", *options, "--keys=900", "--queries=500", "--mib=1")) == 4
+    sizes = ["--keys=900", "--queries=500", "--rows=300", "--ids=64", "--mib=1"]
+    assert len(verdicts_of("gpu.py", *options, *sizes)) == 6
 
 
 def test_the_allocator_benchmark_prints_every_row():
