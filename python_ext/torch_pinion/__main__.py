@@ -2,19 +2,21 @@
 
 import argparse
 
-from ._demo import train
+from ._demo import command as demo
 from ._device import info
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_pinion")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="train a graph network", description=train.__doc__)
-    train.add_arguments(demo)
+    demo_parser = commands.add_parser(
+        "demo", help="train a graph network or a rating model", description=demo.__doc__
+    )
+    demo.add_arguments(demo_parser)
     commands.add_parser("info", help="show versions, drivers and what affects speed")
     args = parser.parse_args()
     if args.command == "demo":
-        train.main(demo, args)
+        demo.main(demo_parser, args)
     else:
         info.main()
 

@@ -74,9 +74,9 @@ def test_the_example_driver_builds_against_the_installed_header_and_trains_the_d
 
 
 def test_without_data_it_learns_a_generated_graph_and_says_so():
-    result = demo("--epochs", "20")
+    result = demo()
     assert accuracy(result) >= 70  # chance is 12.5
-    for text in ("generated graph", "epoch  10/20", "throughput", "device memory", "pinned memory"):
+    for text in ("generated graph", "epoch  10/50", "throughput", "device memory", "pinned memory"):
         assert text in result.stdout
 
 
@@ -84,9 +84,9 @@ def test_without_data_it_learns_a_generated_graph_and_says_so():
 def test_an_ordinary_user_gets_one_warning_and_a_true_count():
     result = run_python(
         f"""
-        from torch_pinion._demo import train
+        from torch_pinion._demo import graphs, train
         # The user may be unable to read these files, so all is loaded beforehand.
-        graph = train.read_cora({str(CORA)!r})
+        graph = graphs.read_cora({str(CORA)!r})
         pinion.register()
         job = (graph, *train.split(graph, 0))
         train.run(*job, torch.device("cpu"), 1, 0)
@@ -112,14 +112,45 @@ def test_the_reader_takes_windows_text_and_blank_lines(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    "papers",
+    [
+        '"35","0","1","Theory"\n"1155073","1","0","Case, based"\n',
+        '"35"\t"0"\t"1"\t"Theory"\n1155073\t1\t0\tCase, based; and more\t\t\n',
+        "Papers of 2008;;;\n;;;\n35;0;1;Theory;;\n;;;\n1155073;1;0;Case, based;;\n",
+        ",35, 0, 1, Theory\r,1155073 , 1, 0, Case based",
+        "  35  0 1 Theory\n1155073 1 0 Case,based\n",
+        "35 0 1 Theory\n\t1155073\t1\t0\tCase based\n",
+    ],
+    ids=["quoted", "tabs", "title", "padded", "spaces", "mixed"],
+)
+def test_the_reader_takes_a_folder_that_a_spreadsheet_saved(tmp_path, papers):
+    (tmp_path / "cora.content").write_text(papers)
+    (tmp_path / "cora.cites").write_text("cited paper,citing paper\n35,1155073\n")
+    graph = read_cora(tmp_path)
+    assert graph.ids.tolist() == [35, 1155073]
+    assert graph.features.tolist() == [[0, 1], [1, 0]]
+    assert graph.labels.tolist() == [1, 0]
+    assert graph.edges.tolist() == [[35, 1155073]]
+
+
+def test_classes_in_a_legacy_encoding_stay_distinct(tmp_path):
+    papers = "35\t0\t1\tCafé\n1155073\t1\t0\tCafè\n"
+    assert read_cora(write_archive(tmp_path, papers, encoding="cp1252")).labels.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"papers": PAPERS + "7\t1\tTheory\n"}, "cora.content, line 3: expected 4 fields"),
         ({"papers": PAPERS + "7\t1\t2\tTheory\n"}, "line 3: the word flags"),
         ({"papers": PAPERS + "x\t1\t0\tTheory\n"}, "line 3: 'x' is not a paper id"),
         ({"papers": "35\t0\t1\t\n"}, "line 1: the last field must be the name of a class"),
-        ({"papers": PAPERS * 2}, "35 is at positions 0 and 2"),
+        ({"papers": PAPERS * 2}, "line 3: the paper 35 is already in cora.content, line 1"),
         ({"citations": "35\t36\n"}, "cora.cites, line 1: cora.content lacks"),
+        ({"papers": "7\t1\tTheory\n" + PAPERS}, "cora.content, line 1: expected 4 fields"),
+        ({"papers": PAPERS + '7,1,0,"Theory\n'}, "cora.content, line 3: .* quotation marks"),
+        ({"citations": "see 35,35\n" + CITATIONS}, "cora.cites, line 1: "),
+        ({"citations": "cited,citing\n"}, "cora.cites has no line of paper ids"),
         ({"citations": ""}, "cora.cites is empty"),
     ],
 )
@@ -128,8 +159,9 @@ def test_the_reader_names_what_is_wrong(tmp_path, files, message):
         read_cora(write_archive(tmp_path, **files))
 
 
-def test_a_missing_file_is_a_message_and_not_a_traceback(tmp_path):
-    result = demo("--data", tmp_path / "absent.zip")
+@pytest.mark.parametrize("model", ["graph", "recommend"])
+def test_a_missing_file_is_a_message_and_not_a_traceback(tmp_path, model):
+    result = demo(model, "--data", tmp_path / "absent.zip")
     assert result.returncode == 1
     assert "absent.zip" in result.stderr
     assert "Traceback" not in result.stderr

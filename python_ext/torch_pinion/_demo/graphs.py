@@ -1,15 +1,16 @@
 """Graphs whose nodes are raw ids: Cora, or a generated one."""
 
-import codecs
-import zipfile
+import itertools
+import re
+import statistics
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import torch_pinion as pinion
+from .files import SEPARATORS, Row, parse_rows, read_lines
 
 
 @dataclass
@@ -41,70 +42,68 @@ def generate(nodes: int = 20_000, classes: int = 8, width: int = 64, degree: int
 
 
 def read_cora(path: Path) -> Graph:
-    """Reads LINQS's archive. Raises ValueError, naming the line, for anything else."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            papers = _read_lines(archive, "cora.content")
-            citations = _read_lines(archive, "cora.cites")
-    except (OSError, zipfile.BadZipFile) as error:
-        raise ValueError(f"cannot open it as a zip archive: {error}") from None
+    """Reads LINQS's files. Raises ValueError, naming the line, for anything else."""
+    papers, citations = _read_rows(path, "cora.content"), _read_rows(path, "cora.cites")
 
-    width = max(len(next(iter(papers.values()))), 3)
-    ids, words, topics = [], [], []
-    for place, fields in papers.items():
+    width = max(statistics.mode(len(row.cells) for row in papers), 3)
+    places: dict[int, str] = {}
+    words, topics = [], []
+    for place, fields in papers:
         _expect_fields(place, fields, width, "an id, word flags and a class")
+        paper = _parse_id(place, fields[0])
         if not set(fields[1:-1]) <= {"0", "1"}:
             raise ValueError(f"{place}: the word flags must be 0 or 1")
         if fields[-1] in {"0", "1"}:
             raise ValueError(f"{place}: the last field must be the name of a class")
-        ids.append(_parse_id(place, fields[0]))
+        if places.setdefault(paper, place) != place:
+            raise ValueError(f"{place}: the paper {paper} is already in {places[paper]}")
         words.append([flag == "1" for flag in fields[1:-1]])
         topics.append(fields[-1])
-    known = pinion.HashMap(ids)
 
     edges = []
-    for place, fields in citations.items():
+    for place, fields in citations:
         _expect_fields(place, fields, 2, "two paper ids")
         edges.append([_parse_id(place, field) for field in fields])
-        if not known.contains(edges[-1]).all():
+        if not all(paper in places for paper in edges[-1]):
             raise ValueError(f"{place}: cora.content lacks one of the papers {edges[-1]}")
 
     features = torch.from_numpy(np.array(words, dtype=np.float32))
     return Graph(
         f"Cora, from {path}",
-        torch.tensor(ids),
+        torch.tensor(list(places)),
         torch.nn.functional.normalize(features, dim=1),
         torch.from_numpy(np.unique(topics, return_inverse=True)[1]),
         torch.tensor(edges),
     )
 
 
-def _read_lines(archive: zipfile.ZipFile, name: str) -> dict[str, list[str]]:
-    """The fields of each line that has any, by its place."""
-    members = [member for member in archive.namelist() if PurePosixPath(member).name == name]
-    if len(members) != 1:
-        raise ValueError(f"expected one {name} in the archive, but found {len(members)}")
-    data = archive.read(members[0])
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    lines = {
-        f"{name}, line {number}": [
-            field.strip() for field in line.strip().split("\t" if "\t" in line else None)
-        ]
-        for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip()
-    }
-    if not lines:
-        raise ValueError(f"{name} is empty")
-    return lines
+def _read_rows(path: Path, name: str) -> list[Row]:
+    rows: list[Row] = []
+    for number, padded in enumerate(read_lines(path, name), start=1):
+        line = padded.strip().lstrip(SEPARATORS)
+        rows += parse_rows(name, [line], _separator_of(line), number)
+    if not (rows := list(itertools.dropwhile(_is_title, rows))):
+        raise ValueError(f"{name} has no line of paper ids, which are whole numbers")
+    return rows
+
+
+def _separator_of(line: str) -> str:
+    """A class's name may contain any separator but a tab, so the one after the id decides."""
+    if "\t" in line:
+        return "\t"
+    if re.match(r'[\d"]+ +[\d"]', line):
+        return " "
+    return next((character for character in line if character in SEPARATORS), " ")
+
+
+def _is_title(row: Row) -> bool:
+    """A line of data with one mistake still has numbers in half of its fields, and is reported."""
+    return 2 * sum(cell.isdigit() for cell in row.cells) < len(row.cells)
 
 
 def _expect_fields(place: str, fields: list[str], count: int, meaning: str) -> None:
     if len(fields) != count:
-        raise ValueError(
-            f"{place}: expected {count} fields between tabs or spaces ({meaning}), "
-            f"but found {len(fields)}"
-        )
+        raise ValueError(f"{place}: expected {count} fields ({meaning}), but found {len(fields)}")
 
 
 def _parse_id(place: str, text: str) -> int:

@@ -1,12 +1,9 @@
 """Trains a graph network, in mini-batches whose nodes are raw ids, on the `pinion` device."""
 
-import argparse
 import itertools
-import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 import torch_pinion as pinion
 
 from .batches import Batch, Batches, gatherer
-from .graphs import Graph, generate, read_cora
+from .graphs import Graph
 
 TRAINING_NODES_PER_CLASS = 20
 TRAINING_BATCH = 32
@@ -113,52 +110,3 @@ def run(
 
     tests = pinion.data.Prefetcher(batches.epoch(0, test_ids, TEST_BATCH), device)
     return Result(count_correct(network, tests) / len(test_ids), rows / seconds)
-
-
-def report_memory() -> None:
-    mib = 2**20
-    pinned = pinion.pinned_stats()
-    print(
-        f"device memory  {torch.accelerator.max_memory_allocated() / mib:.1f} MiB peak live, "
-        f"{torch.accelerator.max_memory_reserved() / mib:.1f} MiB peak reserved"
-    )
-    print(
-        f"pinned memory  {pinned['peak_requested_bytes'] / mib:.1f} MiB peak live, "
-        f"{pinned['reserved_bytes'] / mib:.1f} MiB reserved, "
-        f"{pinned['locked_bytes'] / mib:.1f} MiB locked"
-    )
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, help="cora.zip; without it a graph is generated")
-    parser.add_argument("--device", choices=["pinion", "cpu"], default="pinion")
-    driver = os.environ.get("PINION_DRIVER") or "host"
-    parser.add_argument("--driver", default=driver, help="a built-in name or a library's path")
-    parser.add_argument("--epochs", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-
-
-def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    if args.epochs < 1:
-        parser.error("--epochs must be at least 1")
-
-    try:
-        if args.device == "pinion":
-            pinion.register(args.driver)
-    except (RuntimeError, ValueError) as error:
-        parser.exit(1, f"{error}\n")
-    try:
-        graph = read_cora(args.data) if args.data else generate()
-        training_ids, test_ids = split(graph, args.seed)
-    except ValueError as error:
-        parser.exit(1, f"cannot use {args.data}: {error}\n")
-
-    print(f"Training on {args.device}, with {graph.description}")
-    print(
-        f"{len(graph.ids):,} nodes, {len(graph.edges):,} edges, {graph.features.size(1):,} features"
-    )
-    result = run(graph, training_ids, test_ids, torch.device(args.device), args.epochs, args.seed)
-    print(f"test accuracy  {result.accuracy:.1%}")
-    print(f"throughput     {result.rows_per_second:,.0f} feature rows a second, sampling included")
-    if args.device == "pinion":
-        report_memory()
