@@ -19,13 +19,23 @@ target_link_libraries(pinion_hash PUBLIC pinion_abi)
 set_target_properties(pinion_hash PROPERTIES UNITY_BUILD OFF)
 pinion_optimise_when_sanitized(pinion_hash)
 
+add_library(pinion_embedding STATIC
+  embedding/cpu_first_values.cpp embedding/cpu_group.cpp embedding/cpu_pool.cpp
+  embedding/cpu_step.cpp embedding/roster.cpp)
+target_include_directories(pinion_embedding PUBLIC "${PROJECT_SOURCE_DIR}")
+target_link_libraries(pinion_embedding PUBLIC pinion_abi)
+# The first three let loops vectorise. Without the last, results would depend on the processor.
+target_compile_options(pinion_embedding PRIVATE
+  -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+pinion_optimise_when_sanitized(pinion_embedding)
+
 add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
-target_link_libraries(pinion_driver_common PUBLIC pinion_hash Threads::Threads)
+target_link_libraries(pinion_driver_common PUBLIC pinion_embedding pinion_hash Threads::Threads)
 
 add_library(pinion_driver_host MODULE drivers/host/driver.cpp)
 add_library(pinion_driver_sim MODULE
-  drivers/sim/address_space.cpp drivers/sim/driver.cpp drivers/sim/hash_kernels.cpp
-  drivers/sim/kernels.cpp drivers/sim/machine.cpp)
+  drivers/sim/address_space.cpp drivers/sim/driver.cpp drivers/sim/embedding_kernels.cpp
+  drivers/sim/hash_kernels.cpp drivers/sim/kernels.cpp drivers/sim/machine.cpp)
 set(drivers pinion_driver_host pinion_driver_sim)
 foreach(driver ${drivers})
   target_link_libraries(${driver} PRIVATE pinion_driver_common)
@@ -36,16 +46,16 @@ install(TARGETS ${drivers} LIBRARY DESTINATION lib)
 add_library(pinion_runtime STATIC
   runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/hash_tables.cpp
   runtime/lock_ledger.cpp runtime/numa.cpp runtime/pinned_space.cpp runtime/runtime.cpp
-  runtime/stream.cpp runtime/table_locks.cpp runtime/transfers.cpp)
+  runtime/stream.cpp runtime/table_locks.cpp runtime/transfers.cpp runtime/use_lock.cpp)
 target_link_libraries(pinion_runtime
-  PUBLIC pinion_allocator pinion_backend_headers pinion_hash
+  PUBLIC pinion_allocator pinion_backend_headers pinion_embedding pinion_hash
   PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(pinion_runtime ${drivers})
 
 add_library(pinion_races STATIC races/history.cpp races/message.cpp races/region.cpp)
 target_link_libraries(pinion_races PUBLIC pinion_allocator)
 
-pinion_hide_symbols(pinion_hash pinion_driver_common pinion_runtime pinion_races)
+pinion_hide_symbols(pinion_embedding pinion_hash pinion_driver_common pinion_runtime pinion_races)
 
 if(PINION_HAS_CUDA)
   add_subdirectory(drivers/cuda)

@@ -22,8 +22,14 @@ add_ops_group(tables
   hash/relabel.cpp hash/saved.cpp hash/table.cpp hash/table_kernels.cpp hash/texts.cpp
   hash/updates.cpp
   graph/sampling.cpp memory/huge_pages.cpp memory/sharing.cpp)
+add_ops_group(embeddings
+  embedding/bags.cpp embedding/core.cpp embedding/gradients.cpp embedding/index.cpp
+  embedding/kernels.cpp embedding/loans.cpp embedding/ops.cpp embedding/pooling.cpp
+  embedding/row_change.cpp embedding/saved.cpp embedding/step.cpp
+  memory/growable.cpp memory/recycled.cpp)
+add_ops_group(modules embedding/modules.cpp embedding/optimizers.cpp)
 if(PINION_WITH_PYTHON)
-  add_ops_group(tables ../python_ext/calls.cpp)
+  add_ops_group(embeddings ../python_ext/calls.cpp)
 endif()
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)

@@ -3,13 +3,13 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <optional>
 #include <vector>
 
 #include "backend/drivers/common/background_copy.h"
+#include "backend/torch/compat_autograd.h"
 #include "backend/torch/compat_sparse.h"
 #include "python_ext/bindings.h"
 #include "python_ext/calls.h"
@@ -26,17 +26,9 @@ void define(py::module_& module, const char* name, Function function) {
   module.def(name, torch::wrap_pybind_function_no_gil(std::move(function)));
 }
 
-// A leaf's node in the graph keeps the shape that the leaf had, and refuses other gradients.
-void refresh_leaf_shape(const Tensor& leaf) {
-  if (const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf)) {
-    node->clear_input_metadata();
-    node->add_input_metadata(leaf);
-  }
-}
-
 void set_sparse_data(const Tensor& leaf, const Tensor& data) {
   compat::set_sparse_data(leaf, data);
-  refresh_leaf_shape(leaf);
+  compat::refresh_leaf_shape(leaf);
 }
 
 // Both are CPU tensors without gaps, and have one layout.
@@ -58,6 +50,8 @@ void wait_without_gil(const std::function<void()>& wait) {
 void bind_calls(py::module_& module) {
   python_calls().set_wait_wrapper(wait_without_gil);
   const py::class_<hash::Map, std::shared_ptr<hash::Map>> opaque(module, "Map");
+  const py::class_<embedding::Core, std::shared_ptr<embedding::Core>> core(module, "Embedding");
+  const py::class_<UseLock::Hold, std::shared_ptr<UseLock::Hold>> hold(module, "Hold");
   auto next = python_calls().addresses.begin();
   list_quick_calls([&](const char* name, auto lambda) {
     module.def(name, reinterpret_cast<decltype(+lambda)>(*next++));
@@ -71,7 +65,6 @@ void bind_calls(py::module_& module) {
          });
   define(module, "copy_bytes", &copy_bytes);
   define(module, "set_sparse_data", &set_sparse_data);
-  define(module, "refresh_leaf_shape", &refresh_leaf_shape);
 }
 
 }  // namespace pinion::python

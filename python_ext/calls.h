@@ -23,11 +23,14 @@
 #include "ops/aten/on_cpu.h"
 #include "ops/device/races.h"
 #include "ops/device/register.h"
+#include "ops/embedding/core.h"
+#include "ops/embedding/step.h"
 #include "ops/graph/sampling.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/map.h"
 #include "ops/hash/owners.h"
 #include "ops/hash/relabel.h"
+#include "ops/memory/growable.h"
 #include "ops/memory/pinning.h"
 #include "ops/memory/sharing.h"
 
@@ -111,6 +114,10 @@ void list_quick_calls(const Add& add) {
   add("create_map", Call<hash::Map::create>());
   add("pause_tables", Call<pause_tables>());
   add("resume_tables", Call<resume_tables>());
+
+  add("is_private_memory", Call<is_private_memory>());
+  add("embedding_handle", [](const embedding::Core& core) { return core.handle(); });
+  add("release", [](UseLock::Hold& hold) { hold.release(); });
 }
 
 // These release the GIL.
@@ -142,6 +149,7 @@ void list_blocking_calls(const Add& add) {
     return std::tuple(distinct, rows);
   });
   add("owners", Call<hash::owners>());
+  add("value_words", Call<hash::value_words>());
 
   add("validate", Call<hash::validate>());
   add("counts", [](const TypedTable& typed) {
@@ -163,6 +171,26 @@ void list_blocking_calls(const Add& add) {
   add("share", Call<&Map::share>());
   add("for_saving", Call<&Map::for_saving>());
   add("for_sending", Call<&Map::for_sending>());
+
+  using embedding::Core;
+  add("create_embedding", Call<Core::create>());
+  add("embed", Call<&Core::forward>());
+  add("erase_rows", Call<&Core::erase>());
+  add("embedding_keys", Call<&Core::keys>());
+  add("embedding_type", Call<&Core::key_type>());
+  add("embedding_seed", Call<&Core::seed>());
+  add("embedding_stats", Call<&Core::stats>());
+  add("move_embedding", Call<&Core::move_to>());
+  add("save_embedding", Call<&Core::save>());
+  add("entries_of", [](const at::Tensor& weight, const Keys& keys, const std::string& kind) {
+    return embedding::entries_of(weight, keys, kind);
+  });
+  add("load_embedding", Call<&Core::load>());
+  add("hold", Call<&Core::hold>());
+  add("reordered", Call<embedding::reordered>());
+  add("initial_state", Call<embedding::initial_state>());
+  add("check_step_options", [](const embedding::StepOptions& options) { options.check(); });
+  add("step", Call<embedding::step>());
 }
 
 }  // namespace python

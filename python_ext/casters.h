@@ -1,7 +1,8 @@
-// Converts between the core's structs and the named tuples of torch_pinion/_keys and _tables. Those
+// Converts between the core's structs and the named tuples of torch_pinion. Those
 // have the same fields in the same order. Results arrive in Python as plain tuples.
 #pragma once
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -10,6 +11,8 @@
 #include <tuple>
 #include <utility>
 
+#include "ops/embedding/core.h"
+#include "ops/embedding/step.h"
 #include "ops/hash/columns.h"
 
 namespace pinion::python {
@@ -64,10 +67,13 @@ template <>
 struct Fields<hash::Column> {
   using Run = std::tuple<at::Tensor, MaybeTensor, std::string, uint8_t>;
   using Tuple = std::tuple<std::optional<std::string>, std::vector<int64_t>, std::vector<Run>,
-                           py::handle, MaybeTensor, py::handle>;
+                           MaybeTensor, MaybeTensor, py::handle>;
   static hash::Column read(const Tuple& fields) {
     const auto& [family, shape, runs, null, text, objects] = fields;
-    hash::Column column{.family = family.value_or(""), .shape = shape, .text = text};
+    hash::Column column{.family = family.value_or(""),
+                        .shape = shape,
+                        .null = null.value_or(at::Tensor()),
+                        .text = text};
     for (const auto& [values, where, unit, origin] : runs) {
       const std::string kind = column.family + (unit.empty() ? "" : "[" + unit + "]");
       column.runs.push_back({values,
@@ -76,6 +82,50 @@ struct Fields<hash::Column> {
                              static_cast<hash::Origin>(origin)});
     }
     return column;
+  }
+};
+
+// For a struct that Python only passes in, and whose fields convert as they are.
+template <class T, class... Types>
+struct PlainFields {
+  using Tuple = std::tuple<Types...>;
+  static T read(const Tuple& fields) {
+    return std::apply([](const auto&... each) { return T{each...}; }, fields);
+  }
+};
+
+template <>
+struct Fields<embedding::Settings>
+    : PlainFields<embedding::Settings, int64_t, std::optional<int64_t>, double, int64_t,
+                  std::optional<int64_t>> {};
+
+template <>
+struct Fields<embedding::Mode> : PlainFields<embedding::Mode, bool, bool, bool> {};
+
+template <>
+struct Fields<embedding::BagInput>
+    : PlainFields<embedding::BagInput, MaybeTensor, bool, MaybeTensor, bool> {};
+
+template <>
+struct Fields<embedding::Follower>
+    : PlainFields<embedding::Follower, at::Tensor, double, MaybeTensor> {};
+
+template <>
+struct Fields<embedding::Hooks> : PlainFields<embedding::Hooks, decltype(embedding::Hooks::prepare),
+                                              decltype(embedding::Hooks::reloaded)> {};
+
+template <>
+struct Fields<embedding::StepOptions>
+    : PlainFields<embedding::StepOptions, int32_t, double, double, double, double, double, double> {
+};
+
+template <>
+struct Fields<embedding::StepJob>
+    : PlainFields<embedding::StepJob, at::Tensor, at::Tensor, std::vector<at::Tensor>, at::Tensor,
+                  Fields<embedding::StepOptions>::Tuple> {
+  static embedding::StepJob read(const Tuple& fields) {
+    const auto& [weight, gradient, state, step, options] = fields;
+    return {weight, gradient, state, step, Fields<embedding::StepOptions>::read(options)};
   }
 };
 

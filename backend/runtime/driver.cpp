@@ -160,6 +160,7 @@ Driver::Driver(const PinionDriver* table, const std::string& origin) : table_(ta
 void Driver::read_extensions() {
   const auto hash = read_extension<PinionHashExtension>(api_, PINION_HASH_EXTENSION);
   hash_ = hash.layout_version == PINION_HASH_LAYOUT_VERSION ? std::optional(hash) : std::nullopt;
+  embedding_ = read_extension<PinionEmbeddingExtension>(api_, PINION_EMBEDDING_EXTENSION);
   const auto cuda = read_extension<PinionCudaExtension>(api_, PINION_CUDA_EXTENSION);
   cuda_ = cuda.borrow_stream != nullptr ? std::optional(cuda) : std::nullopt;
 }

@@ -3,6 +3,7 @@
 
 #include <pinion/cuda_extension.h>
 #include <pinion/driver.h>
+#include <pinion/embedding_extension.h>
 #include <pinion/hash_extension.h>
 
 #include <memory>
@@ -45,6 +46,8 @@ class Driver {
   [[nodiscard]] const PinionHashExtension* hash_extension() const {
     return hash_ ? &*hash_ : nullptr;
   }
+  // Its functions are null where the driver has none.
+  [[nodiscard]] const PinionEmbeddingExtension& embedding_extension() const { return embedding_; }
   // Null unless its devices are CUDA's.
   [[nodiscard]] const PinionCudaExtension* cuda_extension() const {
     return cuda_ ? &*cuda_ : nullptr;
@@ -78,6 +81,7 @@ class Driver {
   const PinionDriver* table_;
   PinionDriver api_{};
   std::optional<PinionHashExtension> hash_;
+  PinionEmbeddingExtension embedding_{};
   std::optional<PinionCudaExtension> cuda_;
   std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
 };

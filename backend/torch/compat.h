@@ -65,6 +65,11 @@ inline void point_at(const at::TensorBase& tensor, c10::Storage storage, c10::In
   impl.set_sizes_and_strides(sizes, strides, offset);
 }
 
+// The same with the memory of `other`, which has the tensor's dtype and device.
+inline void point_at(const at::TensorBase& tensor, const at::TensorBase& other) {
+  point_at(tensor, other.storage(), other.sizes(), other.strides(), other.storage_offset());
+}
+
 inline void restride(const at::TensorBase& tensor, c10::MemoryFormat format) {
   tensor.unsafeGetTensorImpl()->empty_tensor_restride(format);
 }
@@ -116,12 +121,44 @@ inline void mark_written(const at::TensorBase& tensor) {
   }
 }
 
-// A sparse tensor with these rows, which are known to be in bounds.
+// How often the tensor or a view of it has been written. It is not an inference tensor.
+inline int64_t write_count(const at::TensorBase& tensor) {
+  return tensor._version();
+}
+
+// A sparse tensor whose indices are known to be in bounds.
+inline at::Tensor sparse_of(const at::Tensor& indices, const at::Tensor& values,
+                            c10::IntArrayRef size, bool coalesced = false) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, size, values.options().layout(at::kSparse),
+                                       coalesced);
+}
+
 inline at::Tensor sparse_rows(const at::Tensor& rows, const at::Tensor& values,
                               c10::SymIntArrayRef size) {
   return at::_sparse_coo_tensor_unsafe_symint(rows.unsqueeze(0), values, size,
                                               values.options().layout(at::kSparse));
 }
+
+// The indices and the values, even if the tensor is not coalesced.
+inline std::pair<at::Tensor, at::Tensor> indices_and_values(const at::Tensor& sparse) {
+  return {sparse._indices(), sparse._values()};
+}
+
+// Does not keep the tensor alive.
+class WeakTensor {
+ public:
+  explicit WeakTensor(const at::Tensor& tensor) : impl_(tensor.getIntrusivePtr()) {}
+
+  [[nodiscard]] bool expired() const { return impl_.expired(); }
+  [[nodiscard]] bool is(const at::Tensor& tensor) const {
+    return impl_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  }
+  // Undefined if it is gone.
+  [[nodiscard]] at::Tensor lock() const { return at::Tensor(impl_.lock()); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_;
+};
 
 // Takes the memory out of a storage that nobody else holds.
 inline c10::DataPtr take_data(const c10::Storage& storage, c10::Device device) {

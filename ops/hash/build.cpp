@@ -30,7 +30,8 @@ void place_words(const Table& table, const at::Tensor& words, const at::Tensor& 
   }
 }
 
-Table build_in(const at::Tensor& like, const Keys& given, int64_t capacity, uint64_t seed) {
+Table build_in(const at::Tensor& like, const Keys& given, int64_t capacity, uint64_t seed,
+               int64_t spare_text = Table::kSpareTextBytes) {
   TORCH_CHECK_VALUE(given.items.dim() == 1, "keys must be one-dimensional, not of shape ",
                     given.items.sizes());
   Table::check_capacity(capacity);
@@ -39,7 +40,7 @@ Table build_in(const at::Tensor& like, const Keys& given, int64_t capacity, uint
   const Keys keys = given.text ? checked_texts(given) : given;
   capacity = std::max({capacity, count, Table::kLeastCapacity});
   const int64_t text_capacity =
-      keys.text ? keys.text->numel() + ((capacity - count) * Table::kSpareTextBytes) : 0;
+      keys.text ? keys.text->numel() + ((capacity - count) * spare_text) : 0;
   Table table = Table::holding(keys, capacity, text_capacity, like);
   const at::Tensor words =
       keys.text ? text_words(keys, seed) : table.words(table.keys(count)).values;
@@ -56,8 +57,8 @@ Table build(const Keys& keys, int64_t capacity, uint64_t seed) {
   return build_in(keys.items.new_empty({0}), keys, capacity, seed);
 }
 
-Table build_like(const Table& like, const Keys& keys, int64_t capacity) {
-  return build_in(like.lines(), keys, capacity, fresh_seed());
+Table build_like(const Table& like, const Keys& keys, int64_t capacity, int64_t spare_text) {
+  return build_in(like.lines(), keys, capacity, fresh_seed(), spare_text);
 }
 
 Table enlarged(const Table& table, int64_t capacity, int64_t text_capacity) {

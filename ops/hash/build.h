@@ -14,8 +14,9 @@ namespace pinion::hash {
 // c10::ValueError for a duplicate key.
 Table build(const Keys& keys, int64_t capacity, uint64_t seed);
 
-// The same, with memory like that of `like`.
-Table build_like(const Table& like, const Keys& keys, int64_t capacity);
+// The same, with memory like that of `like`, and `spare_text` bytes for each spare row.
+Table build_like(const Table& like, const Keys& keys, int64_t capacity,
+                 int64_t spare_text = Table::kSpareTextBytes);
 
 // A copy with room for `capacity` rows and `text_capacity` bytes, neither less than it has.
 Table enlarged(const Table& table, int64_t capacity, int64_t text_capacity);

@@ -58,9 +58,13 @@ Query encode(const Column& column, const KeyType& type) {
   return {.keys{items, column.text ? *column.text : at::zeros({0}, at::kByte)}, .valid = valid};
 }
 
-// The flat position of the first element that the type does not hold, or -1.
-int64_t first_unfit(const Query& encoded) {
-  return encoded.valid.defined() ? first_true(encoded.valid.logical_not()) : -1;
+// The flat position of the first element that the type does not hold, nulls aside, or -1.
+int64_t first_unfit(const Column& column, const Query& encoded) {
+  if (!encoded.valid.defined()) {
+    return -1;
+  }
+  return first_true((column.null.defined() ? encoded.valid.logical_or(column.null) : encoded.valid)
+                        .logical_not());
 }
 
 void require_family(const Column& column, const KeyType& type, const char* action) {
@@ -106,8 +110,8 @@ KeyType choose_type(const Column& column, const Column& present = {.shape = {0}}
   std::string tried;
   std::string example;
   for (const KeyType& type : candidates_for(runs)) {
-    const int64_t unfit = first_unfit(encode(column, type));
-    if (unfit < 0 && first_unfit(encode(present, type)) < 0) {
+    const int64_t unfit = first_unfit(column, encode(column, type));
+    if (unfit < 0 && first_unfit(present, encode(present, type)) < 0) {
       return type;
     }
     const std::string name = type.name().substr(type.kind == kNumberKind ? 6 : 0);  // no "torch."
@@ -126,6 +130,15 @@ bool takes_any_type(const TypedTable& typed) {
 }
 
 }  // namespace
+
+Column column_of(const Keys& keys, const std::string& kind) {
+  const KeyType type{kind, keys.items.scalar_type()};
+  return {.family = type.family(),
+          .shape = keys.items.sizes().vec(),
+          .runs = {{keys.items, {}, type, Origin::kTyped}},
+          .text = keys.text,
+          .describe = [keys](int64_t position) { return keys.describe(position); }};
+}
 
 Query encode_query(const Column& column, const TypedTable& table) {
   const KeyType type = table.type();
@@ -147,7 +160,7 @@ std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<K
   const KeyType type = given ? *given : choose_type(column);
   require_family(column, type, "fill");
   const Query encoded = encode(column, type);
-  const int64_t unfit = first_unfit(encoded);
+  const int64_t unfit = first_unfit(column, encoded);
   TORCH_CHECK_VALUE(unfit < 0, "the key ", column.describe(unfit), " does not fit ", type.name(),
                     " (position ", unfit, ")", given ? "; choose a wider dtype" : "");
   return {encoded.keys, type};
@@ -168,14 +181,11 @@ Keys widen_for(const Column& column, TypedTable& typed) {
   if (typed.fixed) {
     return encode_keys(column, type).first;
   }
-  if (const Query encoded = encode(column, type); first_unfit(encoded) < 0) {
+  if (const Query encoded = encode(column, type); first_unfit(column, encoded) < 0) {
     return encoded.keys;
   }
   const at::Tensor rows = live_rows(typed.table);
-  const Column present{
-      .family = type.family(),
-      .shape = {rows.numel()},
-      .runs = {{keys_at(typed.table, rows).items.cpu(), {}, type, Origin::kTyped}}};
+  const Column present = column_of(keys_at(typed.table, rows).to(at::kCPU), type.kind);
   const KeyType wider = choose_type(column, present);
   typed.table = rekeyed(typed.table, encode(present, wider).keys.items, rows);
   typed.kind = wider.kind;

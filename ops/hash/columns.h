@@ -35,6 +35,7 @@ struct Column {
   std::string family{};  // empty if there are only nulls
   std::vector<int64_t> shape;
   std::vector<Run> runs{};  // a null, or a number that no dtype holds, is in none
+  at::Tensor null{};        // undefined if there is none
   std::optional<at::Tensor> text{};
   std::function<std::string(int64_t position)> describe{};
 };
@@ -43,6 +44,8 @@ struct Query {
   Keys keys;
   at::Tensor valid;  // false where an element can equal no key; undefined if nowhere
 };
+
+Column column_of(const Keys& keys, const std::string& kind);
 
 // Each of these throws c10::TypeError for keys of another family than the table's.
 
@@ -53,6 +56,7 @@ Query encode_query(const Column& column, const TypedTable& table);
 std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<KeyType>& type);
 
 // Replaces `table` by a copy of a wider type if the keys need that, and returns them in its type.
+// Nulls become arbitrary keys, here and in encode_keys().
 Keys widen_for(const Column& column, TypedTable& table);
 
 }  // namespace pinion::hash

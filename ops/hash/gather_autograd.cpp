@@ -32,21 +32,10 @@ class Gather : public torch::autograd::Function<Gather> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const at::Device device = context->saved_data["device"].toDevice();  // of pinned values too
     const at::Tensor rows = context->get_saved_variables()[0].reshape(-1).to(device);
-    std::vector<c10::SymInt> shape = context->saved_data["shape"].toSymIntVector();
-    const c10::SymInt row_count = shape[0];
-    shape[0] = rows.sym_numel();
-    const at::Tensor gradient = gradients[0].reshape_symint(shape).to(device);
-    if (context->saved_data["sparse"].toBool()) {
-      const at::Tensor hits = rows.ge(0).nonzero().view(-1);
-      shape[0] = row_count;
-      const at::Tensor sum =
-          compat::sparse_rows(rows.index_select(0, hits), gradient.index_select(0, hits), shape);
-      return {sum.coalesce(), at::Tensor(), at::Tensor()};
-    }
-    // Misses add into an extra first row, which is dropped.
-    shape[0] = row_count + 1;
-    const at::Tensor sum = gradient.new_zeros_symint(shape).index_add_(0, rows.add(1), gradient);
-    return {sum.narrow_symint(0, 1, row_count), at::Tensor(), at::Tensor()};
+    return {gradient_of_rows(rows, gradients[0].to(device),
+                             context->saved_data["shape"].toSymIntVector(),
+                             context->saved_data["sparse"].toBool()),
+            at::Tensor(), at::Tensor()};
   }
 };
 
@@ -86,4 +75,22 @@ TORCH_LIBRARY_IMPL(pinion, Autograd, library) {
 }
 
 }  // namespace
+
+at::Tensor gradient_of_rows(const at::Tensor& rows, const at::Tensor& gradient,
+                            std::vector<c10::SymInt> shape, bool sparse) {
+  const c10::SymInt row_count = std::exchange(shape[0], rows.sym_numel());
+  const at::Tensor each = gradient.reshape_symint(shape);
+  if (sparse) {
+    const at::Tensor hits = rows.ge(0).nonzero().view(-1);
+    shape[0] = row_count;
+    return compat::sparse_rows(rows.index_select(0, hits), each.index_select(0, hits), shape)
+        .coalesce();
+  }
+  // Misses add into an extra first row, which is dropped.
+  shape[0] = row_count + 1;
+  return each.new_zeros_symint(shape)
+      .index_add_(0, rows.add(1), each)
+      .narrow_symint(0, 1, row_count);
+}
+
 }  // namespace pinion::hash

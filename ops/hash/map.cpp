@@ -6,20 +6,16 @@
 #include <c10/core/InferenceMode.h>
 
 #include <new>
-#include <unordered_map>
 #include <utility>
 
 #include "backend/torch/process_state.h"
 #include "ops/hash/build.h"
 #include "ops/hash/contents.h"
-#include "ops/hash/relabel.h"
+#include "ops/hash/live_objects.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
 namespace {
-
-// The live maps by id. fork_safe_mutex() guards it. Maps may outlive static destructors.
-auto* const live_maps = new std::unordered_map<int64_t, std::weak_ptr<Map>>;
 
 // Only an alias of each tensor is moved, so the table stays where its readers are.
 Table shared_copy(const Table& table, const Map::Share& share) {
@@ -37,18 +33,9 @@ Table shared_copy(const Table& table, const Map::Share& share) {
 std::shared_ptr<Map> Map::create(const Exported& contents, bool borrowed) {
   watch_forks();
   const auto& [table, reserved, process_mutex] = contents;
-  std::shared_ptr<Map> map(new Map(table, reserved), [](Map* dead) {
-    const std::unique_ptr<Map> freed_after_unlocking(dead);
-    const std::scoped_lock lock(fork_safe_mutex());
-    live_maps->erase(dead->id_);
-  });
+  std::shared_ptr<Map> map = LiveObjects<Map>::adopt(new Map(table, reserved), &Map::id_);
   map->copy_on_write_ = map->sent_ = borrowed;
   map->attach(process_mutex);
-  // Random, so that a handle from another process finds no map here.
-  map->id_ = static_cast<int64_t>(fresh_seed());
-  const std::scoped_lock lock(fork_safe_mutex());
-  const bool is_new = live_maps->emplace(map->id_, map).second;
-  TORCH_INTERNAL_ASSERT(is_new);
   return map;
 }
 
@@ -63,10 +50,7 @@ std::shared_ptr<Map> Map::from_handle(at::TensorList parts) {
   if (parts.size() != 2 || parts[0].dim() != 0 || !parts[0].is_cpu()) {
     return nullptr;
   }
-  const int64_t id = *parts[0].const_data_ptr<int64_t>();
-  const std::scoped_lock lock(fork_safe_mutex());
-  const auto found = live_maps->find(id);
-  std::shared_ptr<Map> map = found != live_maps->end() ? found->second.lock() : nullptr;
+  std::shared_ptr<Map> map = LiveObjects<Map>::find(*parts[0].const_data_ptr<int64_t>());
   TORCH_CHECK(map != nullptr, "compiled code uses a HashMap that no longer exists");
   return map;
 }

@@ -10,6 +10,7 @@
 
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include "ops/hash/table.h"
 
@@ -34,3 +35,12 @@ void hash_gather_into(at::TensorList table, const at::Tensor& query, const Optio
                       const std::optional<at::Scalar>& fill, const at::Tensor& out);
 
 }  // namespace pinion::ops
+
+namespace pinion::hash {
+
+// The gradient of values of this shape, from that of their `rows`, a vector with -1 for a miss. It
+// uses only PyTorch's operators, and so can be traced and differentiated.
+at::Tensor gradient_of_rows(const at::Tensor& rows, const at::Tensor& gradient,
+                            std::vector<c10::SymInt> shape, bool sparse);
+
+}  // namespace pinion::hash

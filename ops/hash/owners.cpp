@@ -34,9 +34,9 @@ at::Tensor mixed(at::Tensor words) {
 }
 
 // A whole number of up to 64 bits is its own word in every dtype.
-at::Tensor value_words(const at::Tensor& numbers) {
+at::Tensor whole_number_words(const at::Tensor& numbers) {
   if (numbers.is_complex()) {
-    return mixed(value_words(at::imag(numbers))).add_(value_words(at::real(numbers)));
+    return mixed(whole_number_words(at::imag(numbers))).add_(whole_number_words(at::real(numbers)));
   }
   at::Tensor words = number_words(numbers, numbers.scalar_type()).values;
   if (numbers.is_floating_point()) {
@@ -73,13 +73,12 @@ at::Tensor unseeded_text_words(const Keys& keys) {
 
 }  // namespace
 
+at::Tensor value_words(const at::Tensor& items, const std::string& kind) {
+  return is_time_kind(kind) ? time_words(items, time_unit(kind)) : whole_number_words(items);
+}
+
 at::Tensor owners(const Keys& keys, const std::string& kind, int64_t ranks) {
-  at::Tensor words;
-  if (keys.text) {
-    words = unseeded_text_words(keys);
-  } else {
-    words = is_time_kind(kind) ? time_words(keys.items, time_unit(kind)) : value_words(keys.items);
-  }
+  const at::Tensor words = keys.text ? unseeded_text_words(keys) : value_words(keys.items, kind);
   return high_halves(high_halves(mixed(words)).mul_(ranks));
 }
 

@@ -1,10 +1,13 @@
 import copy
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import assert_same
 from test_saving import saved_and_loaded
 from torch import optim
+from torch.utils.checkpoint import checkpoint
 from torch_pinion.nn import HashEmbedding
 
 pytestmark = pytest.mark.tables
@@ -127,3 +130,164 @@ def test_a_copy_grows_apart_and_inference_mode_leaves_it_trainable():
     other([7, 9]).sum().backward()
     assert (other.keys()[5:].tolist(), embedding.keys()[5:].tolist()) == ([7, 9], [8])
     assert other.weight.grad[:, 0].tolist() == [0] * 5 + [1, 1]
+
+
+def test_a_new_row_depends_only_on_the_seed_and_the_ids_value(device):
+    expected = HashEmbedding(21, seed=3)([5, 200])
+    for ids in (
+        np.array([200, 5], np.uint8),
+        [200.0, 5.0],
+        torch.tensor([200, 5], dtype=torch.int32),
+    ):
+        assert_same(HashEmbedding(21, seed=3, device=device)(ids).flip(0), expected)
+    assert_same(
+        HashEmbedding(21, seed=3, init_std=0.5, dtype=torch.half)([5]), (expected[:1] / 2).half()
+    )
+    assert (HashEmbedding(21, seed=4)([5, 200]) != expected).all()
+    seconds = np.array([7], "M8[s]")
+    assert_same(
+        HashEmbedding(2, seed=3)(seconds), HashEmbedding(2, seed=3)(seconds.astype("M8[ns]"))
+    )
+
+
+def test_without_a_seed_only_the_constructor_draws():
+    modules = [(torch.manual_seed(seed), HashEmbedding(2))[1] for seed in (1, 1, 2)]
+    state = torch.get_rng_state()
+    first, same, other = (module(["a"]) for module in modules)
+    assert (first.equal(same), first.equal(other)) == (True, False)
+    assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("ids", [torch.arange(20_000), [f"user{n}" for n in range(20_000)]])
+def test_new_rows_are_independent_normal_numbers(ids):
+    rows = HashEmbedding(40, seed=0)(ids).detach().double()
+    count = rows.numel()
+    quantiles = torch.special.ndtr(rows.flatten().sort().values)
+    assert (quantiles - torch.arange(count) / count).abs().max() < 2 / count**0.5
+    assert abs(rows.pow(4).mean() - 3) < 0.05
+    neighbours = torch.cat([rows[1:], rows[:-1]], dim=1).t()
+    for features in (neighbours, neighbours.abs()):
+        assert (features.corrcoef() - torch.eye(80)).abs().max() < 5 / len(rows) ** 0.5
+
+
+def test_nulls_give_zeros_and_get_no_row(device):
+    module = HashEmbedding(1, device=device)
+    assert module([None]).tolist() == [[0]]
+    for ids in (["a", None], pd.Series(["a", np.nan]), pd.Series([np.nan, np.nan])):
+        module(ids).sum().backward()
+    assert (list(module.keys()), module.weight.grad.tolist()) == (["a"], [[2]])
+    assert module.stats() | {"nbytes": 0} == {
+        "rows": 1,
+        "nbytes": 0,
+        "lookups": 7,
+        "misses": 5,
+        "admitted": 1,
+        "evicted": 0,
+    }
+    with pytest.raises(TypeError, match="strings"):
+        module([1])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_rows": 9, "min_count": 2}])
+def test_the_ids_type_widens_without_moving_a_row(device, options):
+    module = HashEmbedding(1, device=device, **options)
+    first = module([3, 3, 4])
+    module([2**63, None, 2**63, 4])
+    assert (module.keys().dtype, module.num_embeddings) == (torch.uint64, 3)
+    with pytest.raises(ValueError, match="-1"):
+        module([-1, 5])
+    assert_same(module([3]), first[:1])
+
+
+def test_pretrained_rows_are_frozen_unless_asked(device):
+    weight = torch.tensor([[1.0], [2.0]], device=device)
+    frozen = HashEmbedding.from_pretrained(["a", "b"], weight)
+    assert frozen(["b", "new"]).tolist() == [[2], [0]]
+    assert (frozen.weight.requires_grad, frozen.num_embeddings) == (False, 2)
+    module = HashEmbedding.from_pretrained(
+        ["a", "b"], weight, freeze=False, init_std=0, min_count=2
+    )
+    module.growing = False
+    module(["b", "new", "new"]).sum().backward()
+    module.growing = True
+    module(["new", "other", "other"])
+    table = module.table()
+    module.erase("a")
+    assert (list(table.keys()), table[["other", "a"]].tolist()) == (["a", "b", "other"], [[0], [1]])
+    assert (module.weight.grad.tolist(), weight.tolist()) == ([[0], [1]], [[1], [2]])
+    for keys, message in ((["a", "a"], "distinct"), (["a"], "do not fit"), (["a", None], "null")):
+        with pytest.raises(ValueError, match=message):
+            HashEmbedding.from_pretrained(keys, weight)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_follows_its_id_through_changes_before_the_backward_pass(device, sparse):
+    module = HashEmbedding(1, max_rows=4, sparse=sparse, device=device)
+    optimizer = optim.SGD(module.parameters(), lr=0, momentum=1)
+    factors = torch.tensor([[1.0], [2.0], [3.0], [4.0]], device=device)
+    loss = (module([1, 2, 3, 4]) * factors).sum()
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    module([5])  # takes the row of 1
+    module([1])  # takes that of 2, and is not the 1 that was looked up
+    module.erase([5])
+    loss.backward()
+    assert module.keys().tolist() == [4, 1, 3]
+    assert module.weight.grad.cpu().to_dense().flatten().tolist() == [8, 0, 6]
+    assert optimizer.state[module.weight][
+        "momentum_buffer"
+    ].cpu().to_dense().flatten().tolist() == [4, 0, 3]
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_counts_each_call_once(device, reentrant):
+    def run(wrap):
+        torch.manual_seed(0)
+        module = HashEmbedding(8, min_count=2, max_rows=4, device=device)
+        scale = torch.ones((), device=device, requires_grad=True)
+
+        def block(ids, scale):
+            return (torch.nn.functional.dropout(module(ids), 0.5) * scale).square().sum()
+
+        for batches in ([[4, 9, 4]], [[7]], [[1, 1]] if reentrant else [[5, 4], [5, 6]]):
+            sum(wrap(block, torch.tensor(ids), scale) for ids in batches).backward()
+        return module.state_dict(), module.stats(), module.weight.grad, scale.grad
+
+    assert_same(
+        run(lambda *call: checkpoint(*call, use_reentrant=reentrant)), run(lambda f, *x: f(*x))
+    )
+
+
+def test_the_state_of_other_optimizers_follows_only_if_it_has_rows():
+    class Own(optim.Optimizer):
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            shapes = {
+                "basis": (2, 2),
+                "square": (3, 3),
+                "rows": (len(weight),),
+                "moment": weight.shape,
+                "scale": (4,),
+            }
+            for name, shape in shapes.items():
+                self.state[weight].setdefault(name, torch.ones(shape))
+
+    module = HashEmbedding(2)
+    module([1, 2, 3])
+    optimizer = Own(module.parameters(), {})
+    for key in (4, 5):
+        optimizer.step()
+        module([key])
+    state = {
+        name: (tuple(value.shape), value.sum().item())
+        for name, value in optimizer.state[module.weight].items()
+    }
+    assert state == {
+        "basis": ((2, 2), 4),
+        "square": ((3, 3), 9),
+        "rows": ((5,), 3),
+        "moment": ((5, 2), 6),
+        "scale": ((4,), 4),
+    }

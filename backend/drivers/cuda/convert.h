@@ -5,26 +5,16 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "backend/drivers/cuda/kernel_parts.h"
+#include "backend/embedding/elements.h"
 
 namespace pinion::drivers::cuda {
 
-template <class To, class From>
-PINION_HOST_DEVICE To same_bits(From from) {
-  To to;
-  std::memcpy(static_cast<void*>(&to), &from, sizeof(to));
-  return to;
-}
+using embedding::same_bits;
 
-// To nearest, ties to even.
 PINION_HOST_DEVICE inline uint16_t to_bfloat16(float number) {
-  const auto bits = same_bits<uint32_t>(number);
-  if ((bits & 0x7FFFFFFFU) > 0x7F800000U) {
-    return 0x7FC0;
-  }
-  return static_cast<uint16_t>((bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U);
+  return embedding::narrow<embedding::BFloat16>(number).bits;
 }
 
 inline constexpr uint32_t kWidestAccess = sizeof(Bytes16);

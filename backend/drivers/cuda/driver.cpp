@@ -66,6 +66,9 @@ const void* get_extension(const char* name) {
   if (std::string_view(name) == PINION_CUDA_EXTENSION) {
     return &kCuda;
   }
+  if (std::string_view(name) == PINION_EMBEDDING_EXTENSION) {
+    return &embedding_extension();
+  }
   return std::string_view(name) == PINION_HASH_EXTENSION ? &hash_extension() : nullptr;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pinion/driver.h>
+#include <pinion/embedding_extension.h>
 #include <pinion/hash_extension.h>
 
 namespace pinion::drivers::cuda {
@@ -29,5 +30,6 @@ class Reply {
 };
 
 const PinionHashExtension& hash_extension();
+const PinionEmbeddingExtension& embedding_extension();
 
 }  // namespace pinion::drivers::cuda

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdio>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -43,6 +44,7 @@ PinionStatus open(const PinionConfig* config, int32_t* count) {
   return to_status([&] {
     size_t capacity = size_t{4} << 30U;
     bool optional_functions = true;
+    std::optional<bool> embedding;
     bool hash = true;
     for (const PinionOption& option : std::span(config->options, config->option_count)) {
       const std::string name = option.name;
@@ -52,14 +54,18 @@ PinionStatus open(const PinionConfig* config, int32_t* count) {
         optional_functions = parse_flag(option);
       } else if (name == "hash_extension") {
         hash = parse_flag(option);
+      } else if (name == "embedding_extension") {
+        embedding = parse_flag(option);
       } else {
         throw std::invalid_argument("unknown option '" + name +
-                                    "'; there are memory, optional_functions and hash_extension");
+                                    "'; there are memory, optional_functions, hash_extension and "
+                                    "embedding_extension");
       }
     }
     machine().capacity = capacity;
     machine().optional_functions = optional_functions;
     machine().hash_extension = hash;
+    machine().embedding_extension = embedding.value_or(optional_functions);
     *count = machine().devices = config->devices > 0 ? config->devices : 2;
   });
 }
@@ -135,6 +141,9 @@ PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind kind, voi
 const void* get_extension(const char* name) {
   if (std::string_view(name) == PINION_SIM_EXTENSION) {
     return &control_extension();
+  }
+  if (std::string_view(name) == PINION_EMBEDDING_EXTENSION && machine().embedding_extension) {
+    return &embedding_extension();
   }
   return std::string_view(name) == PINION_HASH_EXTENSION && machine().hash_extension
              ? &hash_extension()

@@ -1,7 +1,8 @@
-// The `sim` driver's optional functions and hash extension. They run on the stream's thread.
+// The `sim` driver's optional functions and extensions. They run on the stream's thread.
 #pragma once
 
 #include <pinion/driver.h>
+#include <pinion/embedding_extension.h>
 #include <pinion/hash_extension.h>
 
 namespace pinion::drivers {
@@ -13,5 +14,6 @@ PinionStatus gather_rows(int32_t device, PinionStream* stream, const PinionRows*
 PinionStatus scatter_rows(int32_t device, PinionStream* stream, const PinionRows* rows);
 
 const PinionHashExtension& hash_extension();
+const PinionEmbeddingExtension& embedding_extension();
 
 }  // namespace pinion::drivers

@@ -20,6 +20,7 @@ struct Machine {
   size_t capacity = 0;
   bool optional_functions = true;
   bool hash_extension = true;
+  bool embedding_extension = true;
 
   AddressSpace memory;
   std::atomic<uint64_t> bytes_to_device = 0;

@@ -225,3 +225,27 @@ def format_wrapper(wrapper: Tensor, values: Tensor) -> str:
         return f"{type(wrapper).__name__}(..., size={tuple(values.shape)}, dtype={values.dtype})"
     contents = torch._tensor_str._tensor_str(values, len(type(wrapper).__name__) + 1)
     return cast(str, torch._tensor_str._str(wrapper, tensor_contents=contents))
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor or a view of it has been written."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def after_optimizer_is_made_or_loaded(action: Callable[[torch.optim.Optimizer], None]) -> None:
+    """PyTorch has no global hook for that, but its constructor and `__setstate__` share a call."""
+    shared = torch.optim.Optimizer._patch_step_function
+
+    @functools.wraps(shared)
+    def call_and_act(optimizer: torch.optim.Optimizer) -> None:
+        shared(optimizer)
+        action(optimizer)
+
+    torch.optim.Optimizer._patch_step_function = call_and_act  # type: ignore[method-assign, assignment]
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """Operators inside it run on real tensors, even while torch.export traces."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return cast(AbstractContextManager[Any], _disable_current_modes())

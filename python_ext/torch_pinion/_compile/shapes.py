@@ -79,3 +79,22 @@ def _gather_into(
 ) -> None:
     if out.shape != (shape := query.shape + values.shape[1:]):
         raise ValueError(f"get: in compiled code `out` must have the shape {tuple(shape)}")
+
+
+@_shapes_of("embedding_lookup")
+def _embedding_lookup(
+    table: list[Tensor],
+    query: Tensor,
+    text: Any,
+    weight: Tensor,
+    mode: str | None,
+    offsets: Tensor | None,
+    include_last_offset: bool,
+    weights: Any,
+) -> tuple[Tensor, Tensor]:
+    count = query.numel()
+    if mode is not None:
+        count = query.size(0) if offsets is None else offsets.size(0) - int(include_last_offset)
+    return weight.new_empty(count, weight.size(1)), weight.new_empty(
+        query.numel(), dtype=torch.int64
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from torch import Tensor
 
 from .. import _C
 from .arrays import read_numpy
@@ -13,6 +14,7 @@ from .objects import read_tagged
 
 _Mask = npt.NDArray[np.bool_] | None
 
+_LISTS = ("+l", "+L", "+w")
 _UNITS = {"s": "s", "m": "ms", "u": "us", "n": "ns"}
 # By the first three letters of a format.
 _DTYPES = {
@@ -41,11 +43,42 @@ def read_arrow(data: Any) -> Column:
     return concatenate([_read(chunk) for chunk in _C.arrow_chunks(data)])
 
 
+def read_arrow_lists(data: Any) -> tuple[Column, Tensor] | None:
+    """A list column's elements, and its offsets. A null list is empty. None for other columns."""
+    columns, lengths = [], [np.zeros(1, np.int64)]
+    for array in _C.arrow_chunks(data):
+        name, _, width = array.format.partition(":")
+        if name not in _LISTS:
+            return None
+        column, own = _read_lists(array, name, width)
+        if array.has_nulls():
+            valid = _bits(array, 0)
+            if own[~valid].any():
+                column = column.take(np.flatnonzero(np.repeat(valid, own)))
+            own = own * valid
+        columns.append(column)
+        lengths.append(own)
+    return concatenate(columns), borrow(np.concatenate(lengths).cumsum())
+
+
+def _read_lists(
+    array: _C.ArrowSlice, name: str, width: str
+) -> tuple[Column, npt.NDArray[np.int64]]:
+    """The elements, and each list's length."""
+    fixed = name == "+w"
+    ends = (
+        (array.offset + np.arange(array.length + 1)) * int(width)
+        if fixed
+        else _offsets(array, name)
+    )
+    return _read(array.child(0, ends[0], ends[-1] - ends[0])), np.diff(ends)
+
+
 def _read(array: _C.ArrowSlice) -> Column:
     name, _, parameters = array.format.partition(":")
     if name == "n":
         return Column(None, (array.length,), [], borrow(np.ones(array.length, bool)))
-    if name in ("+s", "+l", "+L", "+w"):
+    if name in ("+s", *_LISTS):
         return _read_nested(array, name, parameters)
     if name not in (*_DTYPES, "b", "tdD", "d", "_pli128", "_plu128", *"uUzZw", "vu", "vz"):
         raise UnknownFormatError(f"an Arrow column of the format {array.format!r} cannot be keys")
@@ -115,13 +148,10 @@ def _read_nested(array: _C.ArrowSlice, name: str, width: str) -> Column:
         fields = [_read(array.child(i, array.offset, rows)) for i in range(array.child_count)]
         column = side_by_side(fields, rows)
     else:
-        fixed = name == "+w"
-        ends = (array.offset + np.arange(rows + 1)) * int(width) if fixed else _offsets(array, name)
-        lengths = np.diff(ends)
+        column, lengths = _read_lists(array, name, width)
         if (lengths != lengths[:1]).any():
             raise ValueError("nested keys must have the same length in each dimension")
-        column = _read(array.child(0, ends[0], ends[-1] - ends[0]))
-        length = int(width) if fixed else int(lengths[:1].sum())
+        length = int(width) if name == "+w" else int(lengths[:1].sum())
         column = column.reshape((rows, length, *column.shape[1:]))
     if not array.has_nulls():
         return column

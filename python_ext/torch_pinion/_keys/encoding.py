@@ -23,6 +23,12 @@ def simple_keys(keys: Any, kind: str) -> Encoded | None:
     return None if tensors is None else Encoded(*tensors)
 
 
+def simple_column(keys: Any, kind: str) -> Column | None:
+    if (simple := simple_keys(keys, kind)) is None:
+        return None
+    return KeyType(NUMBER if simple.text is None else STR).column(simple)
+
+
 def read_keys(keys: Any) -> Column:
     """Keys that are to be stored, so none may be null."""
     check_count(keys)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._device.storages import share
-from .._keys.column import NUMBER, STR, Column
+from .._keys.column import Column
 from .._keys.containers import check_size, read_column
-from .._keys.encoding import as_keys, read_keys, simple_keys, trace_keys
+from .._keys.encoding import as_keys, read_keys, simple_column, trace_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
 from . import tracing
 from .saved_format import Reduced, class_of, fields, loader, reduced, require
@@ -214,21 +214,16 @@ class HashMap:
 
     @_compat.never_traced
     def _insert(self, keys: Any) -> Tensor:
-        return self._insert_column(self._read(keys))
+        rows, widened = _C.insert(self._core, self._read(keys))
+        if widened:
+            self._locked(lambda: self._adopt(self._core))
+        return rows
 
     def _read(self, keys: Any) -> Column:
         if isinstance(keys, HashMap):
             encoded, _, key_type = keys._contents()
             return key_type.column(encoded._replace(items=encoded.items.cpu()))
-        if (simple := simple_keys(keys, self._traced.kind)) is not None:
-            return KeyType(NUMBER if simple.text is None else STR).column(simple)
-        return read_keys(keys)
-
-    def _insert_column(self, column: Column) -> Tensor:
-        rows, widened = _C.insert(self._core, column)
-        if widened:
-            self._locked(lambda: self._adopt(self._core))
-        return rows
+        return simple_column(keys, self._traced.kind) or read_keys(keys)
 
     def erase(self, keys: Any) -> Tensor:
         """Removes keys, and returns a mask of those that were present. No row changes."""

@@ -1,0 +1,96 @@
+/* The optional driver extension that pools embedding rows, sums their gradients and steps them.
+ *
+ * `type` is FLOAT32, FLOAT16 or BFLOAT16. Arithmetic is in float, and is rounded to `type` once at
+ * the end. Pointers are device addresses, aligned only to their elements. The structs themselves
+ * are valid during the call only. The rules of driver.h apply.
+ */
+#ifndef PINION_EMBEDDING_EXTENSION_H
+#define PINION_EMBEDDING_EXTENSION_H
+
+#include "driver.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The name to give to get_extension(). */
+#define PINION_EMBEDDING_EXTENSION "pinion.embedding"
+
+/* A bag is summed in chunks of this many positions, each in order. The chunks' sums are then added
+ * in order. Many threads can thus share a long bag, and still give the same result on every run. */
+#define PINION_POOL_CHUNK 256
+
+/* Sums bags of rows. The backward pass is the same call: its table is the gradient of the result,
+ * and it has one bag for each distinct row. */
+typedef struct PinionEmbeddingPool {
+  size_t struct_size;
+  PinionType type; /* of `table` and `out` */
+  uint64_t width;
+  const void* table;
+  uint64_t row_count;
+  uint64_t row_stride; /* elements from one row to the next; may be 0 */
+
+  const int64_t* rows; /* one that is negative, or not below row_count, is skipped */
+  uint64_t count;
+  /* Bag i has the positions from offsets[i] up to offsets[i + 1]. Offsets never decrease, and are
+   * at most `count`. If this is NULL, out[i] is a copy of row rows[i], and the next three are NULL.
+   */
+  const int64_t* offsets;
+  const void* weights; /* or NULL; a float for each position, which multiplies its row */
+  /* Unless this is NULL, each sum is divided by the number of rows in it, or by 1 if it has none.
+   * This receives those divisors, as floats. */
+  void* divisors;
+  void* scratch; /* 2 * (count / PINION_POOL_CHUNK + 1) rows of `width` floats */
+
+  void* out;     /* receives `bags` adjacent rows, which are zero where nothing was summed */
+  uint64_t bags; /* never 0 */
+} PinionEmbeddingPool;
+
+/* With g the gradient, a row becomes decay * row - learning_rate * d. */
+typedef int32_t PinionStepRule;
+enum {
+  PINION_STEP_SGD = 0,              /* d = g */
+  PINION_STEP_ADAGRAD = 1,          /* squares += g * g; d = g / (sqrt(squares) + eps) */
+  PINION_STEP_ROW_WISE_ADAGRAD = 2, /* the same with the row's mean of g * g */
+  /* averages += (1 - beta1) * (g - averages); squares += (1 - beta2) * (g * g - squares);
+   * d = averages / (sqrt(squares) + eps). The bias correction is in learning_rate. */
+  PINION_STEP_ADAM = 3
+};
+
+/* Updates some rows of a contiguous weight, and their optimizer state. */
+typedef struct PinionEmbeddingStep {
+  size_t struct_size;
+  PinionType type; /* of `weight` and `gradient` */
+  PinionStepRule rule;
+  uint64_t width;
+  void* weight;
+  uint64_t row_count;
+  void* squares;  /* floats in the weight's shape, or one for each row; NULL if the rule has none */
+  void* averages; /* floats in the weight's shape; NULL if the rule has none */
+
+  const int64_t* rows;  /* distinct, and in bounds; NULL means all of them */
+  const void* gradient; /* `count` adjacent rows */
+  uint64_t count;       /* never 0 */
+
+  double learning_rate;
+  double decay;
+  double eps;
+  double beta1;
+  double beta2;
+} PinionEmbeddingStep;
+
+typedef struct PinionEmbeddingExtension {
+  size_t struct_size;
+
+  /* Either may be NULL, or decline a call by returning PINION_UNSUPPORTED, as it must for a type or
+   * a rule that it does not know. Pinion then moves the rows in use to the host, and works there.
+   */
+  PinionStatus (*pool)(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool);
+  PinionStatus (*step)(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step);
+} PinionEmbeddingExtension;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* PINION_EMBEDDING_EXTENSION_H */

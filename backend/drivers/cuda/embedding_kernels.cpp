@@ -1,0 +1,247 @@
+// Pooling and optimizer steps. Neighbouring threads take neighbouring columns of a row, so that
+// their accesses coalesce, and no kernel uses atomics, so that results repeat.
+#include <pinion/embedding_extension.h>
+
+#include "backend/drivers/cuda/functions.h"
+#include "backend/drivers/cuda/kernel_parts.h"
+#include "backend/embedding/rules.h"
+
+namespace pinion::drivers::cuda {
+namespace {
+
+using embedding::kChunk;
+using embedding::narrow;
+using embedding::widen;
+
+// One thread's columns of a row: four, if they can be one access.
+template <class Element, uint32_t kCount>
+struct alignas(sizeof(Element) * kCount) Columns {
+  Element elements[kCount];
+};
+
+// Numbers the threads of each row from a power of two, which spares each of them a division.
+struct RowThreads {
+  explicit RowThreads(uint64_t count) : used(count) {
+    while ((uint64_t{1} << shift) < count) {
+      ++shift;
+    }
+  }
+
+  [[nodiscard]] uint64_t items(uint64_t rows) const { return rows << shift; }
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t row_of(uint64_t item) const { return item >> shift; }
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t thread_of(uint64_t item) const {
+    return item - (row_of(item) << shift);
+  }
+
+  uint64_t used;
+  uint32_t shift = 0;
+};
+
+enum class PoolStage : uint8_t { kLongChunks, kBags };
+
+template <class Element, uint32_t kCount, PoolStage kStage>
+struct PoolRows {
+  using Stored = Columns<Element, kCount>;
+  using Sums = Columns<float, kCount>;
+
+  PinionEmbeddingPool pool;
+  RowThreads threads;
+
+  PINION_HOST_DEVICE void operator()(uint64_t item) const {
+    if (const uint64_t thread = threads.thread_of(item); thread < threads.used) {
+      if constexpr (kStage == PoolStage::kLongChunks) {
+        sum_chunk(threads.row_of(item), thread * kCount);
+      } else {
+        write_bag(threads.row_of(item), thread * kCount);
+      }
+    }
+  }
+
+  [[nodiscard]] PINION_HOST_DEVICE Stored load(uint64_t position, uint64_t column) const {
+    return *reinterpret_cast<const Stored*>(static_cast<const Element*>(pool.table) +
+                                            (pool.rows[position] * pool.row_stride) + column);
+  }
+
+  [[nodiscard]] PINION_HOST_DEVICE Sums& partial(uint64_t row, uint64_t column) const {
+    return *reinterpret_cast<Sums*>(static_cast<float*>(pool.scratch) + (row * pool.width) +
+                                    column);
+  }
+
+  [[nodiscard]] PINION_HOST_DEVICE Sums sum(uint64_t begin, uint64_t end, uint64_t column) const {
+    const auto* weights = static_cast<const float*>(pool.weights);
+    Sums sums{};
+    for (uint64_t position = begin; position < end; ++position) {
+      if (embedding::has_row(pool, position)) {
+        const Stored row = load(position, column);
+        const float weight = weights != nullptr ? weights[position] : 1;
+        for (uint32_t i = 0; i < kCount; ++i) {
+          sums.elements[i] += weight * widen(row.elements[i]);
+        }
+      }
+    }
+    return sums;
+  }
+
+  // Fills a row of scratch, if a long bag has a chunk for it. An odd row is for a bag that starts
+  // among its kChunk positions, and so holds the last of them. An even one is for a bag that holds
+  // the first, and started earlier.
+  PINION_HOST_DEVICE void sum_chunk(uint64_t row, uint64_t column) const {
+    const uint64_t window = row / 2 * kChunk;
+    const uint64_t held = window + (row % 2 * (kChunk - 1));
+    uint64_t bag = 0;
+    for (uint64_t after = pool.bags; after - bag > 1;) {
+      const uint64_t middle = (bag + after) / 2;
+      (static_cast<uint64_t>(pool.offsets[middle]) <= held ? bag : after) = middle;
+    }
+    const uint64_t first = pool.offsets[bag];
+    const uint64_t last = pool.offsets[bag + 1];
+    const uint64_t chunk = window + (first % kChunk);
+    if (last - first > kChunk && chunk >= first && chunk < last &&
+        embedding::scratch_row(chunk, first) == row) {
+      partial(row, column) = sum(chunk, chunk + kChunk < last ? chunk + kChunk : last, column);
+    }
+  }
+
+  PINION_HOST_DEVICE void write_bag(uint64_t bag, uint64_t column) const {
+    auto& out =
+        *reinterpret_cast<Stored*>(static_cast<Element*>(pool.out) + (bag * pool.width) + column);
+    if (pool.offsets == nullptr) {
+      out = embedding::has_row(pool, bag) ? load(bag, column) : Stored();
+      return;
+    }
+    const uint64_t first = pool.offsets[bag];
+    const uint64_t last = pool.offsets[bag + 1];
+    const bool is_long = last - first > kChunk;
+    Sums sums = sum(first, is_long ? first : last, column);
+    for (uint64_t chunk = first; is_long && chunk < last; chunk += kChunk) {
+      const Sums part = partial(embedding::scratch_row(chunk, first), column);
+      for (uint32_t i = 0; i < kCount; ++i) {
+        sums.elements[i] += part.elements[i];
+      }
+    }
+    float divisor = 1;
+    if (pool.divisors != nullptr) {
+      divisor = static_cast<float>(embedding::mean_divisor(pool, first, last));
+      if (column == 0) {
+        static_cast<float*>(pool.divisors)[bag] = divisor;
+      }
+    }
+    Stored result;
+    for (uint32_t i = 0; i < kCount; ++i) {
+      result.elements[i] = narrow<Element>(sums.elements[i] / divisor);
+    }
+    out = result;
+  }
+};
+
+template <class Element, uint32_t kCount>
+void launch_pool(cudaStream_t queue, const PinionEmbeddingPool& pool) {
+  const RowThreads threads(pool.width / kCount);
+  if (pool.offsets != nullptr && pool.count > kChunk) {
+    launch(queue, threads.items(embedding::scratch_rows(pool.count)),
+           PoolRows<Element, kCount, PoolStage::kLongChunks>{pool, threads});
+  }
+  launch(queue, threads.items(pool.bags),
+         PoolRows<Element, kCount, PoolStage::kBags>{pool, threads});
+}
+
+// A warp takes a row.
+template <class Element, PinionStepRule kRule>
+struct StepRow {
+  static constexpr bool kRowWise = kRule == PINION_STEP_ROW_WISE_ADAGRAD;
+
+  embedding::Stepper<Element, kRule> stepper;
+  const int64_t* rows;
+  const Element* gradient;
+  uint64_t width;
+
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t row_of(uint64_t i) const {
+    return rows != nullptr ? rows[i] : i;
+  }
+
+  // This lane's share of the row's new sum of squares. The first lane's includes the old sum, so
+  // that no lane reads that while it is written.
+  [[nodiscard]] PINION_HOST_DEVICE float prepare(uint64_t i, uint32_t lane) const {
+    float sum = 0;
+    if constexpr (kRowWise) {
+      for (uint64_t column = lane; column < width; column += kWarpLanes) {
+        const float element = widen(gradient[(i * width) + column]);
+        sum += element * element;
+      }
+      sum = (sum / static_cast<float>(width)) + (lane == 0 ? stepper.squares[row_of(i)] : 0);
+    }
+    return sum;
+  }
+
+  template <class From>
+  PINION_HOST_DEVICE void finish(uint64_t i, uint32_t lane,
+                                 [[maybe_unused]] const From& from) const {
+    const uint64_t row = row_of(i);
+    float scale = 1;
+    if constexpr (kRowWise) {
+      float sum = 0;
+      for (uint32_t other = kWarpLanes; other > 0; --other) {
+        sum += from(other - 1);
+      }
+      if (lane == 0) {
+        stepper.squares[row] = sum;
+      }
+      scale = stepper.row_scale(sum);
+    }
+    for (uint64_t column = lane; column < width; column += kWarpLanes) {
+      stepper.update((row * width) + column, scale * widen(gradient[(i * width) + column]));
+    }
+  }
+};
+
+template <class Body>
+PinionStatus for_element(int32_t device, PinionStream* stream, PinionType type, const Body& body) {
+  return on_stream(device, stream, [&](cudaStream_t queue) {
+    if (!embedding::with_element(type, [&](auto element) { body(queue, element); })) {
+      throw Failure(PINION_UNSUPPORTED, "no embedding kernel takes this type");
+    }
+  });
+}
+
+PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
+  return for_element(device, stream, pool->type, [&](cudaStream_t queue, auto element) {
+    constexpr uint32_t kWide = 4;
+    const uint64_t starts = ((bits_of(pool->table) | bits_of(pool->out)) / sizeof(element)) |
+                            (bits_of(pool->scratch) / sizeof(float)) | pool->row_stride |
+                            pool->width;
+    if (starts % kWide == 0) {
+      launch_pool<decltype(element), kWide>(queue, *pool);
+    } else {
+      launch_pool<decltype(element), 1>(queue, *pool);
+    }
+  });
+}
+
+template <class Element>
+void launch_step(cudaStream_t queue, const PinionEmbeddingStep& step) {
+  const bool known = embedding::with_rule(step.rule, [&](auto rule) {
+    using Kernel = StepRow<Element, decltype(rule)::value>;
+    const Kernel kernel{decltype(Kernel::stepper)(step), step.rows,
+                        static_cast<const Element*>(step.gradient), step.width};
+    check(launch_warps(queue, step.count, kernel), "launching a kernel");
+  });
+  if (!known) {
+    throw Failure(PINION_UNSUPPORTED, "no embedding kernel has this rule");
+  }
+}
+
+PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step) {
+  return for_element(device, stream, step->type, [&](cudaStream_t queue, auto element) {
+    launch_step<decltype(element)>(queue, *step);
+  });
+}
+
+}  // namespace
+
+const PinionEmbeddingExtension& embedding_extension() {
+  static constexpr PinionEmbeddingExtension kExtension{
+      .struct_size = sizeof(PinionEmbeddingExtension), .pool = pool_rows, .step = step_rows};
+  return kExtension;
+}
+
+}  // namespace pinion::drivers::cuda

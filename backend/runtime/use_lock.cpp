@@ -1,0 +1,80 @@
+#include "backend/runtime/use_lock.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace pinion {
+
+std::unique_lock<std::mutex> UseLock::enter() {
+  std::unique_lock entered(fork_safe_mutex());
+  if (const pid_t process = getpid(); process_ != process) {  // the other threads are gone
+    process_ = process;
+    holders_.clear();
+    writer_ = {};
+    depth_ = waiting_writers_ = 0;
+  }
+  return entered;
+}
+
+template <class Ready>
+void UseLock::wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready) {
+  while (!ready()) {
+    const uint32_t seen = wakes_;
+    entered.unlock();
+    wakes_.wait(seen);
+    entered.lock();
+  }
+}
+
+void UseLock::wake() {
+  ++wakes_;
+  wakes_.notify_all();
+}
+
+void UseLock::end_hold(uint64_t number) noexcept {
+  const std::scoped_lock entered(fork_safe_mutex());
+  std::erase_if(holders_, [&](const Holder& holder) { return holder.number == number; });
+  wake();
+}
+
+std::shared_ptr<UseLock::Hold> UseLock::hold(bool urgent) {
+  const std::thread::id self = std::this_thread::get_id();
+  std::unique_lock entered = enter();
+  urgent |= std::ranges::count(holders_, self, &Holder::thread) > 0;
+  wait_until(entered,
+             [&] { return writer_ == self || (depth_ == 0 && (urgent || waiting_writers_ == 0)); });
+  const uint64_t number = ++holds_given_;
+  holders_.push_back({.number = number, .thread = self});
+  entered.unlock();
+  return std::make_shared<Hold>(
+      Hold{{nullptr, [lock = shared_from_this(), number](void*) { lock->end_hold(number); }}});
+}
+
+void UseLock::lock() {
+  const std::thread::id self = std::this_thread::get_id();
+  {
+    std::unique_lock entered = enter();
+    if (writer_ != self) {
+      std::erase_if(holders_, [&](const Holder& holder) { return holder.thread == self; });
+      ++waiting_writers_;
+      wake();
+      wait_until(entered, [&] { return depth_ == 0 && holders_.empty(); });
+      --waiting_writers_;
+      writer_ = self;
+    }
+    ++depth_;
+  }
+  against_forks_.lock();  // only now, as a fork holds back the readers that this waited for
+}
+
+void UseLock::unlock() {
+  against_forks_.unlock();
+  const std::scoped_lock entered(fork_safe_mutex());
+  if (--depth_ == 0) {
+    writer_ = {};
+    wake();
+  }
+}
+
+}  // namespace pinion

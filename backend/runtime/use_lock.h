@@ -1,0 +1,62 @@
+// Keeps an embedding's rows in place while a lookup, a backward pass or an optimizer step uses
+// them.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "backend/runtime/table_locks.h"
+
+namespace pinion {
+
+// A readers-writer lock whose readers are objects, as a backward pass ends on another thread than
+// it began on. A forked child finds it free, and never in the middle of a change.
+class UseLock : public std::enable_shared_from_this<UseLock> {
+ public:
+  // Ends when it is released or destroyed, on any thread.
+  struct Hold {
+    void release() { token.reset(); }
+
+    std::shared_ptr<void> token;
+  };
+
+  // Waits for a writer. Also lets waiting writers go first, unless they may be waiting for the
+  // caller: if this thread has a hold already, or with `urgent`.
+  std::shared_ptr<Hold> hold(bool urgent);
+
+  // Exclusive and re-entrant. It ends this thread's holds, so that an optimizer's closure can
+  // admit ids.
+  void lock();
+  void unlock();
+
+ private:
+  struct Holder {
+    uint64_t number;
+    std::thread::id thread;
+  };
+
+  std::unique_lock<std::mutex> enter();
+  template <class Ready>
+  void wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready);
+  void wake();
+  void end_hold(uint64_t number) noexcept;
+
+  ChangeLock against_forks_;
+  std::atomic<uint32_t> wakes_ = 0;
+
+  // fork_safe_mutex() guards these.
+  pid_t process_ = 0;
+  std::vector<Holder> holders_;
+  uint64_t holds_given_ = 0;
+  std::thread::id writer_;
+  int depth_ = 0;
+  int waiting_writers_ = 0;
+};
+
+}  // namespace pinion

@@ -1,0 +1,36 @@
+// The part of compat.h that needs autograd's headers, which are slow to compile.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <functional>
+#include <utility>
+
+namespace pinion::compat {
+
+// A leaf's node in the graph keeps the shape that the leaf had, and refuses other gradients.
+inline void refresh_leaf_shape(const at::Tensor& leaf) {
+  if (const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf)) {
+    node->clear_input_metadata();
+    node->add_input_metadata(leaf);
+  }
+}
+
+inline bool in_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+// These two are for code that runs in a backward pass.
+inline bool backward_keeps_graph() {
+  return torch::autograd::get_current_graph_task_keep_graph();
+}
+
+// If the pass fails, the action is destroyed without being run.
+inline void after_backward(std::function<void()> action) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(action));
+}
+
+}  // namespace pinion::compat

@@ -1,0 +1,41 @@
+// The step of pinion.optim and pinion::optim.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <pinion/embedding_extension.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace pinion::embedding {
+
+struct StepOptions {
+  PinionStepRule rule;
+  double lr;
+  double weight_decay;
+  double eps;
+  double beta1;
+  double beta2;
+  double initial_accumulator_value;
+
+  // Throws c10::ValueError.
+  void check() const;
+};
+
+// None, Adagrad's sum, or Adam's two moments, as they are before the first step.
+std::vector<at::Tensor> initial_state(const at::Tensor& weight, const StepOptions& options);
+
+struct StepJob {
+  at::Tensor weight;
+  at::Tensor gradient;
+  std::vector<at::Tensor> state;
+  at::Tensor steps;  // an int64 scalar on the CPU, which counts this one afterwards
+  StepOptions options;
+};
+
+// Checks every job before it runs the first. State that has another device or dtype than it should
+// is converted in place.
+void step(const std::vector<StepJob>& jobs);
+
+}  // namespace pinion::embedding

@@ -1,0 +1,200 @@
+#include "ops/memory/growable.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/strides.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "backend/torch/compat.h"
+
+namespace pinion {
+namespace {
+
+constexpr size_t kGrowthPage = size_t{2} << 20U;  // a huge page
+constexpr size_t kLeastReserved = 2 * kGrowthPage;
+
+size_t whole_pages(size_t bytes) {
+  return (bytes + kGrowthPage - 1) / kGrowthPage * kGrowthPage;
+}
+
+// Addresses cost nothing, unless the process has a limit on them.
+size_t addresses_for(size_t bytes) {
+  constexpr size_t kMostGrowth = 4096;
+  rlimit limit{};
+  const bool limited = getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
+  const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return whole_pages(
+      std::max(bytes + (bytes / 2), limited ? 0 : std::min(bytes * kMostGrowth, memory)));
+}
+
+// The memory behind a tensor's successive storages.
+class Room {
+ public:
+  Room(size_t bytes, size_t capacity, at::Device device) {
+    if (!device.is_cpu() || capacity < kLeastReserved) {
+      block_ = at::empty({static_cast<int64_t>(capacity)}, at::device(device).dtype(at::kByte))
+                   .storage();
+      data_ = static_cast<std::byte*>(block_.mutable_data());
+      capacity_ = usable_ = capacity;
+      return;
+    }
+    for (const size_t addresses : {addresses_for(bytes), whole_pages(bytes)}) {
+      const size_t padded = addresses + kGrowthPage;
+      void* start = mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (start != MAP_FAILED) {
+        mapping_ = {start, [padded](void* own) { munmap(own, padded); }};
+        madvise(start, padded, MADV_HUGEPAGE);
+        data_ =
+            static_cast<std::byte*>(start) + (-reinterpret_cast<uintptr_t>(start) % kGrowthPage);
+        capacity_ = addresses;
+        return;
+      }
+    }
+    fail(bytes);
+  }
+
+  // The room of a tensor that has all of it that is in use, or null.
+  static std::shared_ptr<Room> of(const at::Tensor& tensor) {
+    const auto* room = context_of(tensor);
+    return room != nullptr && tensor.is_contiguous() && tensor.storage_offset() == 0 &&
+                   tensor.nbytes() == (*room)->used_
+               ? *room
+               : nullptr;
+  }
+
+  static void forget(void* room) { delete static_cast<std::shared_ptr<Room>*>(room); }
+
+  [[nodiscard]] size_t capacity() const { return capacity_; }
+
+  static at::Tensor tensor_in(const std::shared_ptr<Room>& room, at::IntArrayRef size,
+                              const at::TensorOptions& options) {
+    const size_t bytes =
+        at::detail::computeStorageNbytesContiguous(size, options.dtype().itemsize());
+    if (bytes > room->usable_) {
+      if (mprotect(room->data_, whole_pages(bytes), PROT_READ | PROT_WRITE) != 0) {
+        fail(bytes);
+      }
+      room->usable_ = whole_pages(bytes);
+    }
+    const at::Tensor tensor = at::empty({0}, options);
+    c10::DataPtr data(room->data_, new std::shared_ptr(room), forget, tensor.device());
+    compat::point_at(
+        tensor, compat::make_storage(bytes, std::move(data), tensor.storage().allocator(), true),
+        size, c10::contiguous_strides(size), 0);
+    return tensor;
+  }
+
+  // Makes this tensor the one that may grow into its room, if it has one.
+  static void claim(const at::Tensor& tensor) {
+    if (const auto* room = context_of(tensor)) {
+      (*room)->used_ = tensor.storage().nbytes();
+    }
+  }
+
+ private:
+  static const std::shared_ptr<Room>* context_of(const at::Tensor& tensor) {
+    return tensor.storage().data_ptr().cast_context<std::shared_ptr<Room>>(forget);
+  }
+
+  [[noreturn]] static void fail(size_t bytes) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "out of memory: cannot allocate ", bytes,
+                     " bytes on the CPU for an embedding's rows");
+  }
+
+  c10::Storage block_;
+  std::shared_ptr<void> mapping_;
+  std::byte* data_ = nullptr;
+  size_t capacity_ = 0;
+  size_t usable_ = 0;
+  size_t used_ = 0;
+};
+
+// Frees each part as soon as it is copied.
+void drain(std::byte* from, std::byte* to, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const size_t to_boundary =
+        kGrowthPage - (reinterpret_cast<uintptr_t>(from + done) % kGrowthPage);
+    const size_t part = std::min(to_boundary, bytes - done);
+    std::memcpy(to + done, from + done, part);
+    if (part == kGrowthPage) {
+      madvise(from + done, part, MADV_DONTNEED);
+    }
+    done += part;
+  }
+}
+
+}  // namespace
+
+at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options) {
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(size, options.dtype().itemsize());
+  if (!options.device().is_cpu() || bytes < kLeastReserved) {
+    return at::empty(size, options);
+  }
+  at::Tensor tensor =
+      Room::tensor_in(std::make_shared<Room>(bytes, bytes, at::kCPU), size, options);
+  Room::claim(tensor);
+  return tensor;
+}
+
+bool is_private_memory(const at::Tensor& tensor) {
+  const c10::DeleterFnPtr deleter = tensor.storage().data_ptr().get_deleter();
+  return !tensor.is_cpu() || deleter == Room::forget ||
+         deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
+}
+
+Resize::Resize(at::Tensor tensor, int64_t rows, const at::Tensor& room)
+    : tensor_(std::move(tensor)) {
+  const int64_t old_rows = tensor_.size(0);
+  if (rows == old_rows) {
+    return;
+  }
+  if (room.defined()) {
+    resized_ = room.narrow(0, 0, rows);
+    return;
+  }
+  at::DimVector size(tensor_.sizes());
+  size[0] = rows;
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(size, tensor_.itemsize());
+  const std::shared_ptr<Room> own = Room::of(tensor_);
+  if (own != nullptr && bytes <= own->capacity()) {
+    resized_ = Room::tensor_in(own, size, tensor_.options());
+    return;
+  }
+  const size_t capacity = std::max(bytes, rows > old_rows ? tensor_.nbytes() * 3 / 2 : 0);
+  resized_ = Room::tensor_in(std::make_shared<Room>(bytes, capacity, tensor_.device()), size,
+                             tensor_.options());
+  const bool has_other_users =
+      tensor_.storage().use_count() > 1 ||
+      (tensor_.storage().data_ptr().get_deleter() == Room::forget && own.use_count() != 2);
+  drains_ =
+      tensor_.is_cpu() && tensor_.is_contiguous() && is_private_memory(tensor_) && !has_other_users;
+  if (const int64_t kept = std::min(rows, old_rows); !drains_) {
+    resized_.narrow(0, 0, kept).copy_(tensor_.narrow(0, 0, kept));
+  }
+}
+
+at::Tensor Resize::added() const {
+  return resized_.slice(0, tensor_.size(0));
+}
+
+void Resize::commit() noexcept {
+  if (!resized_.defined()) {
+    return;
+  }
+  if (drains_) {
+    drain(static_cast<std::byte*>(tensor_.mutable_data_ptr()),
+          static_cast<std::byte*>(resized_.mutable_data_ptr()),
+          std::min(tensor_.nbytes(), resized_.nbytes()));
+  }
+  compat::point_at(tensor_, resized_);
+  Room::claim(tensor_);
+}
+
+}  // namespace pinion

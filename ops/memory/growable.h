@@ -1,0 +1,36 @@
+// Changes the number of rows of a tensor that graphs, optimizers and users hold on to.
+//
+// The spare room is behind the end of the storage, so a saved tensor has only its own rows. A large
+// CPU tensor grows into reserved addresses, and so is not copied again.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace pinion {
+
+// at::empty(), for a tensor that may grow later.
+at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options);
+
+// Whether the memory is known to be this process's alone.
+bool is_private_memory(const at::Tensor& tensor);
+
+// The constructor does all that can fail, and changes nothing that shows.
+class Resize {
+ public:
+  // If `room` is defined, it starts with the tensor's rows, and the tensor moves into it.
+  Resize(at::Tensor tensor, int64_t rows, const at::Tensor& room);
+
+  // The uninitialised rows that are added. There must be some.
+  [[nodiscard]] at::Tensor added() const;
+
+  void commit() noexcept;
+
+ private:
+  at::Tensor tensor_;
+  at::Tensor resized_;   // undefined if the size stays
+  bool drains_ = false;  // commit() moves the rows
+};
+
+}  // namespace pinion

@@ -1,0 +1,107 @@
+"""Reads bags of keys, which unlike nested keys may have different lengths."""
+
+import itertools
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .arrow import offers_arrow, read_arrow_lists
+from .column import NUMBER, Column, shown
+from .containers import read_column
+from .encoding import as_keys
+
+
+def read_bags(data: Any) -> tuple[Any, Tensor | None]:
+    """The flat elements, and where each bag starts and the last ends. A matrix has no offsets."""
+    if isinstance(data, Tensor | list | tuple):
+        return split_bags(data)
+    pd, pl = sys.modules.get("pandas"), sys.modules.get("polars")
+    if pd is not None and isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        array = getattr(data, "array", data)
+        is_arrow = isinstance(array, pd.arrays.ArrowExtensionArray)
+        data = array.__arrow_array__() if is_arrow else np.asarray(array)
+    if isinstance(data, np.ndarray):
+        return split_bags(list(data)) if data.dtype == object and data.ndim == 1 else (data, None)
+    if pl is not None and isinstance(data, pl.Series) and data.dtype == pl.Object:
+        return split_bags(data.to_list())
+    if hasattr(data, "columns"):  # each row of a frame is a bag
+        return data, None
+    if offers_arrow(data):
+        return read_arrow_lists(data) or (data, None)
+    return split_bags(list(data)) if _is_bag(data) or hasattr(data, "__next__") else (data, None)
+
+
+def split_bags(data: Any) -> tuple[Any, Tensor | None]:
+    """The part of `read_bags` that torch.compile can trace. It returns other data as it is."""
+    if isinstance(data, Tensor) and data.is_nested:
+        if data.layout == torch.jagged and data.lengths() is None:  # type: ignore[attr-defined]
+            return data.values(), data.offsets()  # type: ignore[attr-defined]
+        data = data.unbind()
+    if not isinstance(data, list | tuple):
+        return data, None
+    bags = data
+    if not all(type(bag) is list for bag in data):
+        bags = [_as_bag(bag, position) for position, bag in enumerate(data)]
+    bounds = [0, *itertools.accumulate([len(bag) for bag in bags])]
+    offsets = torch.tensor(bounds, dtype=torch.int64, device="cpu")
+    filled = [bag for bag in bags if len(bag) > 0]
+    # Joining arrays of different dtypes could round them.
+    for array_type, join in ((Tensor, torch.cat), (np.ndarray, np.concatenate)):
+        if filled and all(
+            type(bag) is array_type and bag.dtype == filled[0].dtype for bag in filled
+        ):
+            return join(filled), offsets  # type: ignore[operator]
+    return [key for bag in filled for key in bag], offsets
+
+
+def _is_bag(data: Any) -> bool:
+    is_key = isinstance(data, str | bytes | bytearray) or getattr(data, "ndim", 1) == 0
+    return isinstance(data, Collection) and not is_key and not isinstance(data, Mapping)
+
+
+def _as_bag(bag: Any, position: int) -> Any:
+    """A null bag is empty. pandas writes it as NaN."""
+    if _is_bag(bag):
+        return bag
+    pd = sys.modules.get("pandas")
+    if bag is None or (isinstance(bag, float) and bag != bag) or (pd is not None and bag is pd.NA):
+        return []
+    raise ValueError(
+        f"without offsets, each element must be a bag of ids, but {shown(bag)} is at position "
+        f"{position}. Give offsets, or a list of lists"
+    )
+
+
+def read_indices(data: Any) -> Tensor:
+    return as_keys(data, torch.int64)[0].items
+
+
+def read_weights(data: Any, offsets: Tensor | None) -> Tensor:
+    """Per-sample weights, flat if the ids were ragged and have these offsets."""
+    if offsets is not None and not _is_flat(data):
+        data, own = read_bags(data)
+        if own is None:
+            data = _as_numbers(data)
+            own = torch.arange(len(data) + 1, device="cpu") * data.shape[1:].numel()
+            own, data = (own, data.flatten()) if data.dim() > 1 else (offsets, data)
+        if not own.cpu().equal(offsets.cpu()):
+            raise ValueError("per_sample_weights must have bags of the same lengths as the ids")
+    return _as_numbers(data)
+
+
+def _is_flat(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and isinstance(data[0], int | float)
+
+
+def _as_numbers(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data
+    column = data if isinstance(data, Column) else read_column(data)
+    if column.family not in (NUMBER, None) or (column.null is not None and column.null.any()):
+        raise ValueError("per_sample_weights must all be numbers, and none may be null")
+    return _C.encode_keys(column, (NUMBER, torch.float64))[0][0]

@@ -1,0 +1,114 @@
+"""Keeps other processes and ranks from giving one row of an embedding to different ids."""
+
+import functools
+import gc
+import hashlib
+import multiprocessing
+import os
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _C
+from .._keys.column import NUMBER
+from . import _registry
+
+_wrappers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+_PREFILL = (
+    "Give every rank the same ids before wrapping the model, with from_pretrained(), a checkpoint "
+    "or one training call, and set `growing = False`"
+)
+
+
+@functools.cache
+def watch_ddp() -> None:
+    register_module_module_registration_hook(_on_submodule)
+
+
+def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+        for module in _synchronised(parent, child):
+            _check_same_ids(module, parent.process_group)
+        _wrappers[id(parent)] = parent
+
+
+def _synchronised(wrapper: Any, model: nn.Module) -> list[Any]:
+    ignored = wrapper.parameters_to_ignore
+    return _registry.owners_of(p for name, p in model.named_parameters() if name not in ignored)
+
+
+def _check_same_ids(module: Any, group: Any) -> None:
+    """DDP is about to copy rank 0's rows to every rank, but not its ids."""
+    keys, key_type = module._ids.keys()
+    words = _C.value_words(keys.items, key_type.kind) if key_type.kind == NUMBER else keys.items
+    digest = hashlib.blake2b(key_type.kind.encode(), digest_size=7)
+    for part in (words, keys.text):
+        if part is not None:
+            digest.update(part.cpu().contiguous().numpy())
+    own = int.from_bytes(digest.digest(), "little")
+    extremes = torch.tensor([own, -own], device=module.weight.device)
+    torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
+    if extremes.tolist() != [own, -own]:
+        raise RuntimeError(
+            f"DistributedDataParallel: the ranks' {type(module).__name__}s have different ids, or "
+            f"have them in different orders. {_PREFILL}"
+        )
+
+
+def _is_under_ddp(weight: Tensor) -> bool:
+    wrappers = [wrapper for ref in _wrappers.valuerefs() if (wrapper := ref()) is not None]
+    return any(m.weight is weight for each in wrappers for m in _synchronised(each, each.module))
+
+
+def check_change(weight: Tensor, reassigns: bool) -> None:
+    """Raises unless the weight may gain rows or, with `reassigns`, lose some to other ids."""
+    if not isinstance(weight, nn.Parameter):
+        raise RuntimeError(
+            "an embedding cannot admit or erase ids through a stand-in for its weight, as under "
+            "DataParallel or functional_call. Admit them first, and set `growing = False`"
+        )
+    if _wrappers and _is_under_ddp(weight):
+        gc.collect()  # the wrapper may be garbage
+        if _is_under_ddp(weight):
+            raise RuntimeError(
+                "an embedding cannot admit, evict or erase ids under DistributedDataParallel, as "
+                f"the ranks would give one row to different ids. {_PREFILL}"
+            )
+    if reassigns and is_shared(weight):
+        raise RuntimeError(
+            "an embedding in shared memory cannot evict or erase ids, as other processes would "
+            "still use their rows. Set `growing = False`, or work on a copy.deepcopy() of it"
+        )
+
+
+def is_shared(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and not (
+        tensor.is_sparse or _C.is_private_memory(tensor) or not tensor.is_shared()
+    )
+
+
+def shared_room(tensor: Tensor, rows: int) -> Tensor | None:
+    """Shared memory for the tensor to grow into, if it is in some. It starts with the same rows."""
+    if rows <= len(tensor) or not is_shared(tensor):
+        return None
+    # Only the process that made the spare room may take it.
+    storage, shape = tensor.untyped_storage(), tensor.shape[1:]
+    is_own = getattr(storage, "_pinion_room", None) == (os.getpid(), len(tensor))
+    room = tensor.new_empty(0).set_(storage).view(-1, *shape) if is_own else None
+    if room is None or len(room) < rows:
+        if not is_own and multiprocessing.parent_process() is not None:
+            warnings.warn(
+                "this process has admitted ids to a shared embedding, and so now trains a copy of "
+                "its own. To keep sharing it, admit the ids first and set `growing = False`",
+                stacklevel=1,
+            )
+        room = tensor.new_zeros(max(rows, len(tensor) * 3 // 2), *shape).share_memory_()
+        room[: len(tensor)] = tensor.detach()
+    room.untyped_storage()._pinion_room = os.getpid(), rows  # type: ignore[attr-defined]
+    return room

@@ -1,0 +1,5 @@
+"""Optimizers that read and write only the rows that a gradient has, in one pass."""
+
+from ._optimizers import SGD, Adagrad, Adam
+
+__all__ = ["SGD", "Adagrad", "Adam"]

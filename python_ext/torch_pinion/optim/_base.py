@@ -1,0 +1,121 @@
+"""The Python face of ops/embedding/step.h."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._tables.hash_tensor import HashTensor
+
+
+class Rule(enum.IntEnum):
+    """As in embedding_extension.h."""
+
+    SGD = 0
+    ADAGRAD = 1
+    ROW_WISE_ADAGRAD = 2
+    ADAM = 3
+
+
+class StepOptions(NamedTuple):
+    rule: Rule
+    lr: float
+    weight_decay: float
+    eps: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    initial_accumulator_value: float = 0.0
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    _state_names: tuple[str, ...] = ()
+
+    def _options(self, group: dict[str, Any]) -> StepOptions:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """State exists from the start, so that no checkpointer takes a step to create it."""
+        options = self._options(self.defaults | param_group)
+        _C.check_step_options(options)
+        super().add_param_group(param_group)
+        for parameter in self.param_groups[-1]["params"]:
+            if parameter.requires_grad and not parameter.is_meta:
+                self._state_of(parameter, options)
+
+    def _state_of(self, parameter: Tensor, options: StepOptions) -> dict[str, Any]:
+        if not self.state.get(parameter):
+            tensors = _C.initial_state(_values(parameter), options)
+            named = zip(self._state_names, tensors, strict=True)
+            self.state[parameter] = {"step": _counter(0), **dict(named)}
+        state: dict[str, Any] = self.state[parameter]
+        return state
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the rows that each gradient has. A dense gradient has every row."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    @_compat.never_traced
+    def _step(self) -> None:
+        jobs = []
+        for group in self.param_groups:
+            options = self._options(group)
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    state = self._state_of(parameter, options)
+                    tensors = [state[name] for name in self._state_names]
+                    values = _values(parameter), _values(gradient)
+                    jobs.append((*values, tensors, state["step"], options))
+        _C.step(jobs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # those of PyTorch's optimizers lack some options
+            group.update(self.defaults | group)
+        for own in filter(None, self.state.values()):
+            own["step"] = _counter(int(own["step"]))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike PyTorch's, this does not round the state to the parameter's dtype."""
+        held_back: list[tuple[Tensor, str, Tensor]] = []
+
+        def hold_back(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            states = {key: dict(state) for key, state in saved["state"].items()}
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            parameters = (p for group in self.param_groups for p in group["params"])
+            for key, parameter in zip(keys, parameters, strict=False):  # PyTorch checks that
+                state = states.get(key, {})
+                if state and not state.keys() >= {"step", *self._state_names}:
+                    raise ValueError(f"the saved state, {list(state)}, is another optimizer's")
+                dtype = torch.float64 if parameter.dtype.to_real().itemsize == 8 else torch.float32
+                for name in self._state_names if state else ():
+                    tensor = state.pop(name).to(parameter.device, dtype, copy=True)
+                    held_back.append((parameter, name, tensor))
+            return saved | {"state": states}
+
+        def put_back(_: Any) -> None:
+            for parameter, name, tensor in held_back:
+                self.state[parameter][name] = tensor
+
+        # These run between the user's own hooks.
+        with (
+            self.register_load_state_dict_pre_hook(hold_back),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def _counter(steps: int) -> Tensor:
+    """torch.distributed.checkpoint does not load a plain number under an integer key."""
+    return torch.tensor(steps, device="cpu")
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_tensor() if isinstance(tensor, HashTensor) else tensor  # type: ignore[attr-defined]

@@ -1,0 +1,238 @@
+"""Threads, processes, ranks, and memory that runs out."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sim_control
+import torch
+import torch.distributed as dist
+import torch_pinion as pinion
+from ranks import run_ranks
+from support import IN_CHILD, assert_same, run_python
+from torch.nn.parallel import DistributedDataParallel
+from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
+
+pytestmark = pytest.mark.tables
+
+T = torch.tensor
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_threads_lose_no_gradient(device, sparse):
+    module = HashEmbedding(2, sparse=sparse, device=device)
+
+    def work(first):
+        for step in range(60):
+            (
+                module(T([0, first + step])) * T([[1.0], [first + step]], device=device)
+            ).sum().backward()
+            module.erase([first + step - 5])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(1000, 5000, 1000)))
+    assert module.num_embeddings == 21
+    assert module.weight.grad.cpu().to_dense()[:, 0].tolist() == [
+        key or 240 for key in module.keys().tolist()
+    ]
+
+
+@pytest.mark.setups("unregistered")
+@pytest.mark.parametrize("optimizer_type", [pinion.optim.Adagrad, torch.optim.Adam])
+def test_lookups_and_steps_beside_eviction_see_whole_rows(optimizer_type):
+    module = HashEmbedding(8, seed=1, max_rows=300)
+    reader, first = copy.copy(module).eval(), HashEmbedding(8, seed=1)(torch.arange(2000)).detach()
+    optimizer, done = optimizer_type(module.parameters(), lr=0), threading.Event()
+
+    def train():
+        try:
+            for _ in range(200):
+                module(torch.randint(2000, (20,))).sum().backward()
+        finally:
+            done.set()
+
+    def step():
+        while not done.is_set():
+            optimizer.step()
+
+    def read():
+        while not done.is_set():
+            rows = reader(torch.arange(2000)).detach()
+            assert ((rows == first).all(1) | (rows == 0).all(1)).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda work: work(), [read, step, read, train]))
+    assert module.stats()["evicted"] > 2000
+
+
+@pytest.mark.setups("unregistered")
+def test_a_failed_backward_pass_or_step_holds_back_no_thread():
+    module = HashEmbedding(1)
+    optimizer = torch.optim.SGD(module.parameters())
+    out = module([1])
+    handle = module.weight.register_hook(lambda _: 1 / 0)
+    for action in (out.sum().backward, lambda: optimizer.step(lambda: 1 / 0)):
+        try:
+            action()
+        except ZeroDivisionError:
+            continue
+    handle.remove()
+    thread = threading.Thread(target=module, args=([2],), daemon=True)
+    thread.start()
+    thread.join(60)
+    assert module.keys().tolist() == [1, 2]
+
+
+@pytest.mark.setups("unregistered")
+def test_processes_train_shared_rows_and_never_give_two_ids_one():
+    run_python(
+        IN_CHILD,
+        """
+        torch.set_num_threads(1)
+        module = pinion.nn.HashEmbedding(1, init_std=0, sparse=True).share_memory()
+        module(range(100))
+        module.share_memory()([500])
+
+        def train(ids):
+            module(ids).sum().backward()
+            pinion.optim.SGD(module.parameters(), 1).step()
+
+        assert succeeds_in_child(lambda: train([500]))
+        assert succeeds_in_child(lambda: train([600]))
+        assert module([500, 700]).tolist() == [[-1], [0]]
+        assert module.weight.is_shared()
+        with pytest.raises(RuntimeError, match="shared memory"):
+            module.erase([1])
+        """,
+    )
+
+
+def refuses_to_change_and_trains_known_ids(folder):
+    rank = dist.get_rank()
+    for sparse in (False, True):
+        module = HashEmbeddingBag(1, "sum", sparse=sparse, init_std=0, max_rows=2)
+        module([["a", "b"]])
+        model = DistributedDataParallel(module)
+        for change in (lambda m=model: m([[f"new{rank}"]]), lambda m=module: m.erase(["a"])):
+            with pytest.raises(RuntimeError, match="growing = False"):
+                change()
+        module.growing = False
+        optimizer = pinion.optim.SGD(model.parameters(), 1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model([["a", "new"] + ["b"] * rank]).sum().backward()
+            optimizer.step()
+        assert module.weight.tolist() == [[-2], [-1]]
+
+
+def refuses_ranks_with_different_ids(folder):
+    module = HashEmbedding(1)
+    module([dist.get_rank(), 1 - dist.get_rank()])
+    with pytest.raises(RuntimeError, match="different ids"):
+        DistributedDataParallel(module)
+
+
+def grows_again_without_the_wrapper(folder):
+    module = HashEmbedding.from_pretrained([1], T([[1.0]]), freeze=False)
+    DistributedDataParallel(module)([1]).sum().backward()
+    assert len(module([2, 3])) == 2
+
+
+@pytest.mark.setups("unregistered")
+def test_under_ddp(tmp_path):
+    functions = refuses_to_change_and_trains_known_ids, refuses_ranks_with_different_ids
+    run_ranks(2, tmp_path, "", *functions, grows_again_without_the_wrapper)
+
+
+def test_a_stand_in_for_the_weight_cannot_grow():
+    module = HashEmbedding(1)
+    module([1])
+    with pytest.raises(RuntimeError, match="functional_call"):
+        torch.func.functional_call(module, {"weight": torch.ones(1, 1)}, ([2],))
+    other = HashEmbedding(1)
+    other.weight = module.weight
+    with pytest.raises(RuntimeError, match="share the module"):
+        other([2])
+
+
+def snapshot(module, optimizer):
+    return copy.deepcopy([module.state_dict(), module.weight.grad, optimizer.state_dict()["state"]])
+
+
+@pytest.mark.setups("sim", "bare-sim")
+@pytest.mark.parametrize("options", [{}, {"max_rows": 40, "min_count": 2}])
+def test_a_call_that_finds_no_memory_changes_nothing(options):
+    run_python(
+        f"""
+        import copy
+        from support import assert_same
+        from test_embedding_sharing import snapshot
+
+        bare = {sim_control._C.extension_address("pinion.hash") == 0}
+        pinion.register("sim", device_memory_limit=48 << 20, optional_functions=not bare, hash_extension=not bare)
+        module = pinion.nn.HashEmbedding(1 << 14, device="pinion", seed=1, **{options})
+        optimizer = pinion.optim.Adagrad(module.parameters(), 0.1)
+        module(list(range(30)) * 2).sum().backward()
+        optimizer.step()
+        on_host = lambda: torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, snapshot(module, optimizer))
+        before, ballast, failures = on_host(), [], 0
+        with pytest.raises(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(1 << 20, dtype=torch.uint8, device="pinion"))
+        while True:
+            try:
+                module(list(range(100, 130)) * 2)
+                break
+            except torch.OutOfMemoryError:
+                failures += 1
+                count = len(ballast) - 1
+                ballast.clear()
+                assert_same(on_host(), before)
+                ballast = [torch.empty(1 << 20, dtype=torch.uint8, device="pinion") for _ in range(count)]
+        assert failures > 3
+        """
+    )
+
+
+@pytest.mark.setups("unregistered")
+def test_growth_neither_copies_a_large_weight_nor_leaves_it_half_grown():
+    run_python(
+        """
+        import resource
+
+        def status(name):
+            with open("/proc/self/status") as lines:
+                return next(int(line.split()[1]) << 10 for line in lines if line.startswith(name))
+
+        module = pinion.nn.HashEmbedding(1024, sparse=True)
+        module(torch.arange(1024))
+        start, view = module.weight.data_ptr(), module.weight.detach().numpy()
+        for step in range(1, 8):
+            module(torch.arange(1024) + 1024 * step)
+        assert module.weight.data_ptr() == start and (module.weight[:1024].detach().numpy() == view).all()
+
+        module = pinion.nn.HashEmbedding(1 << 20, max_rows=5000)
+        module([1])
+        resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + (1 << 30), -1))
+        with pytest.raises(torch.OutOfMemoryError):
+            module(torch.arange(4000))
+        assert module([2]).equal(module.weight[1:]) and module.keys().tolist() == [1, 2]
+        """
+    )
+
+
+@pytest.mark.registered
+def test_training_has_no_race_and_a_side_stream_that_does_not_wait_has_one(device):
+    module = HashEmbeddingBag(4, sparse=True, max_rows=6, device=device)
+    optimizer = pinion.optim.Adam(module.parameters(), 0.1)
+    with pinion.check_races():
+        for step in range(5):
+            module([[step, step + 10], [3]]).sum().backward()
+            optimizer.step()
+    assert_same(module.stats()["evicted"], 4)
+    if device.type != "cpu":
+        with pytest.raises(pinion.RaceError), pinion.check_races():  # noqa: PT012
+            optimizer.step()
+            with torch.Stream(device):
+                module.eval()([[3]])
