@@ -9,7 +9,7 @@
 namespace pinion::embedding {
 
 // How many rows ahead of their use the kernels ask for them.
-inline constexpr uint64_t kRowsAhead = 12;
+inline constexpr uint64_t kRowsAhead = 32;
 
 // The rows that are worth a thread.
 inline uint64_t grain_for(uint64_t width) {
@@ -21,8 +21,9 @@ inline uint64_t grain_for(uint64_t width) {
 inline void prefetch_row(const void* row, uint64_t bytes) {
   constexpr uint64_t kMostBytes = 512;
   for (uint64_t byte = 0; byte < std::min(bytes, kMostBytes); byte += hash::kLineBytes) {
-    __builtin_prefetch(static_cast<const char*>(row) + byte);
+    __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
   }
+  asm volatile("");  // GCC drops a call whose only effect is a prefetch
 }
 
 template <class Body>

@@ -13,6 +13,11 @@
 namespace pinion::embedding {
 namespace {
 
+template <class Real, uint64_t kLanes>
+struct VectorOf {
+  using Type [[gnu::vector_size(kLanes * sizeof(Real))]] = Real;
+};
+
 template <class Element>
 class Pooler {
  public:
@@ -127,7 +132,10 @@ class Pooler {
   void sum(uint64_t begin, uint64_t end, Real divisor, Out* out) const {
     const auto* weights = static_cast<const Real*>(pool_.weights);
     by_blocks([&](auto size, uint64_t column) {
-      std::array<Real, size> sums{};
+      // An array of vectors stays in registers, and one of numbers would not.
+      constexpr uint64_t kLanes = std::min<uint64_t>(size, 32 / sizeof(Real));
+      using Lanes = typename VectorOf<Real, kLanes>::Type;
+      Lanes sums[size / kLanes] = {};
       for (uint64_t position = begin; position < end; ++position) {
         if (column == 0) {
           prefetch(position + kRowsAhead);
@@ -135,18 +143,35 @@ class Pooler {
         if (has_row(pool_, position)) {
           const Element* row = row_at(position) + column;
           const Real weight = weights != nullptr ? weights[position] : 1;
-          for (uint64_t i = 0; i < size; ++i) {
-            sums[i] += weight * widen(row[i]);
+          std::array<Real, size> widened;
+          const Real* numbers = widened.data();
+          if constexpr (std::is_same_v<Element, Real>) {
+            numbers = row;
+          } else {
+            std::transform(row, row + size, widened.begin(), widen<Element>);
+          }
+#pragma GCC unroll 16
+          for (Lanes& lanes : sums) {
+            Lanes next;
+            std::memcpy(&next, numbers, sizeof(next));
+            lanes += weight * next;
+            numbers += kLanes;
           }
         }
       }
-      if (divisor != 1) {
-        for (Real& total : sums) {
-          total /= divisor;
-        }
+      std::array<Real, size> totals;
+      Real* numbers = totals.data();
+      if constexpr (std::is_same_v<Out, Real>) {
+        numbers = out + column;
       }
-      for (uint64_t i = 0; i < size; ++i) {
-        out[column + i] = narrow<Out>(sums[i]);
+#pragma GCC unroll 16
+      for (const Lanes& lanes : sums) {
+        const Lanes total = divisor != 1 ? lanes / divisor : lanes;
+        std::memcpy(numbers, &total, sizeof(total));
+        numbers += kLanes;
+      }
+      if constexpr (!std::is_same_v<Out, Real>) {
+        std::ranges::transform(totals, out + column, narrow<Out>);
       }
     });
   }
