@@ -63,32 +63,39 @@ uint64_t cpu_group(const Grouping& grouping, const PinionThreads& threads) {
   // An item is a row and its bag, or its position if the caller wants that too. Rows out of bounds
   // sort last.
   const bool has_bags = !grouping.bag_offsets.empty();
-  Partition(threads, size, kItemsPerThread).run([grouping, has_bags](int32_t, uint64_t begin, uint64_t end) {
-    const std::span offsets = grouping.bag_offsets;
-    int64_t bag = std::ranges::upper_bound(offsets, static_cast<int64_t>(begin)) - offsets.begin() - 1;
-    for (uint64_t position = begin; position < end; ++position) {
-      while (has_bags && std::cmp_less_equal(offsets[bag + 1], position)) {
-        ++bag;
-      }
-      const uint64_t row = std::min<uint64_t>(grouping.rows[position], grouping.row_count);
-      grouping.scratch[position] = row << 32U | (has_bags && grouping.positions == nullptr ? bag : position);
-      if (grouping.positions != nullptr) {
-        grouping.distinct[position] = has_bags ? bag : static_cast<int64_t>(position);  // for now
-      }
-    }
-  });
+  Partition(threads, size, kItemsPerThread)
+      .run([grouping, has_bags](int32_t, uint64_t begin, uint64_t end) {
+        const std::span offsets = grouping.bag_offsets;
+        int64_t bag =
+            std::ranges::upper_bound(offsets, static_cast<int64_t>(begin)) - offsets.begin() - 1;
+        for (uint64_t position = begin; position < end; ++position) {
+          while (has_bags && std::cmp_less_equal(offsets[bag + 1], position)) {
+            ++bag;
+          }
+          const uint64_t row = std::min<uint64_t>(grouping.rows[position], grouping.row_count);
+          grouping.scratch[position] =
+              row << 32U | (has_bags && grouping.positions == nullptr ? bag : position);
+          if (grouping.positions != nullptr) {
+            grouping.distinct[position] =
+                has_bags ? bag : static_cast<int64_t>(position);  // for now
+          }
+        }
+      });
   std::span sorted = sort_by_high_half({grouping.scratch, size}, {grouping.scratch + size, size},
                                        grouping.row_count + 1, threads);
   sorted = {sorted.begin(), std::ranges::lower_bound(sorted, grouping.row_count << 32U)};
 
-  const auto starts_group = [sorted](uint64_t i) { return i == 0 || row_of(sorted[i]) != row_of(sorted[i - 1]); };
+  const auto starts_group = [sorted](uint64_t i) {
+    return i == 0 || row_of(sorted[i]) != row_of(sorted[i - 1]);
+  };
   const Partition parts(threads, sorted.size(), kItemsPerThread);
   std::vector<uint64_t> first_groups(parts.parts() + 1);
   parts.run([&, grouping](int32_t part, uint64_t begin, uint64_t end) {
     uint64_t groups = 0;
     for (uint64_t i = begin; i < end; ++i) {
       const auto low = static_cast<uint32_t>(sorted[i]);
-      grouping.bags[i] = grouping.positions != nullptr ? grouping.distinct[grouping.positions[i] = low] : low;
+      grouping.bags[i] =
+          grouping.positions != nullptr ? grouping.distinct[grouping.positions[i] = low] : low;
       groups += starts_group(i) ? 1 : 0;
     }
     first_groups[part + 1] = groups;

@@ -52,10 +52,10 @@ std::span<uint64_t> sort_by_high_half(std::span<uint64_t> items, std::span<uint6
 
 // Turns the rows of a forward pass into the bags of its backward pass.
 struct Grouping {
-  std::span<const int64_t> rows;  // fewer than 2^32
-  uint64_t row_count;             // below 2^32; rows out of bounds are left out
+  std::span<const int64_t> rows;         // fewer than 2^32
+  uint64_t row_count;                    // below 2^32; rows out of bounds are left out
   std::span<const int64_t> bag_offsets;  // or empty, if each position is a bag
-  uint64_t* scratch;              // two for each position
+  uint64_t* scratch;                     // two for each position
 
   // Each has room for one more element than there are positions.
   int64_t* distinct;   // receives the rows, sorted

@@ -38,16 +38,17 @@ Groups group_on_cpu(const at::Tensor& rows, int64_t row_count, const Bags& bags)
   const auto data = [](const at::Tensor& tensor) {
     return tensor.defined() ? tensor.mutable_data_ptr<int64_t>() : nullptr;
   };
-  const auto distinct = static_cast<int64_t>(
-      cpu_group({.rows = {rows.const_data_ptr<int64_t>(), static_cast<size_t>(count)},
-                 .row_count = static_cast<uint64_t>(row_count),
-                 .bag_offsets = bag_offsets.defined() ? std::span(data(bag_offsets), bag_offsets.numel()) : std::span<int64_t>(),
-                 .scratch = static_cast<uint64_t*>(scratch.mutable_data_ptr()),
-                 .distinct = data(groups.distinct),
-                 .offsets = data(groups.offsets),
-                 .positions = data(groups.positions),
-                 .bags = data(groups.bags)},
-                torch_threads()));
+  const auto distinct = static_cast<int64_t>(cpu_group(
+      {.rows = {rows.const_data_ptr<int64_t>(), static_cast<size_t>(count)},
+       .row_count = static_cast<uint64_t>(row_count),
+       .bag_offsets = bag_offsets.defined() ? std::span(data(bag_offsets), bag_offsets.numel())
+                                            : std::span<int64_t>(),
+       .scratch = static_cast<uint64_t*>(scratch.mutable_data_ptr()),
+       .distinct = data(groups.distinct),
+       .offsets = data(groups.offsets),
+       .positions = data(groups.positions),
+       .bags = data(groups.bags)},
+      torch_threads()));
   const int64_t kept = data(groups.offsets)[distinct];
   return {
       .distinct = groups.distinct.narrow(0, 0, distinct),

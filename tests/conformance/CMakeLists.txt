@@ -1,8 +1,8 @@
 pinion_optimise_lightly()
 
 add_executable(pinion-conformance
-  copy_rules.cpp hash_rules.cpp main.cpp memory_rules.cpp optional_rules.cpp pool_rules.cpp
-  stream_rules.cpp subject.cpp)
+  copy_rules.cpp embedding_rules.cpp hash_rules.cpp main.cpp memory_rules.cpp optional_rules.cpp
+  pool_rules.cpp stream_rules.cpp subject.cpp)
 target_link_libraries(pinion-conformance PRIVATE pinion_runtime GTest::gtest)
 install(TARGETS pinion-conformance RUNTIME DESTINATION bin)
 

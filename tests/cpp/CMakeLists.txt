@@ -17,9 +17,10 @@ pinion_add_test(runtime_test
           runtime_test.cpp work_queue_test.cpp
   LIBRARIES pinion_runtime pinion_driver_common)
 pinion_add_test(races_test SOURCES races_test.cpp LIBRARIES pinion_races)
-pinion_add_test(stress_test SOURCES stress_test.cpp table_locks_test.cpp LIBRARIES pinion_runtime)
+pinion_add_test(stress_test
+  SOURCES embedding_kernels_test.cpp stress_test.cpp table_locks_test.cpp LIBRARIES pinion_runtime)
 if(PINION_WITH_TORCH)
-  pinion_add_test(torch_test SOURCES c_api_test.cpp saving_test.cpp torch_test.cpp
+  pinion_add_test(torch_test SOURCES c_api_test.cpp embedding_test.cpp saving_test.cpp torch_test.cpp
     LIBRARIES Pinion::torch)
   target_include_directories(torch_test PRIVATE "${PROJECT_SOURCE_DIR}")
 endif()

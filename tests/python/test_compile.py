@@ -241,6 +241,20 @@ def operator_samples():
         return HashMap(["bc", "x", "y"], capacity=9)._parts()
 
     return {
+        "embedding_lookup": [
+            (numbers(), QUERY, None, values, None, None, False, None),
+            (numbers(), QUERY, None, values, "mean", None, False, None),
+            (
+                strings(),
+                ends,
+                text,
+                values,
+                "sum",
+                T([0, 0]),
+                False,
+                torch.rand(2).requires_grad_(),
+            ),
+        ],
         "hash_build": [(KEYS, None, 0, 1), (torch.rand(1), None, 0, 1), (ends, text, 30, 1)],
         "hash_cast": [(KEYS, torch.int64), (QUERY.t(), torch.float16)],
         "hash_copy": [(QUERY.t(), torch.device("cpu"), False)],

@@ -120,7 +120,14 @@ def test_only_public_symbols_are_exported_and_none_is_lost(prefix):
 
 
 def test_the_c_headers_are_plain_c(prefix):
-    for name in ("c_api", "driver", "hash_extension", "cuda_extension", "sim_extension"):
+    for name in (
+        "c_api",
+        "driver",
+        "hash_extension",
+        "embedding_extension",
+        "cuda_extension",
+        "sim_extension",
+    ):
         header = prefix / "include" / "pinion" / f"{name}.h"
         flags = ["-std=c99", "-pedantic", "-Wall", "-Werror", "-fsyntax-only"]
         assert not run_command("cc", *flags, "-I", prefix / "include", header).stderr

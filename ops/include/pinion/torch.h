@@ -1,4 +1,5 @@
-// All of Pinion's C++ interface to LibTorch.
+// Pinion's C++ interface to LibTorch. Embeddings need more of LibTorch's headers, and so are apart,
+// in pinion/nn.h and pinion/optim.h.
 #pragma once
 
 #include <pinion/hash_map.h>

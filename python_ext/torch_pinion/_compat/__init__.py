@@ -145,6 +145,10 @@ def never_traced(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
+    # Or the compiler would take each call for a frame to compile, with guards on its arguments.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, skip)
     return cast(F, call)
 
 

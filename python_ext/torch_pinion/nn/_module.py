@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._compat import dynamo
 from .._keys.column import NUMBER, Column
 from .._keys.containers import check_count, read_column
 from .._keys.encoding import as_keys, simple_column, trace_keys
@@ -175,10 +176,13 @@ class EmbeddingModule(torch.nn.Module):
 
     def _can_trace(self) -> bool:
         """Training changes the weight's shape, and a graph cannot return a sparse gradient."""
-        if not torch.compiler.is_compiling() or self.training:
+        if not torch.compiler.is_dynamo_compiling():
+            return torch.compiler.is_compiling() and not self.training
+        if self.training:
+            dynamo.pass_lists_unread()
             return False
         learns = self.sparse and torch.is_grad_enabled() and self.weight.requires_grad
-        return not learns or _compat.is_exporting()
+        return not learns or dynamo.forbids_graph_breaks() or _compat.is_exporting()
 
     def _traced_keys(self, ids: Any) -> Encoded | None:
         if not self._can_trace():
