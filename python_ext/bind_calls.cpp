@@ -65,6 +65,7 @@ void bind_calls(py::module_& module) {
          });
   define(module, "copy_bytes", &copy_bytes);
   define(module, "set_sparse_data", &set_sparse_data);
+  define(module, "refresh_leaf_shape", &compat::refresh_leaf_shape);
 }
 
 }  // namespace pinion::python

@@ -46,7 +46,7 @@ class Launch {
   // `by_driver` is the member of the extension.
   template <class Function>
   Launch(const char* name, const at::Tensor& like, Function PinionEmbeddingExtension::* by_driver)
-      : name_(name), device_(like.device()), accesses_(name) {
+      : name_(name), device_(like.device()) {
     if (is_pinion(like) || (like.is_cuda() && has_cuda_driver())) {
       site_.emplace(device_);
       on_driver_ = site_->stream.driver().embedding_extension().*by_driver != nullptr &&
@@ -77,6 +77,10 @@ class Launch {
            const OnCpu& on_cpu) {
     if (site_) {
       const Stream& stream = site_->stream;
+      race_check::Call call(name_);  // only now, as an upload waits for all that came before it
+      for (const auto& [tensor, written] : accesses_) {
+        call.access(tensor, &stream, written);
+      }
       const Function function = stream.driver().embedding_extension().*by_driver;
       if (on_driver_ &&
           stream.driver().handled(function(stream.device(), stream.handle(), &request), name_)) {
@@ -95,7 +99,7 @@ class Launch {
   const void* address(const at::Tensor& tensor, bool written) {
     hash::check_storage(tensor, "an embedding's tensor");
     if (site_ && is_pinion(tensor) && race_check::active()) {
-      accesses_.access(tensor, &site_->stream, written);
+      accesses_.emplace_back(tensor, written);
     }
     if (site_ && !tensor.is_cpu()) {
       site_->use(tensor);
@@ -105,7 +109,7 @@ class Launch {
 
   const char* name_;
   at::Device device_;
-  race_check::Call accesses_;
+  std::vector<std::pair<at::Tensor, bool>> accesses_;  // for the race check
   std::optional<Site> site_;
   bool on_driver_ = false;
   bool in_place_ = false;

@@ -61,6 +61,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     current_streams.at(stream.device_index()) = stream.id();
     return previous;
   }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    check(cudaStreamSynchronize(native(stream)));
+  }
   [[nodiscard]] void* getStreamNativeHandle(c10::Stream stream) const override {
     return std::bit_cast<void*>(stream.id());
   }

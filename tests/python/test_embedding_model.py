@@ -186,5 +186,5 @@ def test_a_long_stream_evicts_in_order_and_in_bounded_memory(text, threads):
             keys.pop(owners[row] if row < len(owners) else None, None)
             owners[row : row + 1], keys[key], ages[row] = [key], row, call
         sizes.append(module.stats()["nbytes"])
-    assert [int(key) for key in module.keys()] == owners
+    assert list(map(int, module.keys())) == owners
     assert max(sizes[10:]) <= rows * (4 + 64 + 16 * text)

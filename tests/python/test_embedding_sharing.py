@@ -1,5 +1,6 @@
 """Threads, processes, ranks, and memory that runs out."""
 
+import contextlib
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -156,30 +157,30 @@ def test_a_stand_in_for_the_weight_cannot_grow():
         other([2])
 
 
-def snapshot(module, optimizer):
-    return copy.deepcopy([module.state_dict(), module.weight.grad, optimizer.state_dict()["state"]])
-
-
-@pytest.mark.setups("sim", "bare-sim")
+@pytest.mark.setups("sim")
+@pytest.mark.parametrize("extensions", [False, True])
 @pytest.mark.parametrize("options", [{}, {"max_rows": 40, "min_count": 2}])
-def test_a_call_that_finds_no_memory_changes_nothing(options):
+def test_a_call_that_finds_no_memory_changes_nothing(options, extensions):
     run_python(
         f"""
-        import copy
-        from support import assert_same
-        from test_embedding_sharing import snapshot
-
-        bare = {sim_control._C.extension_address("pinion.hash") == 0}
-        pinion.register("sim", device_memory_limit=48 << 20, optional_functions=not bare, hash_extension=not bare)
+        flags = dict(embedding_extension={extensions}, hash_extension={extensions})
+        pinion.register("sim", device_memory_limit=48 << 20, **flags)
         module = pinion.nn.HashEmbedding(1 << 14, device="pinion", seed=1, **{options})
         optimizer = pinion.optim.Adagrad(module.parameters(), 0.1)
         module(list(range(30)) * 2).sum().backward()
         optimizer.step()
-        on_host = lambda: torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, snapshot(module, optimizer))
-        before, ballast, failures = on_host(), [], 0
+
+        def snapshot():
+            state = optimizer.state[module.weight]["sum"], module.weight.grad
+            return [each.cpu().clone() for each in (*module.state_dict().values(), *state)]
+
+        def megabyte():
+            return torch.empty(1 << 20, dtype=torch.uint8, device="pinion")
+
+        before, ballast, failures = snapshot(), [], 0
         with pytest.raises(torch.OutOfMemoryError):
             while True:
-                ballast.append(torch.empty(1 << 20, dtype=torch.uint8, device="pinion"))
+                ballast.append(megabyte())
         while True:
             try:
                 module(list(range(100, 130)) * 2)
@@ -188,11 +189,25 @@ def test_a_call_that_finds_no_memory_changes_nothing(options):
                 failures += 1
                 count = len(ballast) - 1
                 ballast.clear()
-                assert_same(on_host(), before)
-                ballast = [torch.empty(1 << 20, dtype=torch.uint8, device="pinion") for _ in range(count)]
+                torch.testing.assert_close(snapshot(), before, rtol=0, atol=0)
+                ballast = [megabyte() for _ in range(count)]
         assert failures > 3
         """
     )
+
+
+@pytest.mark.setups("sim")
+def test_a_driver_failure_never_gives_an_id_another_ones_row():
+    first = HashEmbedding(3, seed=1)(range(10)).detach()
+    for call in range(1, 200):
+        module = HashEmbedding(3, seed=1, max_rows=5, device="pinion")
+        module([0, 1, 2, 3])
+        with contextlib.suppress(RuntimeError), sim_control.failing(call):
+            module([0, 7, 8, 9])
+            break
+        assert module.keys().tolist() in ([0, 1, 2, 3], [0, 8, 9, 3, 7])
+        assert_same(module.eval()(module.keys()), first[module.keys().cpu()])
+    assert 10 < call < 199
 
 
 @pytest.mark.setups("unregistered")
@@ -210,7 +225,8 @@ def test_growth_neither_copies_a_large_weight_nor_leaves_it_half_grown():
         start, view = module.weight.data_ptr(), module.weight.detach().numpy()
         for step in range(1, 8):
             module(torch.arange(1024) + 1024 * step)
-        assert module.weight.data_ptr() == start and (module.weight[:1024].detach().numpy() == view).all()
+        assert module.weight.data_ptr() == start
+        assert (module.weight[:1024].detach().numpy() == view).all()
 
         module = pinion.nn.HashEmbedding(1 << 20, max_rows=5000)
         module([1])

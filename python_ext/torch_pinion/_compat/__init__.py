@@ -148,7 +148,7 @@ def never_traced(function: F) -> F:
     # Or the compiler would take each call for a frame to compile, with guards on its arguments.
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(call.__code__, skip)
+    frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
     return cast(F, call)
 
 
@@ -253,3 +253,23 @@ def outside_tracing() -> AbstractContextManager[Any]:
     from torch.utils._python_dispatch import _disable_current_modes
 
     return cast(AbstractContextManager[Any], _disable_current_modes())
+
+
+def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
+    """Calls action(wrapper, is_new) as DDP is made or unpickled, before it sends anything.
+
+    It returns the `id`s of parameters with sparse gradients. DDP expects those only from PyTorch's
+    own embedding classes.
+    """
+    cls = torch.nn.parallel.DistributedDataParallel
+    list_parameters = cls._build_parameters_for_reducer
+
+    @functools.wraps(list_parameters)
+    def list_and_act(wrapper: Any) -> tuple[list[Tensor], list[bool]]:
+        parameters, known = list_parameters(wrapper)
+        sparse = action(wrapper, "_has_rebuilt_buckets" not in vars(wrapper))
+        return parameters, [
+            was or id(p) in sparse for p, was in zip(parameters, known, strict=True)
+        ]
+
+    cls._build_parameters_for_reducer = list_and_act  # type: ignore[method-assign, assignment]

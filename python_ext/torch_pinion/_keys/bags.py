@@ -55,7 +55,7 @@ def split_bags(data: Any) -> tuple[Any, Tensor | None]:
         if filled and all(
             type(bag) is array_type and bag.dtype == filled[0].dtype for bag in filled
         ):
-            return join(filled), offsets  # type: ignore[operator]
+            return join(filled), offsets
     return [key for bag in filled for key in bag], offsets
 
 

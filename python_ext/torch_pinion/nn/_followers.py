@@ -125,7 +125,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, _Ho
     notes = _known.setdefault(optimizer, _Notes())
     notes.loaded = False
     notes.write_counts.clear()
-    if _is_pytorchs(type(optimizer)):
+    if _is_pytorchs(optimizer):
         for module in modules:
             _fit_loaded_state(optimizer, notes, module.weight)
     return args, holding
@@ -137,9 +137,9 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             _C.release(hold)
 
 
-@functools.cache
-def _is_pytorchs(cls: type) -> bool:
-    return any(base.__module__.startswith("torch.optim.") for base in cls.__mro__[:-2])
+def _is_pytorchs(optimizer: Optimizer) -> bool:
+    bases = (base for base in type(optimizer).__mro__ if base is not Optimizer)
+    return any(base.__module__.startswith("torch.optim.") for base in bases)
 
 
 def _fit_loaded_state(optimizer: Optimizer, notes: _Notes, weight: Tensor) -> None:

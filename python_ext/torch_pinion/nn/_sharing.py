@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
-from .. import _C
+from .. import _C, _compat
 from .._keys.column import NUMBER
 from . import _registry
 
@@ -28,19 +26,20 @@ _PREFILL = (
 
 @functools.cache
 def watch_ddp() -> None:
-    register_module_module_registration_hook(_on_submodule)
+    _compat.on_ddp_setup(_on_ddp)
 
 
-def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        for module in _synchronised(parent, child):
-            _check_same_ids(module, parent.process_group)
-        _wrappers[id(parent)] = parent
+def _on_ddp(wrapper: Any, is_new: bool) -> set[int]:
+    modules = _synchronised(wrapper)
+    for module in modules if is_new else ():
+        _check_same_ids(module, wrapper.process_group)
+    _wrappers[id(wrapper)] = wrapper
+    return {id(module.weight) for module in modules if module.sparse}
 
 
-def _synchronised(wrapper: Any, model: nn.Module) -> list[Any]:
-    ignored = wrapper.parameters_to_ignore
-    return _registry.owners_of(p for name, p in model.named_parameters() if name not in ignored)
+def _synchronised(wrapper: Any) -> list[Any]:
+    named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
+    return _registry.owners_of(p for name, p in named if name not in ignored)
 
 
 def _check_same_ids(module: Any, group: Any) -> None:
@@ -50,7 +49,7 @@ def _check_same_ids(module: Any, group: Any) -> None:
     digest = hashlib.blake2b(key_type.kind.encode(), digest_size=7)
     for part in (words, keys.text):
         if part is not None:
-            digest.update(part.cpu().contiguous().numpy())
+            digest.update(part.cpu().numpy().tobytes())
     own = int.from_bytes(digest.digest(), "little")
     extremes = torch.tensor([own, -own], device=module.weight.device)
     torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
@@ -63,7 +62,7 @@ def _check_same_ids(module: Any, group: Any) -> None:
 
 def _is_under_ddp(weight: Tensor) -> bool:
     wrappers = [wrapper for ref in _wrappers.valuerefs() if (wrapper := ref()) is not None]
-    return any(m.weight is weight for each in wrappers for m in _synchronised(each, each.module))
+    return any(m.weight is weight for each in wrappers for m in _synchronised(each))
 
 
 def check_change(weight: Tensor, reassigns: bool) -> None:
@@ -110,5 +109,5 @@ def shared_room(tensor: Tensor, rows: int) -> Tensor | None:
             )
         room = tensor.new_zeros(max(rows, len(tensor) * 3 // 2), *shape).share_memory_()
         room[: len(tensor)] = tensor.detach()
-    room.untyped_storage()._pinion_room = os.getpid(), rows  # type: ignore[attr-defined]
+    vars(room.untyped_storage())["_pinion_room"] = os.getpid(), rows
     return room
