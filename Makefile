@@ -1,4 +1,4 @@
-# make demo [DATA=path/to/cora.zip] [ARGS=...]   train a graph network on the device
+# make demo [DATA=path/to/data.zip] [ARGS=...]   train a graph network, or with ARGS=recommend a rating model
 # make test [ARGS=...]                           GoogleTest and pytest; ARGS are pytest's
 # make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
 # make sweep                                     all of PyTorch's op_db and module_db on the device

@@ -30,7 +30,7 @@ TOGETHER = ["conformance", "sanitizer", "device", "tensors"]
 
 # The others take long, and do not use the GPU.
 NEEDS_GPU = "not test_package and (not test_docs or cuda.md)"
-KERNEL_TESTS = "--gtest_filter=Hash.*:Optional.*"
+KERNEL_TESTS = "--gtest_filter=Hash.*:Optional.*:*Embedding.*"
 
 
 class Check:

@@ -4,3 +4,6 @@ project(Features LANGUAGES CXX)
 find_package(Pinion 0.1 REQUIRED COMPONENTS torch)
 add_executable(features features.cpp)
 target_link_libraries(features PRIVATE Pinion::torch)
+
+add_executable(training training.cpp)
+target_link_libraries(training PRIVATE Pinion::torch)

@@ -53,7 +53,8 @@ add_dependencies(runtime_test test_driver_released)
 # test_package.py builds the examples against an installation. This tells clang-tidy how.
 if(PINION_WITH_TORCH)
   add_library(examples OBJECT EXCLUDE_FROM_ALL
-    ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp)
+    ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp
+    ../../examples/cpp/training.cpp)
   set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(examples PRIVATE Pinion::allocator Pinion::torch)
 endif()

@@ -186,6 +186,10 @@ def test_nulls_give_zeros_and_get_no_row(device):
     }
     with pytest.raises(TypeError, match="strings"):
         module([1])
+    numbers = HashEmbedding(1, device=device)
+    numbers([2**60 + 1])
+    assert numbers(pd.Series([3, None]))[1].tolist() == [0]
+    assert numbers.keys().tolist() == [2**60 + 1, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"max_rows": 9, "min_count": 2}])

@@ -6,6 +6,7 @@ import torch_pinion as pinion
 from support import assert_same
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 
 pytestmark = pytest.mark.setups("unregistered", "host")
@@ -115,3 +116,16 @@ def test_an_exported_model_keeps_the_ids_that_it_had(tmp_path, strict):
     torch.export.save(torch.export.export(model, batch, strict=strict), tmp_path / "model.pt2")
     model.tower.genres.erase([1])
     assert_same(torch.export.load(tmp_path / "model.pt2").module()(*batch), expected)
+
+
+@pytest.mark.setups("unregistered")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_other_tracers_record_the_lookup_and_not_its_result(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+    module = trained().users.requires_grad_(False)
+    traced = (
+        make_fx(module)(T([7, 1])) if tracer == "make_fx" else torch.jit.trace(module, T([7, 1]))
+    )
+    assert_same(traced(T([5, 9])), module(T([5, 9])))

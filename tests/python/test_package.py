@@ -42,6 +42,7 @@ def test_a_cpp_program_uses_the_device_and_saves_a_table_for_python(prefix, tmp_
     program = build("cpp", tmp_path, prefix, TORCH) / "features"
     assert run_command(program, cwd=tmp_path).stdout == "sum on pinion:0: 10\nsaved 3 rows\n"
     assert torch.load(tmp_path / "features.pt")[[1155073]].tolist() == [[2, 3]]
+    assert run_command(program.with_name("training")).stdout == "2 rows with mean 1\n"
     libraries = run_command("ldd", program).stdout
     assert str(prefix) in libraries
     assert not re.search(r"lib(torch_)?python[\d.]*\.so", libraries)
@@ -112,7 +113,7 @@ def exports(library):
 
 
 def test_only_public_symbols_are_exported_and_none_is_lost(prefix):
-    public = set((ROOT / "tests" / "fixtures" / "exports.txt").read_text().split())
+    public = set((ROOT / "tests" / "fixtures" / "exports.txt").read_text().splitlines())
     for_the_extension = {"pinion::python_calls"} if any(prefix.glob("_C.*")) else set()
     assert exports(prefix / "lib" / "libpinion_torch.so") == public | for_the_extension
     for name in ("host", "sim"):

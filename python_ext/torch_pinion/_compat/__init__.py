@@ -1,10 +1,11 @@
 """Every use of PyTorch's private Python API, and every difference between its versions."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.reduction import ForkingPickler
@@ -248,11 +249,28 @@ def after_optimizer_is_made_or_loaded(action: Callable[[torch.optim.Optimizer], 
     torch.optim.Optimizer._patch_step_function = call_and_act  # type: ignore[method-assign, assignment]
 
 
-def outside_tracing() -> AbstractContextManager[Any]:
-    """Operators inside it run on real tensors, even while torch.export traces."""
+def is_recording_a_program() -> bool:
+    """Whether torch.export, make_fx or torch.jit.trace is recording the operators that run."""
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return torch.compiler.is_compiling() or proxy is not None or _jit_trace() is not None
+
+
+def _jit_trace() -> Any:
+    return getattr(torch._C, "_get_tracing_state", lambda: None)()
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Operators inside it run on real tensors, and none of those three records them."""
     from torch.utils._python_dispatch import _disable_current_modes
 
-    return cast(AbstractContextManager[Any], _disable_current_modes())
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        if (trace := _jit_trace()) is not None:
+            set_trace = vars(torch._C)["_set_tracing_state"]
+            set_trace(None)
+            stack.callback(set_trace, trace)
+        yield
 
 
 def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
@@ -262,7 +280,7 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
     own embedding classes.
     """
     cls = torch.nn.parallel.DistributedDataParallel
-    list_parameters = cls._build_parameters_for_reducer
+    list_parameters = cls._build_params_for_reducer
 
     @functools.wraps(list_parameters)
     def list_and_act(wrapper: Any) -> tuple[list[Tensor], list[bool]]:
@@ -272,4 +290,4 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
             was or id(p) in sparse for p, was in zip(parameters, known, strict=True)
         ]
 
-    cls._build_parameters_for_reducer = list_and_act  # type: ignore[method-assign, assignment]
+    cls._build_params_for_reducer = list_and_act  # type: ignore[method-assign, assignment]

@@ -113,6 +113,16 @@ def _read_pandas(pd: Any, array: Any) -> Column:
     return read_numpy(np.asarray(array))
 
 
+def with_missing_as_null(data: Any, column: Column) -> Column:
+    """pandas turns integers with a missing one into floats with NaN, which is otherwise a key."""
+    pd = sys.modules.get("pandas")
+    if pd is None or column.family != NUMBER or not isinstance(data, pd.Series | pd.DataFrame):
+        return column
+    missing = data.isna().to_numpy()
+    fits = missing.shape == column.shape and missing.any()
+    return column._replace(null=borrow(missing)) if fits else column
+
+
 def check_count(data: Any) -> None:
     """Refuses more keys than a table holds, before anything is allocated for them."""
     if isinstance(data, range):

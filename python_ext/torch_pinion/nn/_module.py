@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._compat import dynamo
 from .._keys.column import NUMBER, Column
-from .._keys.containers import check_count, read_column
+from .._keys.containers import check_count, read_column, with_missing_as_null
 from .._keys.encoding import as_keys, simple_column, trace_keys
 from .._keys.key_types import Encoded, KeyArray
 from .._keys.values import read_values
@@ -36,7 +36,7 @@ class EmbeddingModule(torch.nn.Module):
     """If false, training trains the known ids, and admits and counts no others."""
 
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
-    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = None
+    key_text = key_kind = seed = ages = waiting_keys = waiting_text = waiting_counts = None
 
     def __init__(
         self,
@@ -93,23 +93,6 @@ class EmbeddingModule(torch.nn.Module):
     def num_embeddings(self) -> int:
         return len(self.weight)
 
-    @property
-    def seed(self) -> int | None:
-        """As given to the constructor. So are the next three."""
-        return self._ids.settings.seed
-
-    @property
-    def init_std(self) -> float:
-        return self._ids.settings.init_std
-
-    @property
-    def min_count(self) -> int:
-        return self._ids.settings.min_count
-
-    @property
-    def max_rows(self) -> int | None:
-        return self._ids.settings.max_rows
-
     @_compat.never_traced
     def keys(self) -> KeyArray:
         """Returns the ids that have a row, in row order."""
@@ -164,7 +147,9 @@ class EmbeddingModule(torch.nn.Module):
         if isinstance(ids, Column):
             return ids
         check_count(ids)
-        return simple_column(ids, self._ids.key_type.kind) or read_column(ids)
+        return simple_column(ids, self._ids.key_type.kind) or with_missing_as_null(
+            ids, read_column(ids)
+        )
 
     @_compat.never_traced
     def _embed(self, ids: Any, bags: BagInput | None) -> Tensor:
@@ -177,7 +162,7 @@ class EmbeddingModule(torch.nn.Module):
     def _can_trace(self) -> bool:
         """Training changes the weight's shape, and a graph cannot return a sparse gradient."""
         if not torch.compiler.is_dynamo_compiling():
-            return torch.compiler.is_compiling() and not self.training
+            return not self.training and _compat.is_recording_a_program()
         if self.training:
             dynamo.pass_lists_unread()
             return False
@@ -193,7 +178,7 @@ class EmbeddingModule(torch.nn.Module):
 
     def _embed_in_graph(self, keys: Encoded, bags: BagInput | None) -> Tensor:
         table = [self._ids.handle]
-        if _compat.is_exporting():
+        if not torch.compiler.is_dynamo_compiling() or _compat.is_exporting():
             _keep_for_export(id(self))
             table = self._ids.exported.parts
         mode = None if bags is None else "mean" if bags.mean else "sum"
@@ -246,7 +231,7 @@ class EmbeddingModule(torch.nn.Module):
             missing_keys.extend(absent)  # rows without their keys would belong to other ids
             return
         entries = {name: state_dict[prefix + name] for name in names}
-        if not has_options and self.seed is None and "seed" in local_metadata:
+        if not has_options and self._ids.settings.seed is None and "seed" in local_metadata:
             entries["seed"] = torch.tensor(local_metadata["seed"], device="cpu")
         weight = self.weight
         try:
