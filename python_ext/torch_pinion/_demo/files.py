@@ -24,7 +24,7 @@ def read_lines(source: Path, name: str) -> list[str]:
     """The lines of the one file called `name`, at any depth in `source`."""
     limit = MAX_FILE_MIB << 20
     try:
-        if source.is_dir():
+        if Path(source).is_dir():
             with open(_only(name, map(str, source.rglob("*"))), "rb") as file:
                 data = file.read(limit + 1)
         else:

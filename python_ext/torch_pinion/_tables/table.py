@@ -36,10 +36,16 @@ class Table(NamedTuple):
 
     @staticmethod
     def build(
-        keys: Encoded, kind: str, device: torch.device, capacity: int = 0, fixed: bool = False
+        keys: Encoded,
+        kind: str,
+        device: torch.device,
+        capacity: int = 0,
+        fixed: bool = False,
+        seed: int | None = None,
     ) -> Table:
         # A seed of a graph's own would keep it out of the compiler's cache.
-        seed = None if torch.compiler.is_compiling() else secrets.randbits(63)
+        if seed is None and not torch.compiler.is_compiling():
+            seed = secrets.randbits(63)
         if kind == NUMBER:
             lines, items = _build(keys.items.to(device), None, capacity, seed)
             return Table(lines, items, None, kind, fixed)

@@ -118,7 +118,8 @@ class EmbeddingModule(torch.nn.Module):
 
     def _copy_of_ids(self) -> Table:
         keys, key_type = self._ids.keys()
-        return Table.build(keys, key_type.kind, self.weight.device)
+        # The handle is random, but does not change. torch.jit.trace compares two copies.
+        return Table.build(keys, key_type.kind, self.weight.device, seed=int(self._ids.handle))
 
     @_compat.never_traced
     def stats(self) -> dict[str, int]:
