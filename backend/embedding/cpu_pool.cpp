@@ -134,6 +134,7 @@ class Pooler {
     by_blocks([&](auto size, uint64_t column) {
       // An array of vectors stays in registers, and one of numbers would not.
       constexpr uint64_t kLanes = std::min<uint64_t>(size, 32 / sizeof(Real));
+      // NOLINTNEXTLINE(readability-redundant-typename): Clang needs it before version 16.
       using Lanes = typename VectorOf<Real, kLanes>::Type;
       Lanes sums[size / kLanes] = {};
       for (uint64_t position = begin; position < end; ++position) {

@@ -24,7 +24,7 @@ struct PlainTensors {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
 };
 
-const Settings& checked(const Settings& settings) {
+Settings checked(const Settings& settings) {
   const auto require = [](const char* name, int64_t value) {
     TORCH_CHECK_VALUE(value >= 1, name, " must be at least 1, not ", value);
     TORCH_CHECK_VALUE(value <= kMaxRows, name, " must be at most ", kMaxRows, ", not ", value);
@@ -299,12 +299,15 @@ void Core::move_to(at::Device device) {
 
 Entries Core::save(const at::Tensor& weight, bool lends) {
   const c10::InferenceMode normal_tensors(false);
-  const std::unique_lock lock = exclusive();
+  // A hook in a backward pass would wait for that pass for ever.
+  const bool records = lends && !compat::in_backward();
+  const std::unique_lock lock = records ? exclusive() : std::unique_lock<UseLock>();
+  const auto held = records ? nullptr : hold();
   const bool is_default =
       !settings_.seed && settings_.init_std == 1 && settings_.min_count == 1 && !settings_.max_rows;
   Entries entries =
       entries_of(weight, index_, lends && is_default ? std::nullopt : std::optional(seed_));
-  if (lends) {
+  if (records) {
     loans_.lend(weight, entries);
     has_loans_ = true;
   }

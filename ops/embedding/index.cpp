@@ -124,9 +124,9 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing)
       rows_(index.find(hash::encode_query(ids, index.table_))),
       host_rows_(rows_.cpu()),
       misses_(std::ranges::count(span_of(host_rows_), -1)),
-      table_(index.table_) {
+      table_(index.table_),
+      call_(index.roster_, span_of(host_rows_), torch_threads()) {
   const std::span rows = span_of(host_rows_);
-  call_.emplace(index.roster_, rows, torch_threads());
   const at::Tensor missed = growing && misses_ > 0 ? missed_positions(ids) : at::Tensor();
   if (!missed.defined() || missed.numel() == 0) {
     return;
@@ -138,15 +138,15 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing)
         hash::relabel(hash::widen_for(ids, table_).take(missed).to(at::kCPU));
     distinct_ = found.distinct;
     occurrences = found.rows;
-  } while (index.make_room(*distinct_));
+  } while (index.make_room(distinct_));
 
-  entries_ = index.roster_.is_direct() ? at::full({distinct_->count()}, -1, at::kLong)
-                                       : hash::Lookup(table_.table, *distinct_).find().cpu();
+  entries_ = index.roster_.is_direct() ? at::full({distinct_.count()}, -1, at::kLong)
+                                       : hash::Lookup(table_.table, distinct_).find().cpu();
   const std::optional<int64_t> max_rows = index.roster_.limits().max_rows;
-  TORCH_CHECK_VALUE(call_->admit(span_of(entries_), span_of(occurrences)),
+  TORCH_CHECK_VALUE(call_.admit(span_of(entries_), span_of(occurrences)),
                     "the ids of this call need more than ", max_rows ? "max_rows=" : "",
                     max_rows.value_or(kMaxRows), " rows. Raise max_rows, or use smaller batches");
-  const std::vector<int64_t>& new_rows = call_->new_rows();
+  const std::vector<int64_t>& new_rows = call_.new_rows();
   for (const int64_t* id = occurrences.const_data_ptr<int64_t>();
        const int64_t position : span_of(missed)) {
     rows[position] = new_rows[*id++];
@@ -176,17 +176,17 @@ at::Tensor Index::Admission::missed_positions(const hash::Column& ids) const {
 
 at::Tensor Index::Admission::admitted_words() {
   constexpr uint64_t kTextSeed = 0x243F6A8885A308D3;
-  const Keys& keys = distinct_.value();
+  const Keys& keys = distinct_;
   const at::Tensor words =
       keys.text ? hash::text_words(keys, kTextSeed) : hash::value_words(keys.items, table_.kind);
   return index_.roster_.limits().min_count == 1
              ? words
-             : words.masked_select(borrowed(call_->new_rows()).ge(0));
+             : words.masked_select(borrowed(call_.new_rows()).ge(0));
 }
 
 void Index::Admission::commit() {
-  if (!distinct_) {
-    call_->commit({});
+  if (!distinct_.items.defined()) {
+    call_.commit({});
     return;
   }
   const std::span entries = span_of(entries_);
@@ -194,9 +194,9 @@ void Index::Admission::commit() {
   for (int64_t next = index_.roster_.entries(); int64_t& entry : entries) {
     entry = entry < 0 ? next++ : entry;
   }
-  hash::insert(table_.table, *distinct_, hash::Growth::kAllowed);
+  hash::insert(table_.table, distinct_, hash::Growth::kAllowed);
   index_.table_ = std::move(table_);
-  call_->commit(entries);
+  call_.commit(entries);
 }
 
 Index::Erasure::Erasure(Index& index, const hash::Column& ids) : index_(index) {

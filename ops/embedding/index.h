@@ -45,8 +45,8 @@ class Index {
     // As find() will give them afterwards.
     [[nodiscard]] const at::Tensor& rows() const { return rows_; }
     [[nodiscard]] int64_t misses() const { return misses_; }
-    [[nodiscard]] int64_t appended() const { return call_->appended(); }
-    [[nodiscard]] at::Tensor evicted() { return borrowed(call_->evicted()); }
+    [[nodiscard]] int64_t appended() const { return call_.appended(); }
+    [[nodiscard]] at::Tensor evicted() { return borrowed(call_.evicted()); }
     // What the first values of the appended rows, and then of the evicted ones, depend on.
     [[nodiscard]] at::Tensor admitted_words();
 
@@ -60,10 +60,11 @@ class Index {
     at::Tensor rows_;
     at::Tensor host_rows_;
     int64_t misses_ = 0;
-    hash::TypedTable table_;        // the index's, or a copy of a wider type
-    std::optional<Keys> distinct_;  // the ids without a row
-    at::Tensor entries_;            // of those
-    std::optional<Roster::Call> call_;
+    hash::TypedTable table_;  // the index's, or a copy of a wider type
+    Keys distinct_{
+        at::Tensor()};    // the ids without a row; undefined if none is admitted or counted
+    at::Tensor entries_;  // of those
+    Roster::Call call_;
   };
 
   class Erasure {

@@ -32,7 +32,7 @@ void Loans::lend(const at::Tensor& weight, const Entries& entries) {
             .entries = entries,
             .write_counts = {},
             .weight = compat::WeakTensor(entries.front().second),
-            .last = compat::WeakTensor(entries.back().second)};
+            .keys = compat::WeakTensor(entries.at(1).second)};
   for (auto& [name, entry] : loan.entries) {
     entry = entry.detach();
     loan.write_counts.push_back(compat::write_count(entry));
@@ -42,7 +42,7 @@ void Loans::lend(const at::Tensor& weight, const Entries& entries) {
 
 bool Loans::unsettled() const {
   return std::ranges::any_of(
-      loans_, [](const Loan& loan) { return loan.last.expired() || loan.is_overwritten(); });
+      loans_, [](const Loan& loan) { return loan.keys.expired() || loan.is_overwritten(); });
 }
 
 const Loans::Loan* Loans::overwritten() const {
@@ -51,7 +51,7 @@ const Loans::Loan* Loans::overwritten() const {
 }
 
 void Loans::forget_dropped() {
-  std::erase_if(loans_, [](const Loan& loan) { return loan.last.expired(); });
+  std::erase_if(loans_, [](const Loan& loan) { return loan.keys.expired(); });
 }
 
 void Loans::detach_from(const at::Tensor& weight) {

@@ -21,7 +21,7 @@ class Loans {
     Entries entries;           // aliases, which outlive the dict
     std::vector<int64_t> write_counts;
     compat::WeakTensor weight;  // these two are the dict's own
-    compat::WeakTensor last;
+    compat::WeakTensor keys;
     bool current = true;  // no id has come or gone since
 
     [[nodiscard]] bool is_overwritten() const;

@@ -208,3 +208,10 @@ def test_a_saved_run_with_options_goes_on_as_it_did():
         torch.testing.assert_close(module.state_dict(), saved["finally"])
     for keys, rows in saved["first_values"]:
         assert_same(HashEmbedding(19, seed=-1)(keys), rows)
+
+
+def test_a_hook_in_the_backward_pass_can_save(device):
+    module, scale, saved = trained([1], device=device), torch.ones((), requires_grad=True), []
+    scale.register_hook(lambda _: saved.append(module.state_dict()))
+    (scale.to(device) * 2 * module([1])).sum().backward()
+    assert saved[0]["keys"].tolist() == [1]

@@ -279,7 +279,7 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
     It returns the `id`s of parameters with sparse gradients. DDP expects those only from PyTorch's
     own embedding classes.
     """
-    cls = torch.nn.parallel.DistributedDataParallel
+    cls: Any = torch.nn.parallel.DistributedDataParallel
     list_parameters = cls._build_params_for_reducer
 
     @functools.wraps(list_parameters)
@@ -290,4 +290,4 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
             was or id(p) in sparse for p, was in zip(parameters, known, strict=True)
         ]
 
-    cls._build_params_for_reducer = list_and_act  # type: ignore[method-assign, assignment]
+    cls._build_params_for_reducer = list_and_act
