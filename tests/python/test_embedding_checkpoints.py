@@ -215,3 +215,11 @@ def test_a_hook_in_the_backward_pass_can_save(device):
     scale.register_hook(lambda _: saved.append(module.state_dict()))
     (scale.to(device) * 2 * module([1])).sum().backward()
     assert saved[0]["keys"].tolist() == [1]
+
+
+def test_modules_that_were_given_one_memory_part_when_a_row_passes_to_another_id(device):
+    first, second = trained([1, 2], max_rows=2, device=device), HashEmbedding(2)
+    second.load_state_dict(first.state_dict(), assign=True)
+    expected = second([1, 2]).detach()
+    first([3])
+    assert_same(second([1, 2]), expected)

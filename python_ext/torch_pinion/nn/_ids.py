@@ -74,6 +74,8 @@ def load_ids(settings: tuple[Any, ...], entries: dict[str, Tensor]) -> Ids:
 
 def _prepare_change(weight: Tensor, rows: int, reassigns: bool) -> list[Any]:
     _sharing.check_change(weight, reassigns)
+    if reassigns:
+        _sharing.detach_aliases(weight)
     return [
         (tensor, fill, _sharing.shared_room(tensor, rows))
         for tensor, fill in [(weight, 0.0), *_followers.state_by_row(weight)]

@@ -36,7 +36,8 @@ class EmbeddingModule(torch.nn.Module):
     """If false, training trains the known ids, and admits and counts no others."""
 
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
-    key_text = key_kind = seed = ages = waiting_keys = waiting_text = waiting_counts = None
+    seed: int | None = None
+    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = None
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class EmbeddingModule(torch.nn.Module):
         self._ids = Ids(settings, weight.device)
         self.embedding_dim = settings.width
         self.sparse = sparse
+        self.seed = seed
         self.weight = torch.nn.Parameter(weight)
         self._watch()
 

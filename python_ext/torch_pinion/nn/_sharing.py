@@ -1,4 +1,4 @@
-"""Keeps other processes and ranks from giving one row of an embedding to different ids."""
+"""Keeps other modules, processes and ranks from giving one row to different ids."""
 
 import functools
 import gc
@@ -84,6 +84,15 @@ def check_change(weight: Tensor, reassigns: bool) -> None:
             "an embedding in shared memory cannot evict or erase ids, as other processes would "
             "still use their rows. Set `growing = False`, or work on a copy.deepcopy() of it"
         )
+
+
+def detach_aliases(weight: Tensor) -> None:
+    """Other embeddings may have its memory, as after `assign=True`, but not its ids."""
+    for module in _registry.modules():
+        other = module._parameters.get("weight")
+        is_plain = type(other) is nn.Parameter and other is not weight
+        if is_plain and other.data_ptr() == weight.data_ptr():
+            other.data = other.data.clone()
 
 
 def is_shared(tensor: Tensor) -> bool:
