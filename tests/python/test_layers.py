@@ -9,14 +9,15 @@ from support import ROOT
 
 pytestmark = pytest.mark.setups("unregistered")
 
-CORE = ["allocator", "backend/abi", "backend/include", "backend/hash"]
+CORE = ["allocator", "backend/abi", "backend/include", "backend/hash", "backend/embedding"]
 BELOW_TORCH = [*CORE, "backend/runtime", "backend/races"]
 MAY_INCLUDE = {
     "allocator": [],
     "backend/abi": [],
     "backend/include": [],
     "backend/hash": ["backend/abi"],
-    "backend/drivers": ["backend/abi", "backend/hash"],
+    "backend/embedding": ["backend/abi", "backend/hash"],
+    "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding"],
     "backend/runtime": CORE,
     "backend/races": ["allocator"],
     "backend/torch": [*BELOW_TORCH, "LibTorch"],
