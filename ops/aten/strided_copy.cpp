@@ -8,36 +8,10 @@
 
 #include "backend/runtime/transfers.h"
 #include "backend/torch/guard.h"
+#include "ops/aten/driver_type.h"
 
 namespace pinion {
 namespace {
-
-std::optional<PinionType> driver_type(at::ScalarType type) {
-  switch (type) {
-    case at::kBool:
-      return PINION_TYPE_BOOL;
-    case at::kByte:
-      return PINION_TYPE_UINT8;
-    case at::kChar:
-      return PINION_TYPE_INT8;
-    case at::kShort:
-      return PINION_TYPE_INT16;
-    case at::kInt:
-      return PINION_TYPE_INT32;
-    case at::kLong:
-      return PINION_TYPE_INT64;
-    case at::kHalf:
-      return PINION_TYPE_FLOAT16;
-    case at::kBFloat16:
-      return PINION_TYPE_BFLOAT16;
-    case at::kFloat:
-      return PINION_TYPE_FLOAT32;
-    case at::kDouble:
-      return PINION_TYPE_FLOAT64;
-    default:
-      return std::nullopt;
-  }
-}
 
 PinionView view_of(const at::Tensor& tensor, void* address, PinionType type) {
   PinionView view{.address = address,

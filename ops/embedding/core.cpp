@@ -62,10 +62,10 @@ std::optional<Keys> signature_of(const hash::Column& ids) {
 
 // For each row of `index`, the row that its id has in `old`, or -1.
 at::Tensor rows_in(const Index& old, const Index& index) {
-  const hash::Column ids = hash::column_of(index.keys().first.to(at::kCPU), index.table().kind);
-  if (old.roster().rows() == 0 || ids.family != old.table().type().family()) {
-    return at::full(ids.shape, -1, at::kLong);
+  if (old.roster().rows() == 0 || index.table().type().family() != old.table().type().family()) {
+    return at::full({index.roster().rows()}, -1, at::kLong);
   }
+  const hash::Column ids = hash::column_of(index.keys().first.to(at::kCPU), index.table().kind);
   return old.find(hash::encode_query(ids, old.table())).cpu();
 }
 

@@ -176,9 +176,8 @@ at::Tensor Index::Admission::missed_positions(const hash::Column& ids) const {
 
 at::Tensor Index::Admission::admitted_words() {
   constexpr uint64_t kTextSeed = 0x243F6A8885A308D3;
-  const Keys& keys = distinct_;
-  const at::Tensor words =
-      keys.text ? hash::text_words(keys, kTextSeed) : hash::value_words(keys.items, table_.kind);
+  const at::Tensor words = distinct_.text ? hash::text_words(distinct_, kTextSeed)
+                                          : hash::value_words(distinct_.items, table_.kind);
   return index_.roster_.limits().min_count == 1
              ? words
              : words.masked_select(borrowed(call_.new_rows()).ge(0));

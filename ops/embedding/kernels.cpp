@@ -11,6 +11,7 @@
 #include "backend/torch/compat.h"
 #include "backend/torch/race_check.h"
 #include "backend/torch/threads.h"
+#include "ops/aten/driver_type.h"
 #include "ops/aten/rows.h"
 #include "ops/hash/relabel.h"
 #include "ops/hash/table.h"
@@ -21,18 +22,7 @@ namespace pinion::embedding {
 namespace {
 
 std::optional<PinionType> kernel_type(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kFloat:
-      return PINION_TYPE_FLOAT32;
-    case at::kHalf:
-      return PINION_TYPE_FLOAT16;
-    case at::kBFloat16:
-      return PINION_TYPE_BFLOAT16;
-    case at::kDouble:
-      return PINION_TYPE_FLOAT64;
-    default:
-      return std::nullopt;
-  }
+  return c10::isFloatingType(dtype) ? driver_type(dtype) : std::nullopt;
 }
 
 // A complex matrix as one of twice the width.

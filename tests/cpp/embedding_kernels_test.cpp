@@ -14,22 +14,14 @@
 #include "backend/embedding/roster.h"
 #include "backend/embedding/rules.h"
 #include "backend/runtime/use_lock.h"
+#include "tests/cpp/hash_fixture.h"
 
 namespace pinion::embedding {
 namespace {
 
 using Numbers = std::vector<int64_t>;
 
-constexpr PinionThreads kThreeThreads{
-    .count = [] { return int32_t{3}; },
-    .run =
-        [](int32_t tasks, void (*task)(void*, int32_t), void* context) {
-          std::vector<std::jthread> threads;
-          threads.reserve(tasks);
-          for (int32_t i = 0; i < tasks; ++i) {
-            threads.emplace_back(task, context, i);
-          }
-        }};
+using hash::kFiveThreads;
 
 // The first few are very frequent. Some are -1, and some out of bounds.
 Numbers skewed_rows(size_t count, int64_t row_count, uint32_t seed) {
@@ -79,7 +71,7 @@ TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCount) {
         threads, path);
     return std::pair(gradient, weight);
   };
-  EXPECT_TRUE(run(kThreeThreads, best_vector_path()) == run(kCallingThread, VectorPath::kPortable));
+  EXPECT_TRUE(run(kFiveThreads, best_vector_path()) == run(kCallingThread, VectorPath::kPortable));
 }
 
 TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrder) {
@@ -98,7 +90,7 @@ TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrder) {
     const uint64_t groups =
         cpu_group({rows, static_cast<uint64_t>(row_count), bag_offsets, items.data(), out[0].data(),
                    out[1].data(), out[2].data(), out[3].data()},
-                  kThreeThreads);
+                  kFiveThreads);
     std::map<int64_t, Numbers> found;
     for (uint64_t group = 0; group < groups; ++group) {
       for (int64_t i = out[1][group]; i < out[1][group + 1]; ++i) {
@@ -121,15 +113,15 @@ TEST(EmbeddingRoster, ACallThatIsNotCommittedLeavesNoTrace) {
   const Numbers occurrences{0, 1, 2};
   Numbers used(kRows - 2);
   std::iota(used.begin(), used.end(), 0);
-  EXPECT_FALSE(Roster::Call(roster, used, kThreeThreads).admit(unknown, occurrences));
+  EXPECT_FALSE(Roster::Call(roster, used, kFiveThreads).admit(unknown, occurrences));
 
   used.assign(kRows, 0);
-  Roster::Call call(roster, used, kThreeThreads);
+  Roster::Call call(roster, used, kFiveThreads);
   ASSERT_TRUE(call.admit(unknown, occurrences));
   EXPECT_EQ(call.evicted(), Numbers({5, 7, 1}));
   call.commit(Numbers{kRows, kRows + 1, kRows + 2});
   Numbers entries{0, 5, kRows + 1, -1};
-  roster.translate(entries, kThreeThreads);
+  roster.translate(entries, kFiveThreads);
   EXPECT_EQ(entries, Numbers({0, -1, 7, -1}));
 }
 
