@@ -1,0 +1,267 @@
+#include "ops/aten/driver/arguments.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "ops/aten/boxed_tensors.h"
+#include "ops/aten/driver_type.h"
+
+namespace pinion {
+namespace {
+
+// Null unless the value is a tensor, or a list that starts with one.
+const at::Tensor* first_tensor(const c10::IValue& value) {
+  if (value.isTensorList() && !value.toListRef().empty()) {
+    return &value.toListRef().front().toTensor();
+  }
+  return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+}
+
+const at::Tensor* first_operand(const Family& family, std::span<const c10::IValue> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (const at::Tensor* tensor = first_tensor(arguments[i]);
+        tensor != nullptr && family.roles[i] == Role::kOperand) {
+      return tensor;
+    }
+  }
+  return nullptr;
+}
+
+double rounded_to(at::ScalarType type, double number) {
+  const auto single = static_cast<float>(number);
+  return type == at::kHalf ? float{c10::Half(single)} : float{c10::BFloat16(single)};
+}
+
+// As a real for a floating type, and else as an integer. Nothing if the type cannot hold it: some
+// of the CPU's kernels then raise, and others wrap.
+std::optional<at::Scalar> fitted(const at::Scalar& number, at::ScalarType type) {
+  if (number.isComplex()) {
+    return std::nullopt;
+  }
+  const double real = number.toDouble();
+  const bool floating = at::isFloatingType(type);
+  const bool whole = number.isIntegral(/*includeBool=*/true) && number.type() != at::kUInt64;
+  const bool fits =
+      AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, type, "fitted", [&] {
+        const auto lowest = static_cast<double>(std::numeric_limits<scalar_t>::lowest());
+        const auto highest = static_cast<double>(std::numeric_limits<scalar_t>::max());
+        return (real >= lowest && real <= highest) || (floating && !std::isfinite(real));
+      });
+  if (!fits || !(floating || whole || (real == std::trunc(real) && std::abs(real) < 0x1p63))) {
+    return std::nullopt;
+  }
+  return floating ? at::Scalar(real) : at::Scalar(number.toLong());
+}
+
+// x[mask] is x[mask.nonzero().unbind(1)], and all indices are then broadcast together.
+bool broadcast_indices(c10::IValue& value, c10::Device device) {
+  std::vector<at::Tensor> indices;
+  for (const c10::IValue& element : value.toListRef()) {
+    const at::Tensor* index = first_tensor(element);
+    if (index == nullptr || index->scalar_type() == at::kLong || index->scalar_type() == at::kInt) {
+      indices.push_back(index != nullptr ? index->to(device, at::kLong) : at::Tensor());
+    } else if (index->scalar_type() == at::kBool && index->dim() > 0) {
+      std::ranges::copy(index->nonzero().to(device).unbind(1), std::back_inserter(indices));
+    } else {
+      return false;
+    }
+  }
+  c10::List<std::optional<at::Tensor>> list;
+  for (const at::Tensor& index : at::expand_outplace(indices)) {
+    list.push_back(index.defined() ? std::optional(index) : std::nullopt);
+  }
+  value = list;
+  return true;
+}
+
+class Normaliser {
+ public:
+  Normaliser(const Family& family, at::ScalarType type, const at::Tensor& result, int64_t rank)
+      : family_(family), type_(type), result_(result), rank_(rank) {}
+
+  bool convert(Role role, c10::IValue& value) const {
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+      value = c10::IValue();
+      return true;
+    }
+    switch (role) {
+      case Role::kOperand:
+        return operand(value);
+      case Role::kSelector:
+        return value.toTensor().scalar_type() == at::kBool && element(value, at::kBool);
+      case Role::kIndex:
+        return index(value);
+      case Role::kScalar:
+        return number(value, value.toScalar(), type_);
+      case Role::kDim:
+        wrap(value);
+        return true;
+      case Role::kKeepDim:
+        value = true;
+        return true;
+      case Role::kDtype: {
+        const std::optional<PinionType> type = driver_type(value.toScalarType());
+        value = int64_t{type.value_or(PINION_TYPE_BYTES)};
+        return type.has_value();
+      }
+      default:
+        return true;
+    }
+  }
+
+ private:
+  bool number(c10::IValue& value, const at::Scalar& given, at::ScalarType type) const {
+    const std::optional<at::Scalar> number = fitted(given, type);
+    if (!number) {
+      return false;
+    }
+    // The CPU compares in the tensor's type, and does other arithmetic on halves in float.
+    const bool rounds = family_.pattern == Pattern::kPredicate && at::isReducedFloatingType(type);
+    value = rounds ? at::Scalar(rounded_to(type, number->toDouble())) : *number;
+    return true;
+  }
+
+  // An operand of an elementwise operator. One on the CPU has no dimensions.
+  bool element(c10::IValue& value, at::ScalarType type) const {
+    if (value.toTensor().is_cpu()) {
+      if (!number(value, at::native::_local_scalar_dense_cpu(value.toTensor()), type)) {
+        return false;
+      }
+      if (family_.takes(PINION_OPERATOR_NUMBERS)) {
+        return true;
+      }
+      const at::Scalar given = value.toScalar();
+      if (at::isReducedFloatingType(type) &&
+          rounded_to(type, given.toDouble()) != given.toDouble()) {
+        return false;
+      }
+      value = at::full(family_.takes(PINION_OPERATOR_STRIDED) ? at::IntArrayRef() : result_.sizes(),
+                       given, result_.options().dtype(type));
+    } else if (value.toTensor().scalar_type() != type) {
+      value = value.toTensor().to(type);
+    }
+    if (!family_.takes(PINION_OPERATOR_STRIDED) && value.toTensor().sizes() != result_.sizes()) {
+      value = value.toTensor().expand(result_.sizes());
+    }
+    return true;
+  }
+
+  bool operand(c10::IValue& value) const {
+    if (family_.elementwise()) {
+      return element(value, type_);
+    }
+    if (family_.pattern == Pattern::kJoins) {
+      std::vector<at::Tensor> parts = value.toTensorVector();
+      std::erase_if(parts, [](const at::Tensor& part) { return part.numel() == 0; });
+      value = parts;
+    }
+    const bool converts =
+        family_.pattern != Pattern::kGeneral && family_.pattern != Pattern::kAddsTo;
+    bool alike = true;
+    replace_tensors(value, [&](const at::Tensor& tensor) {
+      const bool same = tensor.scalar_type() == type_;
+      alike &= same || converts;
+      return same || !converts ? tensor : tensor.to(type_);
+    });
+    return alike;
+  }
+
+  bool index(c10::IValue& value) const {
+    if (value.isList()) {
+      return broadcast_indices(value, result_.device());
+    }
+    if (value.toTensor().scalar_type() == at::kInt) {
+      value = value.toTensor().to(at::kLong);
+    }
+    return value.toTensor().scalar_type() == at::kLong;
+  }
+
+  void wrap(c10::IValue& value) const {
+    if (value.isInt()) {
+      value = c10::maybe_wrap_dim(value.toInt(), rank_);
+      return;
+    }
+    std::vector<int64_t> dims = value.toIntVector();
+    for (int64_t& dim : dims) {
+      dim = c10::maybe_wrap_dim(dim, rank_);
+    }
+    value = dims;
+  }
+
+  const Family& family_;
+  at::ScalarType type_;
+  const at::Tensor& result_;
+  int64_t rank_;  // that `dim` counts in
+};
+
+}  // namespace
+
+at::ScalarType working_type(const Family& family, std::span<const c10::IValue> arguments,
+                            const at::Tensor& result) {
+  if (!family.elementwise()) {
+    const at::Tensor* operand = first_operand(family, arguments);
+    return (family.pattern == Pattern::kGeneral && operand != nullptr ? *operand : result)
+        .scalar_type();
+  }
+  const bool predicate = family.pattern == Pattern::kPredicate;
+  at::native::ResultTypeState types;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (const at::Tensor* tensor = first_tensor(arguments[i])) {
+      types = at::native::update_result_type_state(*tensor, types);
+    } else if (predicate && family.roles[i] == Role::kScalar) {
+      types = at::native::update_result_type_state(arguments[i].toScalar(), types);
+    }
+  }
+  // The result of sin(integers) is wider than its operand, and that of add_() may be narrower.
+  const at::ScalarType promoted = at::native::result_type(types);
+  return predicate ? promoted : c10::promoteTypes(promoted, result.scalar_type());
+}
+
+bool normalise(const Family& family, std::span<c10::IValue> arguments, at::ScalarType type,
+               const at::Tensor& result) {
+  const at::Tensor* operand = first_operand(family, arguments);
+  const bool by_result = family.pattern == Pattern::kJoins || operand == nullptr;
+  const Normaliser normaliser(family, type, result, (by_result ? result : *operand).dim());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!normaliser.convert(family.roles[i], arguments[i])) {
+      return false;
+    }
+  }
+  if (family.pattern == Pattern::kAddsTo) {
+    arguments[0] = arguments[0].toTensor().expand(result.sizes());
+  } else if (family.pattern == Pattern::kLoss) {
+    const auto both = at::expand_outplace({arguments[0].toTensor(), arguments[1].toTensor()});
+    std::ranges::copy(both, arguments.begin());
+  }
+  return true;
+}
+
+at::Tensor with_kept_dims(const Family& family, std::span<const c10::IValue> arguments,
+                          const at::Tensor& result) {
+  if (std::ranges::count(family.roles, Role::kKeepDim) == 0 ||
+      result.dim() == arguments[0].toTensor().dim()) {
+    return result;
+  }
+  const c10::IValue& dim =
+      arguments[std::ranges::find(family.roles, Role::kDim) - family.roles.begin()];
+  const std::vector<int64_t> dims =
+      dim.isInt() ? std::vector{dim.toInt()}
+                  : (dim.isNone() ? std::vector<int64_t>() : dim.toIntVector());
+  at::Tensor kept = result;
+  for (int64_t each = 0; each < arguments[0].toTensor().dim(); ++each) {
+    if (dims.empty() || std::ranges::count(dims, each) > 0) {
+      kept = kept.unsqueeze(each);
+    }
+  }
+  return kept;
+}
+
+}  // namespace pinion

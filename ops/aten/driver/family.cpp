@@ -1,0 +1,158 @@
+#include "ops/aten/driver/family.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+#include <string_view>
+
+#include "ops/aten/schemas.h"
+
+namespace pinion {
+namespace {
+
+using Forms = std::multimap<std::string_view, c10::OperatorHandle>;  // by base_name()
+
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::count(names, name) > 0;
+}
+
+bool has_cpu_kernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+// The dispatcher does not record this. The plain form of a structured operator has a composite
+// kernel that allocates the results and calls the out= form, which does the work.
+bool is_structured(const Family& family) {
+  return family.plain && family.out && family.name != "aten::narrow_copy" &&
+         family.plain->hasKernelForDispatchKey(kStructuredComposite) &&
+         (has_cpu_kernel(*family.out) || !explicit_composite(*family.out));
+}
+
+Role role_of(std::string_view op, const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  c10::TypePtr type = argument.real_type();
+  while (!type->containedTypes().empty()) {  // of a list or an optional
+    type = type->containedType(0);
+  }
+  if (type->kind() == c10::TypeKind::NumberType) {
+    return Role::kScalar;
+  }
+  if (type->kind() == c10::TypeKind::ScalarTypeType) {
+    return Role::kDtype;
+  }
+  if (type->kind() != c10::TypeKind::TensorType) {
+    return name == "dim" ? Role::kDim : (name == "keepdim" ? Role::kKeepDim : Role::kOther);
+  }
+  if (is_among(name, {"condition", "mask"})) {
+    return Role::kSelector;
+  }
+  if (is_among(name, {"index", "indices"}) || (name == "target" && op.starts_with("nll_loss"))) {
+    return Role::kIndex;
+  }
+  return is_among(name, {"pivots", "LU_pivots", "weights"}) ? Role::kOther : Role::kOperand;
+}
+
+Pattern pattern_of(std::string_view op, const c10::FunctionSchema& schema, bool tagged_pointwise) {
+  if (is_among(op, {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isneginf", "isposinf", "signbit",
+                    "logical_and", "logical_not", "logical_or", "logical_xor"})) {
+    return Pattern::kPredicate;
+  }
+  // Some versions of PyTorch leave the tag off these.
+  if (tagged_pointwise || is_among(op, {"elu",
+                                        "elu_backward",
+                                        "gelu",
+                                        "hardshrink",
+                                        "hardshrink_backward",
+                                        "hardsigmoid",
+                                        "hardsigmoid_backward",
+                                        "hardswish",
+                                        "hardswish_backward",
+                                        "hardtanh",
+                                        "hardtanh_backward",
+                                        "leaky_relu",
+                                        "leaky_relu_backward",
+                                        "mish",
+                                        "mse_loss_backward",
+                                        "softplus",
+                                        "softplus_backward",
+                                        "softshrink",
+                                        "softshrink_backward",
+                                        "threshold"})) {
+    return Pattern::kElementwise;
+  }
+  if (is_among(op, {"mse_loss", "smooth_l1_loss"})) {
+    return Pattern::kLoss;
+  }
+  if (is_among(op, {"addmm", "addmv", "baddbmm", "_addmm_activation"})) {
+    return Pattern::kAddsTo;
+  }
+  if (op == "cat") {
+    return Pattern::kJoins;
+  }
+  return schema.argumentIndexWithName("dtype") ? Pattern::kConverts : Pattern::kGeneral;
+}
+
+// Returns why the entry cannot be used, or nothing.
+std::optional<std::string> resolve(Family& family, const Forms& all) {
+  if (family.entry.kernel == nullptr || family.entry.types == 0) {
+    return "it has no kernel, or no types";
+  }
+  const auto named = std::ranges::find(all, family.entry.name, [](auto& form) {
+    return c10::toString(form.second.operator_name());
+  });
+  if (named == all.end()) {
+    return "this PyTorch has no such operator. Names look like 'aten::add.Tensor'";
+  }
+  const c10::FunctionSchema& schema = named->second.schema();
+  bool pointwise = false;
+  for (auto [each, end] = all.equal_range(named->first); each != end; ++each) {
+    const c10::OperatorHandle& op = each->second;
+    // Without a kernel for the CPU, an implicit composite has no derivative of its own.
+    const bool replaceable = has_cpu_kernel(op) || !op.hasKernelForDispatchKey(
+                                                       c10::DispatchKey::CompositeImplicitAutograd);
+    if (replaceable && have_same_inputs(op.schema(), schema)) {
+      const bool in_place = op.schema().name() != named->first;
+      (has_outs(op.schema()) ? family.out : (in_place ? family.in_place : family.plain)) = op;
+      pointwise |= op.hasTag(at::Tag::pointwise);
+    }
+  }
+  family.name = c10::toString(family.plain.value_or(named->second).operator_name());
+  family.shapes = shape_rule(family.name);
+  if (family.shapes == nullptr && !is_structured(family)) {
+    return "it is not a structured operator, nor one of " + names_with_shape_rules();
+  }
+  const std::string_view op = named->first.substr(std::string_view("aten::").size());
+  family.pattern = pattern_of(op, schema, pointwise);
+  for (const c10::Argument& argument : inputs_of(schema)) {
+    family.roles.push_back(role_of(op, argument));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<Family> families_of(const Driver& driver) {
+  std::vector<Family> families;
+  if (driver.operators().empty()) {
+    return families;
+  }
+  Forms all;
+  for (const c10::OperatorHandle& op : aten_operators()) {
+    all.emplace(base_name(op.schema()), op);
+  }
+  for (const PinionOperator& entry : driver.operators()) {
+    Family family{.entry = entry};
+    family.entry.name = entry.name != nullptr ? entry.name : "";
+    std::optional<std::string> fault = resolve(family, all);
+    if (!fault && std::ranges::count(families, family.name, &Family::name) > 0) {
+      fault = "a form of it is listed already, and one kernel serves all forms";
+    }
+    TORCH_CHECK(!fault, "cannot use the driver '", driver.api().name, "': it lists the operator '",
+                family.entry.name, "', but ", fault.value_or(""));
+    family.label = std::string(driver.api().name) + " kernel: " + family.name;
+    families.push_back(std::move(family));
+  }
+  return families;
+}
+
+}  // namespace pinion

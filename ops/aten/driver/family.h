@@ -1,0 +1,65 @@
+// An operator that a driver lists: its plain, in-place and out= forms, and what its schema says
+// about the arguments.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pinion/operator_extension.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/runtime/driver.h"
+#include "ops/aten/driver/shapes.h"
+#include "ops/aten/driver_type.h"
+
+namespace pinion {
+
+enum class Role : uint8_t {
+  kOther,
+  kOperand,   // tensors of the call's type
+  kSelector,  // a tensor of bools
+  kIndex,     // tensors of positions
+  kScalar,    // a number that the kernel converts to the call's type
+  kDim,
+  kKeepDim,
+  kDtype,
+};
+
+// How the operands relate to the result.
+enum class Pattern : uint8_t {
+  kGeneral,
+  kElementwise,
+  kPredicate,  // elementwise, with a result of bools
+  kConverts,   // they take the result's type
+  kJoins,      // the same, and the empty ones do not count
+  kLoss,       // the same, and they are broadcast together
+  kAddsTo,     // the first is broadcast to the result
+};
+
+struct Family {
+  PinionOperator entry{};
+  std::string name{};   // the plain form's, if there is one
+  std::string label{};  // of its kernel in a profile
+  std::optional<c10::OperatorHandle> plain{};
+  std::optional<c10::OperatorHandle> in_place{};
+  std::optional<c10::OperatorHandle> out{};
+  ShapeRule shapes = nullptr;  // null for a structured operator
+  Pattern pattern = Pattern::kGeneral;
+  std::vector<Role> roles{};  // of the arguments that all forms share
+
+  [[nodiscard]] bool elementwise() const {
+    return pattern == Pattern::kElementwise || pattern == Pattern::kPredicate;
+  }
+  [[nodiscard]] bool takes(uint32_t flag) const { return (entry.flags & flag) != 0; }
+  [[nodiscard]] bool takes(at::ScalarType type) const {
+    const std::optional<PinionType> named = driver_type(type);
+    return named && (entry.types & PINION_TYPE_BIT(*named)) != 0;
+  }
+};
+
+// Throws if the driver lists an operator that it may not.
+std::vector<Family> families_of(const Driver& driver);
+
+}  // namespace pinion

@@ -1,0 +1,170 @@
+#include "ops/aten/driver/launch.h"
+
+#include <ATen/Context.h>
+#include <ATen/record_function.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "backend/torch/device_allocator.h"
+#include "backend/torch/guard.h"
+#include "ops/aten/driver_type.h"
+
+namespace pinion {
+namespace {
+
+// Gives an operand the sizes of the result.
+void broadcast(PinionTensor& operand, const PinionTensor& result) {
+  const uint32_t added = result.rank - operand.rank;
+  for (uint32_t dim = result.rank; dim-- > 0;) {
+    const bool own = dim >= added && operand.sizes[dim - added] > 1;
+    operand.strides[dim] = own ? operand.strides[dim - added] : 0;
+    operand.sizes[dim] = result.sizes[dim];
+  }
+  operand.rank = result.rank;
+  operand.count = result.count;
+}
+
+// Orders the dimensions as the result's memory is, and joins those that follow each other in every
+// tensor. The result is first.
+void merge_dimensions(std::span<PinionTensor> tensors) {
+  const PinionTensor result = tensors[0];
+  c10::SmallVector<uint32_t, PINION_MAX_RANK> order;
+  for (uint32_t dim = 0; dim < result.rank; ++dim) {
+    if (result.sizes[dim] > 1) {
+      order.push_back(dim);
+    }
+  }
+  std::ranges::sort(order, std::greater(), [&](uint32_t dim) { return result.strides[dim]; });
+  std::array<bool, PINION_MAX_RANK> continues{};
+  for (size_t i = 1; i < order.size(); ++i) {
+    continues[i] = std::ranges::all_of(tensors, [&](const PinionTensor& tensor) {
+      return tensor.strides[order[i - 1]] == tensor.strides[order[i]] * result.sizes[order[i]];
+    });
+  }
+  for (PinionTensor& tensor : tensors) {
+    const auto strides = std::to_array(tensor.strides);
+    tensor.rank = 1;
+    tensor.sizes[0] = tensor.strides[0] = 1;
+    for (size_t i = 0; i < order.size(); ++i) {
+      if (i > 0 && !continues[i]) {
+        tensor.sizes[tensor.rank++] = 1;
+      }
+      tensor.sizes[tensor.rank - 1] *= result.sizes[order[i]];
+      tensor.strides[tensor.rank - 1] = strides[order[i]];
+    }
+  }
+}
+
+// A PinionCall, with all that it points to.
+class Description : public PinionCall {
+ public:
+  Description(const Family& family, at::ScalarType working_type, std::span<const c10::IValue> given,
+              std::span<const at::Tensor> outputs)
+      : PinionCall{}, device_(outputs[0].device()) {
+    size_t room = given.size();  // so that no pointer moves
+    for (const c10::IValue& value : given) {
+      room += value.isList() ? value.toListRef().size() : 0;
+    }
+    values_.reserve(room);
+    tensors_.reserve(outputs.size() + room);
+    for (const at::Tensor& output : outputs) {
+      describe(output, output.mutable_data_ptr());
+    }
+    struct_size = sizeof(PinionCall);
+    data = family.entry.data;
+    flags = at::globalContext().deterministicAlgorithms() ? PINION_CALL_DETERMINISTIC : 0;
+    type = driver_type(working_type).value_or(PINION_TYPE_BYTES);
+    arguments = describe(given);
+    argument_count = given.size();
+    results = tensors_.data();
+    result_count = outputs.size();
+    scratch = allocate_scratch;
+    if (family.elementwise()) {
+      for (PinionTensor& operand : std::span(tensors_).subspan(1)) {
+        broadcast(operand, tensors_[0]);
+      }
+      merge_dimensions(tensors_);
+    }
+  }
+
+  // Whether a tensor's memory is another library's, which may free it while the kernel runs.
+  [[nodiscard]] bool borrows() const { return borrows_; }
+
+ private:
+  static void* allocate_scratch(const PinionCall* call, size_t bytes) noexcept {
+    const auto& self = *static_cast<const Description*>(call);
+    try {
+      return self.scratch_.emplace_back(allocate_on(self.device_, std::max<size_t>(bytes, 1)))
+          .get();
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  const PinionTensor* describe(const at::Tensor& tensor, const void* address) {
+    PinionTensor& described = tensors_.emplace_back();
+    described.address = const_cast<void*>(address);
+    described.type = driver_type(tensor.scalar_type()).value_or(PINION_TYPE_BYTES);
+    described.rank = static_cast<uint32_t>(tensor.dim());
+    described.count = tensor.numel();
+    std::ranges::copy(tensor.sizes(), described.sizes);
+    std::ranges::copy(tensor.strides(), described.strides);
+    borrows_ |= !is_device_memory(tensor.storage().data_ptr());
+    return &described;
+  }
+
+  const PinionValue* describe(std::span<const c10::IValue> given) {
+    const size_t first = values_.size();
+    values_.resize(first + given.size());
+    for (size_t i = 0; i < given.size(); ++i) {
+      const c10::IValue& value = given[i];
+      PinionValue& described = values_[first + i];
+      if (value.isTensor()) {
+        described.kind = PINION_VALUE_TENSOR;
+        described.tensor = describe(value.toTensor(), value.toTensor().const_data_ptr());
+      } else if (value.isInt() || value.isBool()) {
+        described.kind = PINION_VALUE_INTEGER;
+        described.integer = value.isInt() ? value.toInt() : int64_t{value.toBool()};
+        described.real = static_cast<double>(described.integer);
+      } else if (value.isDouble()) {
+        described.kind = PINION_VALUE_REAL;
+        described.real = value.toDouble();
+      } else if (value.isString()) {
+        described.kind = PINION_VALUE_TEXT;
+        described.text = value.toStringRef().c_str();
+      } else if (value.isList()) {
+        described.kind = PINION_VALUE_LIST;
+        described.count = value.toListRef().size();
+        described.items = describe({value.toListRef().data(), described.count});
+      }
+    }
+    return values_.data() + first;
+  }
+
+  c10::Device device_;
+  c10::SmallVector<PinionValue, 8> values_;
+  c10::SmallVector<PinionTensor, 10> tensors_;  // the results first
+  mutable std::vector<c10::DataPtr> scratch_;   // the pool reuses it in stream order
+  bool borrows_ = false;
+};
+
+}  // namespace
+
+bool launch_kernel(const Family& family, at::ScalarType type,
+                   std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
+  RECORD_FUNCTION(family.label.c_str(), c10::ArrayRef<const c10::IValue>());
+  const Description call(family, type, arguments, results);
+  const Stream& stream = current_stream(results[0].device());
+  const bool handled = stream.driver().handled(
+      family.entry.kernel(stream.device(), stream.handle(), &call), family.name.c_str());
+  if (call.borrows()) {
+    stream.synchronize();
+  }
+  return handled;
+}
+
+}  // namespace pinion

@@ -1,0 +1,363 @@
+#include "ops/aten/driver/operators.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/record_function.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "backend/torch/compat.h"
+#include "ops/aten/boxed_tensors.h"
+#include "ops/aten/driver/arguments.h"
+#include "ops/aten/driver/family.h"
+#include "ops/aten/driver/launch.h"
+#include "ops/aten/driver/precedents.h"
+#include "ops/aten/driver_type.h"
+#include "ops/aten/schemas.h"
+
+namespace pinion {
+namespace {
+
+enum class Form : uint8_t { kPlain, kInPlace, kOut };
+
+template <class Test>
+bool all_tensors(std::span<const c10::IValue> values, const Test& test) {
+  return std::ranges::all_of(values, [&](const c10::IValue& value) {
+    if (value.isTensor()) {
+      return !value.toTensor().defined() || test(value.toTensor());
+    }
+    return !is_tensor_list(value) ||
+           all_tensors({value.toListRef().data(), value.toListRef().size()}, test);
+  });
+}
+
+bool is_describable(const at::Tensor& tensor) {
+  return driver_type(tensor.scalar_type()) && tensor.dim() <= PINION_MAX_RANK && !tensor.is_neg() &&
+         compat::is_plain(tensor);
+}
+
+// Whether the bytes from the first element to the last meet. Neither is empty.
+bool may_overlap(const at::Tensor& one, const at::Tensor& other) {
+  const auto begin = [](const at::Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  };
+  const auto end = [&](const at::Tensor& tensor) {
+    return begin(tensor) +
+           at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  };
+  return begin(one) < begin(other) ? begin(other) < end(one) : begin(one) < end(other);
+}
+
+bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
+  return one.is_same(other) ||
+         (one.const_data_ptr() == other.const_data_ptr() && one.dtype() == other.dtype() &&
+          one.sizes() == other.sizes() && one.strides() == other.strides());
+}
+
+class Listed {
+ public:
+  explicit Listed(Family family) : family_(std::move(family)) {}
+
+  [[nodiscard]] const Family& family() const { return family_; }
+  [[nodiscard]] int64_t calls() const { return calls_; }
+
+  bool offer(const c10::OperatorHandle& op, Form form, torch::jit::Stack& stack) {
+    const size_t count = op.schema().arguments().size();
+    const auto arguments = std::span<const c10::IValue>(stack).last(count);
+    Results results;
+    for (const c10::IValue& out : arguments.subspan(family_.roles.size())) {
+      results.push_back(out.toTensor());
+    }
+    if (form == Form::kOut && allocating != nullptr && allocating->listed == this) {
+      std::exchange(allocating, nullptr)->then(results);
+    } else if (!run(form, arguments, results)) {
+      return false;
+    }
+    torch::jit::drop(stack, count);
+    std::ranges::move(results, std::back_inserter(stack));
+    return true;
+  }
+
+ private:
+  // A structured operator's composite kernel checks the arguments and allocates the results in C++.
+  // It then calls the out= form, which comes back to offer() and continues here.
+  struct Allocating {
+    const Listed* listed;
+    c10::function_ref<void(const Results&)> then;
+  };
+  static thread_local Allocating* allocating;
+
+  // `results` comes with the tensors of an out= form.
+  bool run(Form form, std::span<const c10::IValue> arguments, Results& results) {
+    const auto inputs = arguments.first(family_.roles.size());
+    const std::optional<c10::Device> device = device_for(form, arguments);
+    if (!device) {
+      return false;
+    }
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    if (family_.shapes != nullptr) {
+      const ResultShapes shapes = family_.shapes(inputs);
+      return !shapes.empty() && run_with_shapes(form, inputs, shapes, *device, results);
+    }
+    Precedents& precedents = precedents_[static_cast<size_t>(form)];
+    const auto simple = family_.elementwise() ? Precedents::simple_call(inputs) : std::nullopt;
+    const ResultShapes known = simple ? precedents.shapes_of(*simple) : ResultShapes();
+    if (!known.empty() && form == Form::kOut) {
+      return run_with_shapes(form, inputs, known, *device, results);
+    }
+    at::Tensor out;
+    if (!known.empty() && form == Form::kPlain) {
+      out = at::empty(known[0].sizes, at::TensorOptions(*device).dtype(known[0].type));
+    } else if (!known.empty() && !conflicts(inputs.subspan(1), inputs[0].toTensor())) {
+      out = inputs[0].toTensor();
+    }
+    const bool handled = run_structured(form, inputs, out, results);
+    if (handled && simple && known.empty() && results.size() == 1) {
+      precedents.add(*simple, results[0].scalar_type());
+    }
+    return handled;
+  }
+
+  bool run_with_shapes(Form form, std::span<const c10::IValue> inputs, const ResultShapes& shapes,
+                       c10::Device device, Results& results) {
+    if (form == Form::kOut) {
+      return fit_outs(inputs, shapes, results) && compute(form, inputs, results);
+    }
+    if (form == Form::kInPlace) {
+      const at::Tensor& self = results.emplace_back(inputs[0].toTensor());
+      return self.sizes() == at::IntArrayRef(shapes[0].sizes) &&
+             !conflicts(inputs.subspan(1), self) && compute(form, inputs, results);
+    }
+    for (const ResultShape& shape : shapes) {
+      const auto options = at::TensorOptions(device).dtype(shape.type);
+      results.push_back(shape.like != nullptr ? at::empty_like(*shape.like, options)
+                                              : at::empty(shape.sizes, options));
+    }
+    return compute(form, inputs, results);
+  }
+
+  // Nothing if a tensor is one that a kernel is never given, or is on the wrong device.
+  [[nodiscard]] std::optional<c10::Device> device_for(
+      Form form, std::span<const c10::IValue> arguments) const {
+    std::optional<c10::Device> device;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const bool out = i >= family_.roles.size();
+      const bool written = out || (form == Form::kInPlace && i == 0);
+      const bool usable = all_tensors(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
+        if (!is_describable(tensor) ||
+            (tensor.numel() == 0 && !out && family_.pattern != Pattern::kJoins) ||
+            (written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)) {
+          return false;
+        }
+        if (!is_pinion(tensor)) {
+          const bool number = family_.elementwise() && tensor.dim() == 0;
+          return tensor.is_cpu() && !written && (number || arguments[i].isOptionalTensorList());
+        }
+        device = device.value_or(tensor.device());
+        return device == tensor.device();
+      });
+      if (!usable) {
+        return std::nullopt;
+      }
+    }
+    return device;
+  }
+
+  // With `out`, the call needs no checks. It still goes through the out= form, for which a kernel
+  // from torch.library may have replaced ours.
+  bool run_structured(Form form, std::span<const c10::IValue> inputs, const at::Tensor& out,
+                      Results& results) {
+    std::optional<bool> handled;
+    // These guards are slow, so they are only for calls that are observed.
+    const bool recording = at::hasCallbacks() && at::isRecordFunctionEnabled();
+    const auto record = [&](bool on) {
+      return recording ? std::make_optional<at::RecordFunctionGuard>(on) : std::nullopt;
+    };
+    const auto then = [&](const Results& allocated) {
+      const auto again = record(true);
+      handled = form == Form::kOut ? fit_outs(inputs, shapes_of(allocated), results) &&
+                                         compute(form, inputs, results)
+                                   : compute(form, inputs, allocated);
+      // The composite may give an in-place kernel a stand-in for `self`, and then copies that back.
+      if (form == Form::kInPlace && !*handled && !allocated[0].is_same(inputs[0].toTensor())) {
+        allocated[0].copy_(inputs[0].toTensor());
+      }
+    };
+    torch::jit::Stack stack;
+    stack.reserve(inputs.size() + 1);
+    stack.assign(inputs.begin(), inputs.end());
+    if (out.defined()) {
+      stack.emplace_back(out);
+    }
+    {
+      Allocating call{.listed = this, .then = then};
+      Allocating* outer = std::exchange(allocating, &call);
+      const auto restore = c10::make_scope_exit([&] { allocating = outer; });
+      const auto once = record(false);  // or a profile would count each call twice
+      // NOLINTBEGIN(bugprone-unchecked-optional-access): a structured operator has these forms.
+      if (out.defined()) {
+        family_.out->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), &stack);
+      } else {
+        (form == Form::kInPlace ? *family_.in_place : *family_.plain)
+            .callBoxedForDispatchKey(kStructuredComposite, stack);
+      }
+      // NOLINTEND(bugprone-unchecked-optional-access)
+    }
+    if (form != Form::kOut) {
+      for (c10::IValue& result : stack) {
+        results.push_back(std::move(result).toTensor());
+      }
+    }
+    // If we were not called back, a kernel from torch.library has done the work.
+    return handled.value_or(form != Form::kOut);
+  }
+
+  static ResultShapes shapes_of(const Results& tensors) {
+    ResultShapes shapes;
+    for (const at::Tensor& tensor : tensors) {
+      shapes.push_back(
+          {.sizes = at::DimVector(tensor.sizes()), .type = tensor.scalar_type(), .like = &tensor});
+    }
+    return shapes;
+  }
+
+  // Resizes the tensors of an out= form. Those that would change the result's type, or whose
+  // overlap with the inputs may be an error, are left to the CPU.
+  bool fit_outs(std::span<const c10::IValue> inputs, const ResultShapes& shapes,
+                const Results& outs) const {
+    for (size_t i = 0; i < outs.size(); ++i) {
+      const at::Tensor& out = outs[i];
+      const auto apart = [&](const at::Tensor& input) { return !input.is_alias_of(out); };
+      const bool sized = out.sizes() == at::IntArrayRef(shapes[i].sizes);
+      if ((out.scalar_type() != shapes[i].type && shapes[i].type != at::ScalarType::Undefined) ||
+          !(sized ? !conflicts(inputs, out) : all_tensors(inputs, apart))) {
+        return false;
+      }
+    }
+    for (size_t i = 0; i < outs.size(); ++i) {
+      const at::Tensor* like = shapes[i].like;
+      if (at::native::resize_output(outs[i], shapes[i].sizes) && like != nullptr &&
+          like->is_non_overlapping_and_dense()) {
+        outs[i].as_strided_(like->sizes(), like->strides());
+      }
+    }
+    return true;
+  }
+
+  // Whether a kernel that wrote to `result` might change an input that it has yet to read.
+  [[nodiscard]] bool conflicts(std::span<const c10::IValue> inputs,
+                               const at::Tensor& result) const {
+    return result.numel() > 0 && !all_tensors(inputs, [&](const at::Tensor& input) {
+             return input.numel() == 0 || !may_overlap(input, result) ||
+                    (family_.elementwise() && is_same_view(input, result));
+           });
+  }
+
+  bool compute(Form form, std::span<const c10::IValue> inputs, const Results& results) {
+    const at::ScalarType type = working_type(family_, inputs, results[0]);
+    if (!family_.takes(type) || !std::ranges::all_of(results, is_describable) ||
+        std::ranges::all_of(results, [](const at::Tensor& each) { return each.numel() == 0; })) {
+      return false;
+    }
+    c10::SmallVector<c10::IValue, 8> arguments(inputs.begin(), inputs.end());
+    if (!normalise(family_, arguments, type, results[0])) {
+      return false;
+    }
+    const bool strided = family_.takes(PINION_OPERATOR_STRIDED);
+    for (size_t i = 0; !strided && i < arguments.size(); ++i) {
+      replace_tensors(arguments[i], [](const at::Tensor& tensor) { return tensor.contiguous(); });
+    }
+
+    // What the kernel writes: each result, or a new tensor that is then copied to it.
+    Results direct;
+    Results written;
+    for (const at::Tensor& result : results) {
+      const at::Tensor& target = direct.emplace_back(with_kept_dims(family_, arguments, result));
+      const at::ScalarType wanted = family_.pattern == Pattern::kPredicate ? at::kBool
+                                    : family_.elementwise()                ? type
+                                                                           : result.scalar_type();
+      const bool suits = target.scalar_type() == wanted && (strided || target.is_contiguous()) &&
+                         (form != Form::kInPlace || !conflicts(inputs.subspan(1), target));
+      written.push_back(suits ? target : at::empty(target.sizes(), target.options().dtype(wanted)));
+    }
+    if (!launch_kernel(family_, type, arguments, written)) {
+      return false;
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!written[i].is_same(direct[i])) {
+        direct[i].copy_(written[i]);
+      }
+    }
+    calls_.fetch_add(1, std::memory_order_relaxed);
+    return true;
+  }
+
+  Family family_;
+  std::array<Precedents, 3> precedents_;  // for each form
+  std::atomic<int64_t> calls_ = 0;
+};
+
+thread_local Listed::Allocating* Listed::allocating = nullptr;
+
+// Filled once, at registration. Never destroyed, as kernels point into it.
+std::deque<Listed>& all_listed() {
+  static auto* const instance = new std::deque<Listed>;
+  return *instance;
+}
+
+std::string name_of(const std::optional<c10::OperatorHandle>& op) {
+  return op ? c10::toString(op->operator_name()) : "";
+}
+
+}  // namespace
+
+void check_operators(const Driver& driver) {
+  families_of(driver);
+}
+
+Offers offers_for(const Driver& driver) {
+  Offers offers;
+  for (Family& each : families_of(driver)) {
+    Listed& listed = all_listed().emplace_back(std::move(each));
+    const Family& family = listed.family();
+    for (const auto& [op, form] : {std::pair(family.plain, Form::kPlain),
+                                   {family.in_place, Form::kInPlace},
+                                   {family.out, Form::kOut}}) {
+      if (op) {
+        offers[name_of(op)] = [&listed, op = *op, form = form](torch::jit::Stack& stack) {
+          return listed.offer(op, form, stack);
+        };
+      }
+    }
+  }
+  return offers;
+}
+
+std::vector<ListedOperator> listed_operators() {
+  std::vector<ListedOperator> operators;
+  for (const Listed& listed : all_listed()) {
+    const Family& family = listed.family();
+    std::vector<at::ScalarType> types;
+    for (uint16_t index = 0; index < c10::NumScalarTypes; ++index) {
+      if (const auto type = static_cast<at::ScalarType>(index); family.takes(type)) {
+        types.push_back(type);
+      }
+    }
+    operators.emplace_back(name_of(family.plain), name_of(family.in_place), name_of(family.out),
+                           types, listed.calls());
+  }
+  return operators;
+}
+
+}  // namespace pinion

@@ -1,0 +1,44 @@
+// PyTorch's shape function is a large part of a small call's cost. For an elementwise call on
+// contiguous tensors of one shape, its verdict depends only on the dtypes and the other arguments.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/util/SmallVector.h>
+
+#include <array>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "ops/aten/driver/shapes.h"
+
+namespace pinion {
+
+// The result types of the last few such calls that one form of an operator has accepted.
+class Precedents {
+ public:
+  struct Call {
+    c10::SmallVector<uint64_t, 12> signature;
+    const at::Tensor* shape;
+  };
+
+  // Nothing for any other call.
+  static std::optional<Call> simple_call(std::span<const c10::IValue> inputs);
+
+  // Empty if there is no precedent.
+  ResultShapes shapes_of(const Call& call);
+  void add(const Call& call, at::ScalarType result);
+
+ private:
+  struct Precedent {
+    decltype(Call::signature) signature;
+    at::ScalarType result;
+  };
+
+  std::mutex mutex_;  // guards the rest
+  std::array<Precedent, 8> latest_{};
+  size_t added_ = 0;
+};
+
+}  // namespace pinion

@@ -1,0 +1,1 @@
+"""`python -m torch_pinion check-operators`: compares a driver's operators with the CPU's."""
