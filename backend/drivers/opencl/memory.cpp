@@ -1,0 +1,222 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+
+#include "streams.h"
+
+namespace pinion::drivers::opencl {
+namespace {
+
+// Is called with the start of the host's range of an allocation.
+struct Unmap {
+  void operator()(void* start) const {
+    if (pinned == nullptr) {
+      (void)munmap(start, bytes);
+    } else if (clEnqueueUnmapMemObject(queue, pinned, start, 0, nullptr, nullptr) == CL_SUCCESS) {
+      (void)clFinish(queue);
+    }
+  }
+
+  size_t bytes;
+  cl_mem pinned;
+  cl_command_queue queue;
+};
+
+struct Allocation {
+  const Device* device;
+  PinionMemoryKind kind;
+  size_t bytes;
+  Owned<cl_mem> buffer;
+  std::unique_ptr<void, Unmap> range;
+};
+
+struct Allocations {
+  std::shared_mutex mutex;  // guards the rest
+  std::map<uintptr_t, Allocation> by_address;
+  std::map<const Device*, uint64_t> device_bytes;
+};
+
+// Is never destroyed, as memory may be freed after main().
+Allocations& allocations() {
+  static auto& all = *new Allocations;
+  return all;
+}
+
+// Returns the flags to report.
+uint32_t lock_pages(void* address, size_t bytes) {
+  if (mlock(address, bytes) == 0) {
+    return 0;
+  }
+  (void)munlock(address, bytes);  // a failed mlock can leave a part locked
+  return PINION_ALLOCATION_UNLOCKED;
+}
+
+void check_buffer_size(const Device& device, size_t bytes, size_t padding) {
+  if (bytes > device.max_buffer_bytes - padding) {
+    throw Failure(PINION_OUT_OF_MEMORY,
+                  std::to_string(bytes) + " bytes do not fit in one OpenCL buffer: " +
+                      "CL_DEVICE_MAX_MEM_ALLOC_SIZE is " + std::to_string(device.max_buffer_bytes) +
+                      " bytes on '" + device.name + "'. Split the data into smaller tensors");
+  }
+}
+
+Allocation allocate_on_device(const Device& device, size_t bytes) {
+  Owned<cl_mem> buffer = make_buffer(device, bytes);
+  // OpenCL may put off allocating until a buffer's first use, which is too late to report. This use
+  // is a read, as Oclgrind loses track of uninitialised bytes after a write to part of a buffer.
+  uint8_t byte = 0;
+  const cl_int error = clEnqueueReadBuffer(device.queue.get(), buffer.get(), CL_TRUE, bytes - 1, 1,
+                                           &byte, 0, nullptr, nullptr);
+  check(error == CL_OUT_OF_RESOURCES ? CL_MEM_OBJECT_ALLOCATION_FAILURE : error,
+        "the first use of a new buffer");
+
+  // With one more byte, the address of a buffer's end is never the start of another.
+  void* start =
+      mmap(nullptr, bytes + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) {
+    throw Failure(PINION_OUT_OF_MEMORY,
+                  "the process has no range of " + std::to_string(bytes) + " addresses left");
+  }
+  return {&device, PINION_MEMORY_DEVICE, bytes, std::move(buffer),
+          std::unique_ptr<void, Unmap>(start, {bytes + 1, nullptr, nullptr})};
+}
+
+// Implementations pin such a buffer, and recognise its mapped addresses in a copy. Nothing else
+// uses the buffer, so it can stay mapped.
+Allocation allocate_pinned(const Device& device, size_t bytes) {
+  check_buffer_size(device, bytes, PINION_ALIGNMENT);
+  const size_t padded = bytes + PINION_ALIGNMENT;
+  Owned<cl_mem> buffer(create("clCreateBuffer", clCreateBuffer, device.context,
+                              CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, padded, nullptr));
+  void* start = create("clEnqueueMapBuffer", clEnqueueMapBuffer, device.queue.get(), buffer.get(),
+                       CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, padded, 0, nullptr, nullptr);
+  std::unique_ptr<void, Unmap> range(start, {padded, buffer.get(), device.queue.get()});
+  return {&device, PINION_MEMORY_PINNED, bytes, std::move(buffer), std::move(range)};
+}
+
+PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void** address,
+                      uint32_t* flags) {
+  return to_status([&] {
+    const Device& device = device_at(index);
+    Allocation made = kind == PINION_MEMORY_DEVICE ? allocate_on_device(device, bytes)
+                                                   : allocate_pinned(device, bytes);
+    auto* start = static_cast<char*>(made.range.get());
+    start += -reinterpret_cast<uintptr_t>(start) % PINION_ALIGNMENT;
+    if (kind == PINION_MEMORY_PINNED && device.is_cpu) {
+      *flags = lock_pages(start, bytes);  // an implementation for CPUs has no reason to
+    }
+
+    Allocations& all = allocations();
+    const std::unique_lock lock(all.mutex);
+    uint64_t& used = all.device_bytes[&device];
+    const uint64_t added = kind == PINION_MEMORY_DEVICE ? bytes : 0;
+    // Some implementations would swap buffers out instead, and Pinion would never empty its cache.
+    if (used + added > device.memory_bytes) {
+      throw Failure(PINION_OUT_OF_MEMORY,
+                    std::to_string(bytes) + " bytes do not fit beside the " + std::to_string(used) +
+                        " in use: CL_DEVICE_GLOBAL_MEM_SIZE is " +
+                        std::to_string(device.memory_bytes) + " bytes on '" + device.name + "'");
+    }
+    all.by_address.emplace(reinterpret_cast<uintptr_t>(start), std::move(made));
+    used += added;
+    *address = start;
+  });
+}
+
+PinionStatus deallocate(int32_t /*device*/, PinionMemoryKind kind, size_t bytes, void* address) {
+  return to_status([&] {
+    Allocations& all = allocations();
+    std::unique_lock lock(all.mutex);
+    const auto freed = all.by_address.extract(reinterpret_cast<uintptr_t>(address));
+    if (freed.empty()) {
+      throw Failure(PINION_INVALID_ARGUMENT, "the address to free is not that of an allocation");
+    }
+    all.device_bytes[freed.mapped().device] -= kind == PINION_MEMORY_DEVICE ? bytes : 0;
+    lock.unlock();  // releasing the buffer may wait for the device
+    if (kind == PINION_MEMORY_PINNED && freed.mapped().device->is_cpu) {
+      (void)munlock(address, bytes);
+    }
+  });
+}
+
+// OpenCL copies to and from any of the host's memory without blocking, and pins it meanwhile if it
+// must. A CL_MEM_USE_HOST_PTR buffer would save that, but would own the application's bytes.
+PinionStatus register_host(int32_t /*device*/, void* address, size_t bytes, uint32_t* flags) {
+  *flags = lock_pages(address, bytes);
+  return PINION_OK;
+}
+
+PinionStatus unregister_host(int32_t /*device*/, void* address, size_t bytes) {
+  (void)munlock(address, bytes);
+  return PINION_OK;
+}
+
+PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind kind, void* to,
+                  const void* from, size_t bytes) {
+  return on_stream(device, stream, [&](const Queue& queue) {
+    if (kind == PINION_COPY_TO_DEVICE) {
+      const Location target = locate(to, bytes);
+      check(clEnqueueWriteBuffer(queue.handle, target.buffer, CL_FALSE, target.offset, bytes, from,
+                                 0, nullptr, nullptr),
+            "clEnqueueWriteBuffer");
+    } else if (kind == PINION_COPY_TO_HOST) {
+      const Location source = locate(from, bytes);
+      check(clEnqueueReadBuffer(queue.handle, source.buffer, CL_FALSE, source.offset, bytes, to, 0,
+                                nullptr, nullptr),
+            "clEnqueueReadBuffer");
+    } else {
+      const Location source = locate(from, bytes);
+      const Location target = locate(to, bytes);
+      check(clEnqueueCopyBuffer(queue.handle, source.buffer, target.buffer, source.offset,
+                                target.offset, bytes, 0, nullptr, nullptr),
+            "clEnqueueCopyBuffer");
+    }
+    // A transfer is queued to overlap with other work, so it must not wait for the next flush.
+    if (stream != nullptr && kind != PINION_COPY_ON_DEVICE) {
+      check(clFlush(queue.handle), "clFlush");
+    }
+  });
+}
+
+}  // namespace
+
+Location locate(const void* address, uint64_t bytes) {
+  if (address == nullptr) {
+    return {};
+  }
+  const auto number = reinterpret_cast<uintptr_t>(address);
+  Allocations& all = allocations();
+  const std::shared_lock lock(all.mutex);
+  if (const auto after = all.by_address.upper_bound(number); after != all.by_address.begin()) {
+    const auto& [start, allocation] = *std::prev(after);
+    const uint64_t offset = number - start;
+    if (allocation.kind == PINION_MEMORY_DEVICE && offset <= allocation.bytes &&
+        bytes <= allocation.bytes - offset) {
+      return {allocation.buffer.get(), offset};
+    }
+  }
+  throw Failure(PINION_INVALID_ARGUMENT,
+                "an address range is not inside one allocation of device memory");
+}
+
+Owned<cl_mem> make_buffer(const Device& device, size_t bytes, const void* contents) {
+  check_buffer_size(device, bytes, 0);
+  const cl_mem_flags flags = CL_MEM_READ_WRITE | (contents != nullptr ? CL_MEM_COPY_HOST_PTR : 0);
+  return Owned<cl_mem>(create("clCreateBuffer", clCreateBuffer, device.context, flags, bytes,
+                              const_cast<void*>(contents)));
+}
+
+void add_memory_functions(PinionDriver& driver) {
+  driver.allocate = allocate;
+  driver.deallocate = deallocate;
+  driver.copy = copy;
+  driver.register_host = register_host;
+  driver.unregister_host = unregister_host;
+}
+
+}  // namespace pinion::drivers::opencl

@@ -1,0 +1,11 @@
+target_sources(pinion_driver_opencl PRIVATE
+  call.cpp elementwise.cpp gathers.cpp indices.cpp losses.cpp nonzero.cpp operators.cpp
+  programs.cpp reductions.cpp scatters.cpp softmax.cpp)
+pinion_embed_opencl(pinion_driver_opencl
+  elementwise.cl gathers.cl losses.cl nonzero.cl reductions.cl scatters.cl tensors.cl)
+
+if(CLBlast_FOUND)
+  target_sources(pinion_driver_opencl PRIVATE products.cpp)
+  target_compile_definitions(pinion_driver_opencl PRIVATE PINION_HAS_CLBLAST)
+  target_link_libraries(pinion_driver_opencl PRIVATE clblast)
+endif()
