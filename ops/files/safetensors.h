@@ -1,0 +1,44 @@
+// Named tensors in a safetensors file.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ops/files/safetensors_header.h"
+
+namespace pinion::safetensors {
+
+using Metadata = std::map<std::string, std::string>;
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+
+// The tensors may be on any device, and have at least one dimension. The second starts at a cache
+// line. One whose dtype the format lacks is stored as bytes, in one more dimension. If this throws,
+// the file is unchanged.
+void write(const std::filesystem::path& path, const Metadata& metadata, const Named& tensors);
+
+// A private mapping: processes share its pages, and writes to it never reach the file. Members
+// throw c10::ValueError, with a clause such as "it is cut short".
+class MappedFile {
+ public:
+  // With `verify` it reads all of the file, and otherwise only the header.
+  MappedFile(int descriptor, bool verify);
+
+  [[nodiscard]] const std::string& metadata(const std::string& name) const;
+  [[nodiscard]] bool has(std::string_view tensor) const;
+  // It has a storage of its own, which keeps the mapping.
+  [[nodiscard]] at::Tensor tensor(std::string_view name, at::ScalarType dtype) const;
+
+ private:
+  std::shared_ptr<char> bytes_;
+  Header header_;
+};
+
+}  // namespace pinion::safetensors

@@ -1,0 +1,145 @@
+#include "ops/files/safetensors_header.h"
+
+#define XXH_INLINE_ALL
+#include <nlohmann/json.hpp>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+namespace pinion::safetensors {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr size_t kDigits = 16;
+constexpr const char* kMetadata = "__metadata__";
+constexpr std::string_view kBeforeOwnChecksum = R"("header_checksum":")";
+
+void require(bool condition, const std::string& fault) {
+  if (!condition) {
+    throw std::invalid_argument(fault);
+  }
+}
+
+std::string hexadecimal(uint64_t number) {
+  std::string digits(kDigits, '0');
+  for (size_t i = kDigits; i-- > 0; number >>= 4U) {
+    digits[i] = "0123456789abcdef"[number & 15U];
+  }
+  return digits;
+}
+
+// Sets the header's own checksum, which is taken with its digits as zeros.
+std::string sealed(std::string header) {
+  const size_t found = header.find(kBeforeOwnChecksum, kLengthBytes);
+  require(found != std::string::npos, "it was not written by Pinion's save_file()");
+  const size_t place = found + kBeforeOwnChecksum.size();
+  header.replace(place, kDigits, hexadecimal(0));
+  return header.replace(place, kDigits, hexadecimal(checksum(header)));
+}
+
+Json within_limits(std::string_view text) {
+  int values = 0;
+  return Json::parse(text, [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > kMaxNesting || ++values > kMaxValues) {
+      throw std::invalid_argument("its header has more than " + std::to_string(kMaxNesting) +
+                                  " levels or " + std::to_string(kMaxValues) + " values");
+    }
+    return true;
+  });
+}
+
+std::vector<int64_t> counts(const Json& list) {
+  const auto is_count = [](const Json& each) {
+    return each.is_number_unsigned() && each.get<uint64_t>() <= INT64_MAX;
+  };
+  require(list.is_array() && std::all_of(list.begin(), list.end(), is_count),
+          "a size or an offset in its header is not a whole number");
+  return list.get<std::vector<int64_t>>();
+}
+
+Header from_json(const Json& json) {
+  Header header;
+  json.at(kMetadata).get_to(header.metadata);
+  const std::string digits = json.at(kMetadata).at("data_checksum").get<std::string>();
+  std::from_chars(digits.data(), digits.data() + digits.size(), header.data_checksum, 16);
+  header.metadata.erase("data_checksum");
+  header.metadata.erase("header_checksum");
+  for (const auto& [name, entry] : json.items()) {
+    if (name != kMetadata) {
+      const std::vector<int64_t> offsets = counts(entry.at("data_offsets"));
+      require(offsets.size() == 2 && offsets[0] <= offsets[1], "a tensor's offsets are no range");
+      header.entries.push_back({.name = name,
+                                .dtype = entry.at("dtype").get<std::string>(),
+                                .shape = counts(entry.at("shape")),
+                                .begin = static_cast<uint64_t>(offsets[0]),
+                                .end = static_cast<uint64_t>(offsets[1])});
+    }
+  }
+  std::ranges::sort(header.entries, {}, [](const Entry& entry) {
+    return std::tie(entry.begin, entry.end, entry.name);
+  });
+  return header;
+}
+
+}  // namespace
+
+std::string encode(const Header& header, uint64_t aligned) {
+  Json json;
+  json[kMetadata] = header.metadata;
+  json[kMetadata]["data_checksum"] = hexadecimal(header.data_checksum);
+  json[kMetadata]["header_checksum"] = hexadecimal(0);
+  for (const Entry& entry : header.entries) {
+    json[entry.name] = {
+        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {entry.begin, entry.end}}};
+  }
+  std::string bytes = std::string(kLengthBytes, '\0') + json.dump();
+  bytes.append(-(bytes.size() + aligned) % 64, ' ');
+  const uint64_t length = bytes.size() - kLengthBytes;
+  std::memcpy(bytes.data(), &length, kLengthBytes);
+  return sealed(std::move(bytes));
+}
+
+Header parse(std::string_view file) {
+  require(!file.starts_with("PK\3\4"),
+          "it is a zip file, as torch.save() writes; use torch.load()");
+  require(file.size() > kLengthBytes && file[kLengthBytes] == '{', "it is not a safetensors file");
+  uint64_t length = 0;
+  std::memcpy(&length, file.data(), kLengthBytes);
+  require(length <= kMaxHeaderBytes, "its header has more than 1 MiB");
+  require(length <= file.size() - kLengthBytes, "it is cut short");
+  const std::string bytes(file.substr(0, kLengthBytes + length));
+  require(sealed(bytes) == bytes, "its header is damaged, or another program has rewritten it");
+
+  Header header;
+  try {
+    header = from_json(within_limits(std::string_view(bytes).substr(kLengthBytes)));
+  } catch (const Json::exception& error) {
+    throw std::invalid_argument("its header is not valid (JSON error " + std::to_string(error.id) +
+                                ")");
+  }
+  header.bytes = bytes.size();
+  uint64_t end = 0;
+  for (const Entry& entry : header.entries) {
+    require(entry.begin == end, "its tensors overlap, or have gaps between them");
+    end = entry.end;
+  }
+  require(end <= file.size() - header.bytes, "it is cut short");
+  require(end == file.size() - header.bytes, "it has bytes after its last tensor");
+  return header;
+}
+
+uint64_t checksum(std::string_view bytes) {
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
+uint64_t combined(std::span<const uint64_t> checksums) {
+  return XXH3_64bits(checksums.data(), checksums.size_bytes());
+}
+
+}  // namespace pinion::safetensors

@@ -1,0 +1,50 @@
+// The header of a safetensors file, with Pinion's checksums. This needs no LibTorch.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pinion::safetensors {
+
+// Pinion's own headers have under 1 KiB, 3 levels and 200 values.
+inline constexpr uint64_t kMaxHeaderBytes = uint64_t{1} << 20U;
+inline constexpr int kMaxNesting = 8;
+inline constexpr int kMaxValues = 4096;
+
+// The data's checksum is that of the checksums of its blocks, so that threads can share the work.
+// Blocks count from the start of the file, and the first one leaves out the header.
+inline constexpr uint64_t kBlockBytes = uint64_t{4} << 20U;
+
+struct Entry {
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  uint64_t begin = 0;  // in bytes, from the end of the header
+  uint64_t end = 0;
+
+  bool operator==(const Entry&) const = default;
+};
+
+struct Header {
+  std::map<std::string, std::string> metadata;
+  std::vector<Entry> entries;  // in the order of their data, which has no gaps
+  uint64_t data_checksum = 0;
+  uint64_t bytes = 0;  // its own, in the file
+};
+
+// All that comes before the data. It is padded so that the data's byte `aligned` starts a cache
+// line. Its size does not depend on the checksum.
+std::string encode(const Header& header, uint64_t aligned);
+
+// Reads only the header's bytes. Throws std::invalid_argument, with a clause such as "it is cut
+// short", unless the header is whole and its entries fill the rest of the file.
+Header parse(std::string_view file);
+
+uint64_t checksum(std::string_view bytes);
+uint64_t combined(std::span<const uint64_t> checksums);
+
+}  // namespace pinion::safetensors
