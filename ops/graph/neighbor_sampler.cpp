@@ -1,0 +1,97 @@
+#include <pinion/neighbor_sampler.h>
+
+#include <algorithm>
+
+#include "backend/graph/choice.h"
+#include "ops/graph/graph.h"
+
+namespace pinion {
+namespace {
+
+using graph::Graph;
+
+hash::Column column_on_cpu(const Keys& keys) {
+  return hash::column_of(Keys(keys.items.detach(), keys.text).to(at::kCPU),
+                         keys.text ? hash::kStrKind : hash::kNumberKind);
+}
+
+Graph::MaybeColumn maybe_column(const std::optional<at::Tensor>& values) {
+  return values ? std::optional(column_on_cpu(*values)) : std::nullopt;
+}
+
+Graph::Edges columns_of(size_t type, const Edges& edges) {
+  return {type, column_on_cpu(edges.sources), column_on_cpu(edges.targets),
+          maybe_column(edges.weight), maybe_column(edges.time)};
+}
+
+std::string name_of(const EdgeType& type) {
+  return c10::str("('", std::get<0>(type), "', '", std::get<1>(type), "', '", std::get<2>(type),
+                  "')");
+}
+
+size_t index_of(const std::vector<EdgeType>& types, const EdgeType& type) {
+  const auto found = std::ranges::find(types, type);
+  TORCH_CHECK_VALUE(found != types.end(), "the graph has no edge type ", name_of(type));
+  return found - types.begin();
+}
+
+}  // namespace
+
+NeighborSampler::NeighborSampler(const std::vector<Edges>& edges, const SamplerOptions& options)
+    : options_(options) {
+  const auto node_type = [&](const std::string& name) {
+    const size_t index = std::ranges::find(node_types_, name) - node_types_.begin();
+    node_types_.resize(std::max(node_types_.size(), index + 1), name);
+    return index;
+  };
+  std::vector<Graph::EdgeType> types;
+  std::vector<Graph::Edges> columns;
+  for (const Edges& each : edges) {
+    TORCH_CHECK_VALUE(std::ranges::count(edge_types_, each.type) == 0, "the edge type ",
+                      name_of(each.type), " is given twice; use add_edges() for more of its edges");
+    const size_t source = node_type(std::get<0>(each.type));
+    types.emplace_back(each.type == EdgeType() ? "" : " of " + name_of(each.type), source,
+                       node_type(std::get<2>(each.type)), each.weight.has_value(),
+                       each.time.has_value());
+    columns.push_back(columns_of(edge_types_.size(), each));
+    edge_types_.push_back(each.type);
+    options_.num_neighbors_by_type.emplace(each.type, options.num_neighbors);
+  }
+  for (const auto& [type, fanouts] : options.num_neighbors_by_type) {
+    index_of(edge_types_, type);
+  }
+  core_ = Graph::create(node_types_.size(), types);
+  core_->add(columns);
+}
+
+void NeighborSampler::add_edges(const Edges& edges) {
+  core_->add({columns_of(index_of(edge_types_, edges.type), edges)});
+}
+
+Subgraph NeighborSampler::sample(const Keys& seeds, uint64_t seed, const std::string& node_type,
+                                 const std::optional<at::Tensor>& time) const {
+  const auto type = std::ranges::find(node_types_, node_type);
+  TORCH_CHECK_VALUE(type != node_types_.end(), "the graph has no node type '", node_type, "'");
+  std::vector<Graph::Counts> fanouts;
+  std::vector<uint64_t> draws;
+  graph::Draws source(seed, 0);
+  for (const EdgeType& each : edge_types_) {
+    fanouts.push_back(options_.num_neighbors_by_type.at(each));
+    draws.push_back(source.bits());
+  }
+  const auto [nodes, edges] = core_->sample(
+      {{type - node_types_.begin(), column_on_cpu(seeds), maybe_column(time)}}, fanouts, draws,
+      {.replace = options_.replace, .disjoint = options_.disjoint, .last = options_.last});
+
+  Subgraph result;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const auto& [keys, batch, counts] = nodes[i];
+    result.nodes.emplace(node_types_[i], Subgraph::Nodes{std::get<Keys>(keys), batch, counts});
+  }
+  for (size_t i = 0; i < edges.size(); ++i) {
+    result.edges.emplace(edge_types_[i], std::make_from_tuple<Subgraph::Edges>(edges[i]));
+  }
+  return result;
+}
+
+}  // namespace pinion

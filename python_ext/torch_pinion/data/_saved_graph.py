@@ -1,0 +1,68 @@
+"""A saved graph is a list of its edges, so it does not depend on how they are held in memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._keys.column import Column
+from .._keys.key_types import BITS
+from .._tables.hash_map import HashMap
+from ._columns import column_of
+
+VERSION = 2
+
+Edges = tuple[Column, Column, Column | None, Column | None]  # sources, targets, weights, times
+
+
+def saved(core: _C.Graph) -> dict[str, Any]:
+    nodes, edges = _C.list_graph(core)
+    return {
+        "version": VERSION,
+        # Pickle cannot load every dtype.
+        "nodes": [
+            (items.view(BITS[items.itemsize]), items.dtype, text, kind)
+            for (items, text, _), kind in nodes
+        ],
+        "edges": [(ends.view(torch.int32), *rest) for ends, *rest in edges],
+    }
+
+
+def edges_in(graph: dict[str, Any], end_types: list[tuple[int, int]]) -> list[Edges]:
+    if graph["version"] != VERSION:
+        raise ValueError(
+            f"this sampler was saved in format version {graph['version']!r}, and this Pinion reads "
+            f"up to version {VERSION}; upgrade torch-pinion"
+        )
+
+    def keys(node_type: int, rows: Tensor) -> Column:
+        bits, dtype, text, kind = graph["nodes"][node_type]
+        items, text, _ = _C.take((bits.view(dtype), text, None), rows.long() & 0xFFFFFFFF)
+        return column_of(items, kind, text)
+
+    return [
+        (
+            keys(source, ends[0]),
+            keys(target, ends[1]),
+            None if weights is None else column_of(weights),
+            None if times is None else column_of(times, kind),
+        )
+        for (source, target), (ends, weights, times, kind) in zip(
+            end_types, graph["edges"], strict=True
+        )
+    ]
+
+
+class _Edges:
+    """The edges of one type in format version 1, grouped by target."""
+
+    _targets: HashMap
+    _starts: Tensor
+    _sources_and_ids: Tensor
+
+    def edge_index(self) -> Tensor:
+        sources, ids = self._sources_and_ids.cpu().unbind(1)
+        targets = torch.as_tensor(self._targets.keys(), device="cpu")
+        ends = torch.stack([sources, targets.repeat_interleave(self._starts.cpu().diff())])
+        return torch.empty_like(ends).index_copy_(1, ids, ends)
