@@ -1,0 +1,50 @@
+"""The private API of `torch.distributed`, DDP and `GradScaler`."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d as c10d
+
+
+def private_group(like: dist.ProcessGroup, backend: str) -> dist.ProcessGroup:
+    """A new group with the same ranks and timeout, which only those ranks make.
+
+    PyTorch names a group by how many exist, on which the other ranks would then disagree.
+    """
+    ranks = dist.get_process_group_ranks(like)
+    prefix = f"pinion-{hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()}-"
+    name = prefix + str(sum(each.startswith(prefix) for each in c10d._world.pg_names.values()))
+    options = cast(Any, like._get_backend(like._device_types[0])).options
+    usual = c10d._process_group_name
+    c10d._process_group_name = cast(Any, lambda *_, **__: name)
+    try:
+        group = dist.new_group(ranks, options._timeout, backend, use_local_synchronization=True)
+    finally:
+        c10d._process_group_name = usual
+    return cast(dist.ProcessGroup, group)
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    known = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    # DDP puts a dot before the names of the root's own parameters, in some places.
+    names = [*known, *names, *(f".{name}" for name in names if "." not in name)]
+    hide: Any = nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
+    hide(model, list(dict.fromkeys(names)))
+
+
+def after_unscaling(action: Callable[[torch.optim.Optimizer, list[Tensor]], None]) -> None:
+    """The action gets the flags that make a `GradScaler` skip the step, and may set them."""
+    unscale = torch.GradScaler._unscale_grads_
+
+    @functools.wraps(unscale)
+    def unscale_and_act(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = unscale(scaler, optimizer, *args, **kwargs)
+        action(optimizer, list(flags.values()))
+        return flags
+
+    torch.GradScaler._unscale_grads_ = unscale_and_act  # type: ignore[method-assign, assignment]
