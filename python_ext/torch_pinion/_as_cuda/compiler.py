@@ -1,0 +1,83 @@
+"""`torch.compile`: its backend, and what Dynamo must know about the stand-ins."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from .. import _compat
+from . import cuda_module, devices, names, training
+from .names import wrap
+
+# Their answers last as long as the process.
+_CUDA_FACTS = (
+    "device_count",
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "is_tf32_supported",
+)
+
+# Dynamo guards the state of autocast by itself.
+_AUTOCAST_FACTS = ("get_autocast_dtype", "get_autocast_gpu_dtype", "is_autocast_enabled")
+
+
+def _with_our_backend(compile_model: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compile_model)
+    def call(*args: Any, backend: Any = None, **kwargs: Any) -> Any:
+        return compile_model(
+            *args, backend="pinion" if backend in (None, "inductor") else backend, **kwargs
+        )
+
+    return call
+
+
+def _fold_facts(dynamo: ModuleType) -> None:
+    """Dynamo knows PyTorch's own functions by identity, so their stand-ins are new to it."""
+    tables = dynamo.variables.torch
+    dynamo.utils.common_constant_types.add(cuda_module.Properties)
+    facts = [getattr(torch.cuda, name) for name in _CUDA_FACTS]
+    facts += [getattr(torch, name) for name in _AUTOCAST_FACTS]
+    for function in [*facts, torch.cuda.current_device]:
+        dynamo.allow_in_graph(function)
+        tables.constant_fold_functions[function] = None
+    tables.constant_fold_functions_need_guards[torch.cuda.current_device] = None
+    # A guard would ask as PyTorch, and so get another answer than the program did.
+    tables.constant_fold_functions_need_guards.pop(torch.cuda.is_initialized, None)
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_within(constant)
+
+
+def _skip_stand_ins(dynamo: ModuleType) -> None:
+    """Compiled apart from its caller, as after a graph break, one could not tell who asks."""
+    for module in (cuda_module, devices, names, training):
+        for _, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__globals__ is vars(module):
+                for code in _code_within(function.__code__):
+                    dynamo.eval_frame.skip_code(code)
+
+
+def _prepare(dynamo: ModuleType) -> None:
+    def break_graph(*_: Any, **__: Any) -> NoReturn:
+        raise dynamo.exc.Unsupported("as_cuda() cannot compile a torch.cuda.device block")
+
+    _fold_facts(dynamo)
+    _skip_stand_ins(dynamo)
+    dynamo.variables.CUDADeviceVariable.create = staticmethod(break_graph)
+
+
+def install() -> None:
+    wrap("compile", _with_our_backend, torch)
+    _compat.when_imported("torch._dynamo", _prepare)

@@ -1,0 +1,102 @@
+"""Translates names of devices, and tells who is asking."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+
+NAME = _compat.device_type()
+
+_read_type: Callable[[torch.device], str] = vars(torch.device)["type"].__get__
+
+# The compiler evaluates the program's own questions in these.
+_FOR_THE_PROGRAM = tuple(
+    f"torch._dynamo.variables.{name}" for name in ("builtin", "constant", "misc", "tensor", "torch")
+)
+
+
+@functools.cache
+def _is_internal(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    return package in ("torch", "torch_pinion", "triton") and module not in _FOR_THE_PROGRAM
+
+
+def asked_by_program() -> bool:
+    """Of the function that calls this."""
+    if torch.compiler.is_dynamo_compiling():
+        return _traced_from_program()
+    frame = sys._getframe(1).f_back
+    return frame is None or not _is_internal(frame.f_globals.get("__name__"))
+
+
+@_compat.run_while_tracing
+def _traced_from_program() -> bool:
+    frame = _compat._graph_being_traced().current_tx.parent.parent
+    return frame is None or not _is_internal(frame.f_globals.get("__name__"))
+
+
+@_compat.run_while_tracing
+def true_type(device: torch.device) -> str:
+    return _read_type(device)
+
+
+def translate(value: Any) -> Any:
+    if isinstance(value, str):
+        return NAME + value[4:] if value == "cuda" or value.startswith("cuda:") else value
+    if type(value) is torch.device and true_type(value) == "cuda":  # made before as_cuda()
+        return torch.device(NAME, value.index)
+    return value
+
+
+def translated(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(map(translate, args)), {name: translate(value) for name, value in kwargs.items()}
+
+
+def translating(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function to which "cuda" can only be a device, in any argument."""
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs:
+            kwargs[name] = translate(kwargs[name])
+        return function(*map(translate, args), **kwargs)
+
+    return call
+
+
+def translating_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, if "cuda" is also a default."""
+    signature, inner = inspect.signature(function), translating(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return inner(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def wrap(name: str, wrapper: Callable[[Any], Any], *owners: Any) -> None:
+    """Replaces the first owner's attribute in all of them, if this version of PyTorch has it."""
+    if (original := getattr(owners[0], name, None)) is not None:
+        wrapped = wrapper(original)
+        for owner in owners:
+            setattr(owner, name, wrapped)
+
+
+def for_the_program(answer: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A wrapper that leaves PyTorch the true answer."""
+
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (answer if asked_by_program() else original)(*args, **kwargs)
+
+        return call
+
+    return wrapper

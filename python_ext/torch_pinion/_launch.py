@@ -1,0 +1,127 @@
+"""`as_cuda()` and `python -m torch_pinion run`, and how they reach the processes that follow."""
+
+import argparse
+import atexit
+import contextlib
+import ctypes
+import json
+import os
+import sys
+import threading
+from typing import Any, NoReturn
+
+import torch
+
+from . import _C
+from ._device import register as registration
+from ._device.races import RaceError, check_races
+
+# JSON: the arguments of `register`, and whether to stand in for `cuda` and to check for races.
+SETUP = "PINION_SETUP"
+
+_lock = threading.Lock()
+_stands_in = False
+
+
+def _setup() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(SETUP) or "{}"))
+
+
+def _refuse_a_real_gpu() -> None:
+    if torch.cuda.is_available():
+        raise RuntimeError(
+            "as_cuda() would hide this machine's GPU. Run the program as it is, or set "
+            'CUDA_VISIBLE_DEVICES="" if you mean to hide it'
+        )
+
+
+def _register(arguments: dict[str, Any]) -> None:
+    """Under torchrun, each rank expects a device of its own, if the driver can offer so many."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (
+        ranks > 1
+        and arguments.get("devices") is None
+        and ranks > len(_C.driver_devices(arguments["driver"]))
+    ):
+        with contextlib.suppress(ValueError, RuntimeError):
+            one_each: dict[str, Any] = arguments | {"devices": ranks}
+            registration.register(**one_each)
+            return
+    registration.register(**arguments)
+
+
+def as_cuda() -> None:
+    """Until the process ends, "cuda" means the registered device, in its child processes too.
+
+    If no device is registered, this registers `host`. Call it before importing code that uses
+    `cuda`. It raises `RuntimeError` where there is a GPU.
+    """
+    global _stands_in
+    with _lock:
+        if _stands_in:
+            return
+        _refuse_a_real_gpu()
+        setup = _setup()
+        if _C.device_count() == 0:
+            _register(setup.setdefault("register", {"driver": "host"}))
+        from . import _as_cuda
+
+        _as_cuda.install()
+        _stands_in = True
+        os.environ[SETUP] = json.dumps(
+            {"register": registration.arguments} | setup | {"as_cuda": True}
+        )
+
+
+def follow_environment() -> None:
+    if not (setup := _setup()):
+        registration.register_from_environment()
+        return
+    if setup.get("as_cuda"):
+        as_cuda()
+    else:
+        registration.register(**setup["register"])
+    if setup.get("check_races"):
+        (check := check_races()).__enter__()
+        atexit.register(_end_check, check, os.getpid())
+
+
+def _end_check(check: Any, process: int) -> None:
+    try:
+        if os.getpid() == process:
+            check.__exit__(None, None, None)
+    except RaceError as error:
+        print(f"torch_pinion.RaceError: {error}", file=sys.stderr)
+        # An exit hook cannot set the status. This does, once Python has closed its files.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--driver", help="a built-in name or a library's path; by default host")
+    parser.add_argument("--devices", type=int, help="how many; by default the driver chooses")
+    parser.add_argument("--as-cuda", action="store_true", help='make "cuda" mean the device')
+    parser.add_argument("--check-races", action="store_true", help="fail if the program races")
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
+    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]")
+
+
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
+    """The program replaces this process, so its signals and its exit status are its own."""
+    program = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not program:
+        parser.error("name a script to run")
+    driver = args.driver or os.environ.get("PINION_DRIVER") or "host"
+    driver = os.path.abspath(driver) if os.sep in driver else driver
+    try:
+        _C.driver_devices(driver)
+        if args.as_cuda and not _stands_in:
+            _refuse_a_real_gpu()
+    except (RuntimeError, ValueError) as error:
+        parser.exit(1, f"{error}\n")
+    setup = {"register": {"driver": driver, "devices": args.devices}}
+    setup |= {"as_cuda": args.as_cuda, "check_races": args.check_races}
+    environment = os.environ | {SETUP: json.dumps(setup), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    os.execve(sys.executable, [sys.executable, *["-m"] * args.is_module, *program], environment)
