@@ -1,9 +1,11 @@
 # make demo [DATA=path/to/data.zip] [ARGS=...]   train a graph network, or with ARGS=recommend a rating model
 # make test [ARGS=...]                           GoogleTest and pytest; ARGS are pytest's
 # make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
+# make test-as-cuda                              timm, Lightning and transformers, under as_cuda()
 # make sweep                                     all of PyTorch's op_db and module_db on the device
 # make bench [ARGS=...]                          every benchmark; ARGS are the hash table's
-#            [FBGEMM_PYTHON=path/to/python]      a Python with FBGEMM, the embeddings' peer
+#            [FBGEMM_PYTHON=path/to/python]      a Python with FBGEMM and TorchRec, the peers
+#            [DGL_PYTHON=... PYG_LIB_PYTHON=...] the same for the sampler's peers
 # make conformance DRIVER=NAME_OR_PATH           check a driver; needs no PyTorch
 # make gpu-check [GTEST=path] [ARGS=STEP...]     build, measure and test on a GPU, offline
 # make release-check [ARGS=STEP...]              the ways to install, and the oldest and newest PyTorch
@@ -26,16 +28,18 @@ endif
 JOBS ?= $(shell nproc)
 WERROR ?= OFF
 CUDA ?= AUTO
+OPENCL ?= AUTO
 DRIVER ?= host
 # The longest first.
-SETUPS := host unregistered sim bare-sim cuda-stand-in
+SETUPS := opencl host unregistered sim bare-sim cuda-stand-in
 
 # Goals that are named together share one installation and one build.
 GOALS := $(or $(MAKECMDGOALS),demo)
 TESTING := $(filter test test-% ctest sweep sweep-%,$(GOALS))
 LINTING := $(filter lint lint-%,$(GOALS))
 BENCHING := $(filter bench,$(GOALS))
-EXTRAS := $(if $(TESTING),test) $(if $(LINTING),lint) $(BENCHING)
+EXTRAS := $(if $(TESTING),test) $(if $(LINTING),lint) $(BENCHING) \
+	$(if $(filter test-as-cuda,$(GOALS)),libraries)
 
 # Checks run side by side, and each prints when it ends. Lines that start with + print as they go.
 ifeq ($(filter-out $(TESTING) $(LINTING) sanitize,$(GOALS)),)
@@ -63,7 +67,7 @@ requirements = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr 
 TESTS := $(SETUPS:%=test-%)
 SWEEPS := sweep-host sweep-sim
 SANITIZERS := sanitize-address sanitize-thread
-.PHONY: demo test ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
+.PHONY: demo test test-as-cuda ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
 	lint lint-python lint-cpp format sanitize $(SANITIZERS) package tools cmake clean
 
 demo: package
@@ -73,6 +77,9 @@ test: $(TESTS) ctest $(SWEEPS)
 
 $(TESTS): test-%: package
 	$(PYTEST) tests/python --setup $* $(ARGS)
+
+test-as-cuda: package
+	$(PYTEST) tests/python/test_as_cuda.py --setup unregistered --libraries $(ARGS)
 
 ctest: package
 	$(CTEST) --test-dir $(BUILD) --timeout 300
@@ -86,8 +93,14 @@ $(SWEEPS): sweep-%: package
 
 bench: package
 	$(PYTHON) benchmarks/hash_table.py --peers $(BUILD)/lib/libpinion_bench_peers.so $(ARGS)
-	$(PYTHON) benchmarks/embedding.py $(if $(FBGEMM_PYTHON),--fbgemm-python "$(FBGEMM_PYTHON)")
-	for name in hash_tensor device feeding sharding races; do \
+	for name in embedding serving sharded_embedding; do \
+		$(PYTHON) benchmarks/$$name.py \
+			$(if $(FBGEMM_PYTHON),--fbgemm-python "$(FBGEMM_PYTHON)") || exit; \
+	done
+	$(PYTHON) benchmarks/graphs.py $(if $(DGL_PYTHON),--dgl-python "$(DGL_PYTHON)") \
+		$(if $(PYG_LIB_PYTHON),--pyg-lib-python "$(PYG_LIB_PYTHON)")
+	$(PYTHON) benchmarks/opencl.py --training --peers $(BUILD)/lib/libpinion_bench_opencl_peers.so
+	for name in hash_tensor device feeding sharding races as_cuda; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \
 	done
 	$(BUILD)/bin/pinion_bench_allocator
@@ -139,6 +152,7 @@ package: tools
 		--config-settings=cmake.define.CMAKE_INSTALL_MESSAGE=NEVER \
 		--config-settings=cmake.define.PINION_WERROR=$(WERROR) \
 		--config-settings=cmake.define.PINION_WITH_CUDA=$(CUDA) \
+		--config-settings=cmake.define.PINION_WITH_OPENCL=$(OPENCL) \
 		--config-settings=cmake.define.PINION_BUILD_TESTS=$(if $(TESTING)$(LINTING),ON,OFF) \
 		--config-settings=cmake.define.PINION_BUILD_BENCHMARKS=$(if $(strip $(EXTRAS)),ON,OFF)
 

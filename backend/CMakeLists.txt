@@ -21,13 +21,19 @@ pinion_optimise_when_sanitized(pinion_hash)
 
 add_library(pinion_embedding STATIC
   embedding/cpu_first_values.cpp embedding/cpu_group.cpp embedding/cpu_pool.cpp
-  embedding/cpu_step.cpp embedding/roster.cpp)
+  embedding/cpu_quantized.cpp embedding/cpu_step.cpp embedding/hot_rows.cpp embedding/roster.cpp)
 target_include_directories(pinion_embedding PUBLIC "${PROJECT_SOURCE_DIR}")
-target_link_libraries(pinion_embedding PUBLIC pinion_abi)
+target_link_libraries(pinion_embedding PUBLIC pinion_hash)
 # The first three let loops vectorise. Without the last, results would depend on the processor.
 target_compile_options(pinion_embedding PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
 pinion_optimise_when_sanitized(pinion_embedding)
+
+add_library(pinion_graph STATIC
+  graph/adjacency.cpp graph/array.cpp graph/choice.cpp graph/node_set.cpp graph/packing.cpp
+  graph/sample.cpp)
+target_link_libraries(pinion_graph PUBLIC pinion_hash)
+pinion_optimise_when_sanitized(pinion_graph)
 
 add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
 target_link_libraries(pinion_driver_common PUBLIC pinion_embedding pinion_hash Threads::Threads)
@@ -46,6 +52,7 @@ install(TARGETS ${drivers} LIBRARY DESTINATION lib)
 add_library(pinion_runtime STATIC
   runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/hash_tables.cpp
   runtime/lock_ledger.cpp runtime/numa.cpp runtime/pinned_space.cpp runtime/runtime.cpp
+  runtime/sparse_lookup.cpp runtime/sparse_reader.cpp
   runtime/stream.cpp runtime/table_locks.cpp runtime/transfers.cpp runtime/use_lock.cpp)
 target_link_libraries(pinion_runtime
   PUBLIC pinion_allocator pinion_backend_headers pinion_embedding pinion_hash
@@ -55,8 +62,12 @@ add_dependencies(pinion_runtime ${drivers})
 add_library(pinion_races STATIC races/history.cpp races/message.cpp races/region.cpp)
 target_link_libraries(pinion_races PUBLIC pinion_allocator)
 
-pinion_hide_symbols(pinion_embedding pinion_hash pinion_driver_common pinion_runtime pinion_races)
+pinion_hide_symbols(
+  pinion_embedding pinion_graph pinion_hash pinion_driver_common pinion_runtime pinion_races)
 
 if(PINION_HAS_CUDA)
   add_subdirectory(drivers/cuda)
+endif()
+if(PINION_HAS_OPENCL)
+  add_subdirectory(drivers/opencl)
 endif()

@@ -1,4 +1,4 @@
-"""Measures lookups, training steps and pinned copies on a GPU. See docs/benchmarks.md."""
+"""Measures lookups, training steps, a cache and copies on a GPU. See docs/benchmarks.md."""
 
 import argparse
 import ctypes
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch_pinion as pinion
 from embedding_trainers import STOCK, median_steps, pinion_trainer, stock_trainer
-from embedding_workload import Workload, draw_gradient, draw_rows
+from embedding_workload import WIDTH, Workload, draw_gradient, draw_rows, random_ids
 from peers import address_of, length_of
 from report import compare, race, show
 from torch import Tensor
@@ -72,6 +72,29 @@ def measure_steps(args: argparse.Namespace) -> None:
         compare(label, median_steps(turns, args.rounds), STOCK, faster=1)
 
 
+def measure_cache(args: argparse.Namespace) -> None:
+    """With 5% of the rows cached. The peer gathers into pinned memory, and copies that."""
+    keys = random_ids(args.rows)
+    table = pinion.HashTensor(keys, torch.randn(args.rows, WIDTH))
+    cache = pinion.CachedHashTensor(table, args.device, max(args.rows // 20, 1))
+    queries = keys[draw_rows(Workload(args.rows, args.ids, 11 * args.rounds + 1))[:, 0]]
+    for query in queries[args.rounds + 1 :]:
+        cache[query]
+    pinned = torch.empty(args.ids, WIDTH, pin_memory=True)
+    if args.device == "pinion":
+        pinned = pinion.pinned_empty(pinned.shape)
+    runners: dict[str, Callable[[Tensor], Tensor]] = {
+        "Pinion": cache.get,
+        "gather and copy": lambda query: table.get(query, out=pinned).to(
+            args.device, non_blocking=True
+        ),
+    }
+    times = race(
+        {name: finished(run) for name, run in runners.items()}, list(queries[: args.rounds + 1])
+    )
+    compare("Cached rows", times, "gather and copy", faster=1)
+
+
 def measure_copies(peers: ctypes.CDLL, args: argparse.Namespace) -> None:
     host = pinion.pinned_empty((args.mib << 10, 1024), torch.uint8).zero_()
     device = torch.empty_like(host, device="pinion")
@@ -115,12 +138,14 @@ def main() -> None:
     if args.device == "cuda":  # while that is still the process's accelerator
         measure_lookups(peers, args)
         measure_steps(args)
+        measure_cache(args)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Pinion is now this process's only accelerator")
         pinion.register(args.driver)
     if args.device == "pinion":
         measure_lookups(peers, args)
         measure_steps(args)
+        measure_cache(args)
     measure_copies(peers, args)
 
 

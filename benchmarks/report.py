@@ -107,3 +107,9 @@ def resident_bytes() -> int:
 
 def peak_resident_bytes() -> int:
     return _status_bytes("VmHWM")
+
+
+def anonymous_bytes() -> int:
+    """The resident memory that no file backs."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status_bytes("RssAnon")

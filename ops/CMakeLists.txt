@@ -6,7 +6,9 @@ function(add_ops_group group)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 
-add_ops_group(autocast aten/autocast.cpp)
+add_ops_group(operators
+  aten/autocast.cpp aten/driver/arguments.cpp aten/driver/family.cpp aten/driver/launch.cpp
+  aten/driver/operators.cpp aten/driver/precedents.cpp aten/driver/shapes.cpp)
 add_ops_group(device
   aten/aliases.cpp aten/attention.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
@@ -21,19 +23,23 @@ add_ops_group(tables
   hash/launch.cpp hash/lookup.cpp hash/map.cpp hash/numbers.cpp hash/ops.cpp hash/owners.cpp
   hash/relabel.cpp hash/saved.cpp hash/table.cpp hash/table_kernels.cpp hash/texts.cpp
   hash/updates.cpp
-  graph/sampling.cpp memory/huge_pages.cpp memory/sharing.cpp)
+  memory/huge_pages.cpp memory/sharing.cpp)
 add_ops_group(embeddings
   embedding/bags.cpp embedding/core.cpp embedding/gradients.cpp embedding/index.cpp
   embedding/kernels.cpp embedding/loans.cpp embedding/ops.cpp embedding/pooling.cpp
-  embedding/row_change.cpp embedding/saved.cpp embedding/step.cpp
+  embedding/row_change.cpp embedding/saved.cpp embedding/shards.cpp embedding/step.cpp
   memory/growable.cpp memory/recycled.cpp)
+add_ops_group(serving
+  cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp)
+add_ops_group(graphs
+  graph/clock.cpp graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp)
 add_ops_group(modules embedding/modules.cpp embedding/optimizers.cpp)
 if(PINION_WITH_PYTHON)
-  add_ops_group(embeddings ../python_ext/calls.cpp)
+  add_ops_group(serving ../python_ext/calls.cpp)
 endif()
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)
-target_link_libraries(pinion_ops PUBLIC pinion_backend_torch)
+target_link_libraries(pinion_ops PUBLIC pinion_backend_torch pinion_file_header pinion_graph)
 pinion_hide_symbols(pinion_ops)
 
 # The one library that programs load. It holds all lower layers, so that their state exists once.

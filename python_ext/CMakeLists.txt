@@ -1,6 +1,7 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-Python_add_library(_C MODULE WITH_SOABI arrow.cpp bind_calls.cpp module.cpp objects.cpp races.cpp)
+Python_add_library(_C MODULE WITH_SOABI
+  arrow.cpp bind_calls.cpp builtin_types.cpp module.cpp objects.cpp races.cpp)
 pinion_hide_symbols(_C)
 # PyTorch's wheels bring the pybind11 that they were built with; conda's leave it to its own package.
 if(NOT EXISTS "${torch_root}/include/pybind11")

@@ -4,5 +4,5 @@ import os
 
 
 def load() -> None:
-    if os.environ.get("PINION_DRIVER"):
+    if os.environ.get("PINION_DRIVER") or os.environ.get("PINION_SETUP"):
         import torch_pinion  # noqa: F401  (its last step registers that driver)

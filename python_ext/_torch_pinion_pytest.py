@@ -11,6 +11,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="register Pinion's device, and fail each test that races on its memory",
     )
+    parser.addoption(
+        "--pinion-as-cuda",
+        action="store_true",
+        help='register Pinion\'s device, and make "cuda" mean it',
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may ask whether there is a GPU."""
+    if early_config.known_args_namespace.pinion_as_cuda:
+        import torch_pinion
+
+        torch_pinion.as_cuda()
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -52,6 +52,8 @@ void bind_calls(py::module_& module) {
   const py::class_<hash::Map, std::shared_ptr<hash::Map>> opaque(module, "Map");
   const py::class_<embedding::Core, std::shared_ptr<embedding::Core>> core(module, "Embedding");
   const py::class_<UseLock::Hold, std::shared_ptr<UseLock::Hold>> hold(module, "Hold");
+  const py::class_<cache::Cache, std::shared_ptr<cache::Cache>> cached(module, "Cache");
+  const py::class_<graph::Graph, std::shared_ptr<graph::Graph>> edges(module, "Graph");
   auto next = python_calls().addresses.begin();
   list_quick_calls([&](const char* name, auto lambda) {
     module.def(name, reinterpret_cast<decltype(+lambda)>(*next++));

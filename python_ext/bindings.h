@@ -22,6 +22,7 @@ enum class Tag : uint8_t {
 };
 
 void bind_arrow(pybind11::module_& module);
+void bind_builtin_types(pybind11::module_& module);
 void bind_calls(pybind11::module_& module);
 void bind_objects(pybind11::module_& module);
 void bind_races(pybind11::module_& module);

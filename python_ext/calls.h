@@ -19,19 +19,27 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
+#include "ops/aten/driver/operators.h"
 #include "ops/aten/fallback_counts.h"
 #include "ops/aten/on_cpu.h"
+#include "ops/cache/cache.h"
 #include "ops/device/races.h"
 #include "ops/device/register.h"
 #include "ops/embedding/core.h"
+#include "ops/embedding/shards.h"
 #include "ops/embedding/step.h"
-#include "ops/graph/sampling.h"
+#include "ops/files/new_file.h"
+#include "ops/graph/graph.h"
+#include "ops/graph/node_ids.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/map.h"
 #include "ops/hash/owners.h"
+#include "ops/hash/quantized.h"
 #include "ops/hash/relabel.h"
+#include "ops/hash/table_file.h"
 #include "ops/memory/growable.h"
 #include "ops/memory/pinning.h"
+#include "ops/memory/recycled.h"
 #include "ops/memory/sharing.h"
 
 namespace pinion {
@@ -95,15 +103,13 @@ void list_quick_calls(const Add& add) {
     return default_generator(resolve_device(static_cast<c10::DeviceIndex>(index)));
   });
   add("fallback_counts", Call<fallback_counts>());
+  add("listed_operators", Call<listed_operators>());
   add("place_stream", [](int32_t index, int64_t id, const std::vector<int32_t>& cores) {
     runtime().device(index).stream(id).place(cores);
   });
   // For tests that talk to a driver directly.
   add("extension_address", [](const std::string& name) {
     return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
-  });
-  add("stream_handle", [](int32_t index, int64_t id) {
-    return reinterpret_cast<uintptr_t>(runtime().device(index).stream(id).handle());
   });
 
   add("is_kind", Call<hash::is_kind>());
@@ -134,7 +140,6 @@ void list_blocking_calls(const Add& add) {
   add("is_pinned_storage", Call<is_pinned_storage>());
   add("pins_with_cuda", [] { return pinned_space().driver().cuda_extension() != nullptr; });
   add("move_storage", Call<move_storage>());
-  add("sample_edges", Call<sample_edges>());
 
   add("encode_keys", Call<hash::encode_keys>());
   add("encode_query", Call<hash::encode_query>());
@@ -172,9 +177,49 @@ void list_blocking_calls(const Add& add) {
   add("for_saving", Call<&Map::for_saving>());
   add("for_sending", Call<&Map::for_sending>());
 
+  add("quantize", Call<hash::quantize>());
+  add("check_quantized", Call<hash::check_quantized>());
+  // Returns the errno of a failure, or 0.
+  add("write_file", [](const std::string& path, const hash::TableFile& contents) {
+    try {
+      hash::write_file(path, contents);
+      return 0;
+    } catch (const FileError& error) {
+      return error.number;
+    }
+  });
+  add("read_file", Call<hash::read_file>());
+  add("map_of_file", [](const hash::TableFile& contents) { return contents.map(); });
+
+  using cache::Cache;
+  add("create_cache", Call<Cache::create>());
+  add("cache_get",
+      [](Cache& self, const hash::Query& query, const std::optional<at::Tensor>& fill) {
+        return self.get(query, fill ? std::optional(fill->item()) : std::nullopt);
+      });
+  add("cache_prefetch", Call<&Cache::prefetch>());
+  add("cache_invalidate", Call<&Cache::invalidate>());
+  add("cache_stats", Call<&Cache::stats>());
+
+  using graph::Graph;
+  add("check_column", Call<graph::check_column>());
+  add("create_graph", Call<Graph::create>());
+  add("add_edges", Call<&Graph::add>());
+  add("sample", Call<&Graph::sample>());
+  add("graph_nodes", Call<&Graph::nodes>());
+  add("list_graph", Call<&Graph::list>());
+  add("send_graph", Call<&Graph::send>());
+  add("receive_graph", Call<Graph::receive>());
+
   using embedding::Core;
   add("create_embedding", Call<Core::create>());
   add("embed", Call<&Core::forward>());
+  add("empty_rows", [](const at::Tensor& like, int64_t count) {
+    return recycled_empty({count, like.size(1)}, like.options());
+  });
+  add("route", Call<embedding::route>());
+  add("check_bags", Call<embedding::check_bags>());
+  add("pool_answers", Call<embedding::pool_answers>());
   add("erase_rows", Call<&Core::erase>());
   add("embedding_keys", Call<&Core::keys>());
   add("embedding_type", Call<&Core::key_type>());

@@ -11,9 +11,11 @@
 #include <tuple>
 #include <utility>
 
+#include "backend/graph/sample.h"
 #include "ops/embedding/core.h"
 #include "ops/embedding/step.h"
 #include "ops/hash/columns.h"
+#include "ops/hash/table_file.h"
 
 namespace pinion::python {
 
@@ -64,6 +66,34 @@ struct Fields<hash::TypedTable> {
 };
 
 template <>
+struct Fields<hash::Values> {
+  using Tuple = std::tuple<MaybeTensor, at::ScalarType, int64_t, std::vector<int64_t>>;
+  static hash::Values read(const Tuple& fields) {
+    const auto& [stored, dtype, bits, row_shape] = fields;
+    return {stored.value_or(at::Tensor()), dtype, bits, row_shape};
+  }
+  static Tuple write(const hash::Values& values) {
+    return {values.stored, values.dtype, values.bits, values.row_shape};
+  }
+};
+
+template <>
+struct Fields<hash::TableFile> {
+  using Table = Fields<hash::TypedTable>;
+  using Values = Fields<hash::Values>;
+  using Tuple = std::tuple<Table::Tuple, int64_t, std::optional<Values::Tuple>>;
+  static hash::TableFile read(const Tuple& fields) {
+    const auto& [table, reserved, values] = fields;
+    return {Table::read(table), reserved,
+            values ? std::optional(Values::read(*values)) : std::nullopt};
+  }
+  static Tuple write(const hash::TableFile& file) {
+    return {Table::write(file.typed), file.reserved,
+            file.values ? std::optional(Values::write(*file.values)) : std::nullopt};
+  }
+};
+
+template <>
 struct Fields<hash::Column> {
   using Run = std::tuple<at::Tensor, MaybeTensor, std::string, uint8_t>;
   using Tuple = std::tuple<std::optional<std::string>, std::vector<int64_t>, std::vector<Run>,
@@ -95,6 +125,9 @@ struct PlainFields {
 };
 
 template <>
+struct Fields<graph::Rules> : PlainFields<graph::Rules, bool, bool, bool, bool> {};
+
+template <>
 struct Fields<embedding::Settings>
     : PlainFields<embedding::Settings, int64_t, std::optional<int64_t>, double, int64_t,
                   std::optional<int64_t>> {};
@@ -113,6 +146,10 @@ struct Fields<embedding::Follower>
 template <>
 struct Fields<embedding::Hooks> : PlainFields<embedding::Hooks, decltype(embedding::Hooks::prepare),
                                               decltype(embedding::Hooks::reloaded)> {};
+
+template <>
+struct Fields<embedding::Request>
+    : PlainFields<embedding::Request, MaybeTensor, decltype(embedding::Request::agree)> {};
 
 template <>
 struct Fields<embedding::StepOptions>

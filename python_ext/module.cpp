@@ -76,6 +76,7 @@ PYBIND11_MODULE(_C, module) {
   pinion::bind_facts(module);
   pinion::bind_pinned_memory(module);
   pinion::python::bind_arrow(module);
+  pinion::python::bind_builtin_types(module);
   pinion::python::bind_objects(module);
   pinion::python::bind_races(module);
   pinion::python::bind_calls(module);

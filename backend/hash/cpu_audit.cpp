@@ -10,8 +10,19 @@ namespace {
 // Every miss that starts in a run of overflowed buckets may walk to its end. Each further bucket
 // makes a run about a third less likely, so no real table comes near this.
 constexpr uint64_t kLongestRun = 4096;
+static_assert(PINION_HASH_MAX_PROBES(UINT64_MAX) > 2 * kLongestRun, "a run may wrap round");
 
-const char* audit_header(const Header& header, uint64_t bucket_count, uint64_t capacity) {
+bool is_possible(uint32_t state) {
+  const uint32_t taken = taken_slots(state);
+  const uint32_t allowed =
+      taken | (taken << kTakenShift) | (taken == kAllSlots ? kOverflowBits : 0);
+  return (taken & (taken + 1)) == 0 && (state & ~allowed) == 0;
+}
+
+}  // namespace
+
+const char* cpu_audit_header(const void* table, uint64_t bucket_count, uint64_t capacity) {
+  const Header& header = *static_cast<const Header*>(table);
   if (header.magic != kMagic || header.version != PINION_HASH_LAYOUT_VERSION ||
       std::ranges::any_of(header.reserved, [](uint64_t word) { return word != 0; })) {
     return "its header is not that of this layout";
@@ -23,18 +34,9 @@ const char* audit_header(const Header& header, uint64_t bucket_count, uint64_t c
                                                              : nullptr;
 }
 
-bool is_possible(uint32_t state) {
-  const uint32_t taken = taken_slots(state);
-  const uint32_t allowed =
-      taken | (taken << kTakenShift) | (taken == kAllSlots ? kOverflowBits : 0);
-  return (taken & (taken + 1)) == 0 && (state & ~allowed) == 0;
-}
-
-}  // namespace
-
 const char* cpu_audit(const void* table, uint64_t bucket_count, uint64_t capacity) {
   const Header& header = *static_cast<const Header*>(table);
-  if (const char* fault = audit_header(header, bucket_count, capacity)) {
+  if (const char* fault = cpu_audit_header(table, bucket_count, capacity)) {
     return fault;
   }
   uint64_t live = 0;

@@ -4,6 +4,7 @@
 #include <pinion/hash_extension.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "backend/hash/vector_path.h"
@@ -16,6 +17,12 @@ int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads,
 
 void cpu_lookup(const PinionHashLookup& lookup, const PinionThreads& threads,
                 VectorPath path = best_vector_path());
+
+// Hands over the rows of the queries from `first` on, while they are in the cache. A thread has at
+// least `grain` queries.
+using BatchUser = std::function<void(uint64_t first, std::span<const int64_t> rows)>;
+void cpu_lookup_in_batches(const PinionHashLookup& lookup, const PinionThreads& threads,
+                           uint64_t grain, const BatchUser& use);
 
 void cpu_append(const PinionHashUpdate& update, const PinionThreads& threads,
                 VectorPath path = best_vector_path());
@@ -71,5 +78,7 @@ uint64_t cpu_separate_texts(const PinionHashText& texts, std::span<int64_t> rows
 // Checks a table of unknown origin that has room for `capacity` rows, apart from its keys. Returns
 // what is wrong with it, or null.
 const char* cpu_audit(const void* table, uint64_t bucket_count, uint64_t capacity);
+// The part of that which reads only the first line.
+const char* cpu_audit_header(const void* table, uint64_t bucket_count, uint64_t capacity);
 
 }  // namespace pinion::hash

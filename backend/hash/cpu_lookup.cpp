@@ -54,7 +54,8 @@ class Finder {
     }
     uint64_t open = list_unsettled(count);
     // The bound matters only to a damaged table.
-    for (uint64_t round = 1; open > 0 && round < search_.bucket_count; ++round) {
+    for (uint64_t round = 1; open > 0 && round < PINION_HASH_MAX_PROBES(search_.bucket_count);
+         ++round) {
       open = probe_next_buckets<Matcher>(rows, open);
     }
     search_.queries += count;
@@ -228,7 +229,8 @@ void gather(const PinionHashLookup& lookup, const int64_t* rows, uint64_t first,
 }
 
 template <class Matcher>
-void lookup_part(const PinionHashLookup& lookup, uint64_t begin, uint64_t end) {
+void lookup_part(const PinionHashLookup& lookup, uint64_t begin, uint64_t end,
+                 const BatchUser* use) {
   Finder finder(lookup, begin, end);
   std::array<int64_t, kBatch> scratch;
   for (uint64_t first = begin; first < end; first += kBatch) {
@@ -246,17 +248,29 @@ void lookup_part(const PinionHashLookup& lookup, uint64_t begin, uint64_t end) {
     if (lookup.out != nullptr) {
       gather(lookup, rows, first, count);
     }
+    if (use != nullptr) {
+      (*use)(first, {rows, count});
+    }
   }
+}
+
+void lookup_all(const PinionHashLookup& lookup, const PinionThreads& threads, uint64_t grain,
+                VectorPath path, const BatchUser* use) {
+  Partition(threads, lookup.count, grain).run([&](int32_t, uint64_t begin, uint64_t end) {
+    run_on(path, [&]<class Matcher>(Matcher) { lookup_part<Matcher>(lookup, begin, end, use); });
+  });
 }
 
 }  // namespace
 
 void cpu_lookup(const PinionHashLookup& lookup, const PinionThreads& threads, VectorPath path) {
   const uint64_t lines = 1 + (lookup.out != nullptr ? lookup.row_bytes / kLineBytes : 0);
-  const uint64_t grain = std::max<uint64_t>(kLinesPerThread / lines, 1);
-  Partition(threads, lookup.count, grain).run([&](int32_t, uint64_t begin, uint64_t end) {
-    run_on(path, [&]<class Matcher>(Matcher) { lookup_part<Matcher>(lookup, begin, end); });
-  });
+  lookup_all(lookup, threads, std::max<uint64_t>(kLinesPerThread / lines, 1), path, nullptr);
+}
+
+void cpu_lookup_in_batches(const PinionHashLookup& lookup, const PinionThreads& threads,
+                           uint64_t grain, const BatchUser& use) {
+  lookup_all(lookup, threads, grain, best_vector_path(), &use);
 }
 
 }  // namespace pinion::hash

@@ -25,7 +25,7 @@ PINION_HOST_DEVICE bool probe(const BucketAt& bucket_at, uint64_t bucket_count, 
                               uint64_t word, const Accept& accept) {
   const uint64_t hash = hash_key(word, seed);
   uint64_t index = home_bucket(hash, bucket_count);
-  for (uint64_t probes = 0; probes < bucket_count; ++probes) {
+  for (uint64_t probes = 0; probes < PINION_HASH_MAX_PROBES(bucket_count); ++probes) {
     auto&& bucket = bucket_at(index);
     const uint32_t state = load_acquire(bucket.state);
     const uint32_t slots = slots_with(bucket, word) & state;

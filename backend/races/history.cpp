@@ -26,6 +26,7 @@ void History::access(const Allocation& allocation, const Region& region, const A
   if (on_host && !blocks_.contains(allocation.address)) {
     return;
   }
+  check_early_frees(access.stream);
   Block& block = block_of(allocation);
   const bool raced =
       check(block, region, access, allocation.pinned ? Race::Kind::kPinned : Race::Kind::kDevice);
@@ -154,12 +155,28 @@ void History::release(const void* address, const Access& now, const std::optiona
           lane.uses, {}, [](const auto& entry) { return entry.second.tick; });
       Access freeing = now;
       freeing.stream = block.owner;
-      report(Race::Kind::kFreed, last->second.access, freeing);
+      // A prefetcher may wait for its consumer before each batch, in place of record_stream().
+      if (!ordering_.has_waited(block.owner, stream)) {
+        report(Race::Kind::kFreed, last->second.access, freeing);
+      } else if (EarlyFree& latest = early_frees_[{block.owner, stream}];
+                 latest.moment.tick < lane.latest) {
+        latest = {.moment = {stream, lane.latest}, .use = last->second.access, .freeing = freeing};
+      }
     }
   }
   if (!part) {
     blocks_.erase(found);
   }
+}
+
+void History::check_early_frees(StreamId owner) {
+  std::erase_if(early_frees_, [&](const auto& entry) {
+    const auto& [moment, use, freeing] = entry.second;
+    if (freeing.stream == owner && !ordering_.follows(owner, moment)) {
+      report(Race::Kind::kFreed, use, freeing);
+    }
+    return freeing.stream == owner;
+  });
 }
 
 void History::report(Race::Kind kind, const Access& earlier, const Access& later) {

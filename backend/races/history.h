@@ -86,17 +86,27 @@ class History {
     uint64_t fingerprint;
   };
 
+  // Memory that was freed while another stream was using it. Its owner must wait for that stream
+  // before it does any more work.
+  struct EarlyFree {
+    Moment moment;
+    Access use;
+    Access freeing;
+  };
+
   Block& block_of(const Allocation& allocation);
   bool check(Block& block, const Region& region, const Access& access, Race::Kind kind);
   void remember(Block& block, const Region& region, const Access& access);
   void watch(const Allocation& allocation, const Region& region, const Access& access);
   template <class Select>
   void settle_uploads(const Access& now, const Select& select);
+  void check_early_frees(StreamId owner);
   void report(Race::Kind kind, const Access& earlier, const Access& later);
 
   Ordering ordering_;
   std::unordered_map<const void*, Block> blocks_;
   std::vector<Upload> uploads_;
+  std::map<std::pair<StreamId, StreamId>, EarlyFree> early_frees_;  // by owner and user
   std::vector<Race> races_;
 };
 

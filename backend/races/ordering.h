@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace pinion::races {
 
@@ -34,10 +35,12 @@ class Ordering {
 
   void record(const void* event, StreamId stream) {
     events_[event] = mark(stream);
+    recorded_on_[event] = stream;
     asked_.erase(event);
   }
   void forget(const void* event) {
     events_.erase(event);
+    recorded_on_.erase(event);
     asked_.erase(event);
   }
 
@@ -54,9 +57,16 @@ class Ordering {
   void wait_for_event(StreamId waiter, const void* event) {
     if (const auto found = events_.find(event); found != events_.end()) {
       join(waiter, found->second);
+      waits_.emplace(waiter, recorded_on_.at(event));
     }
   }
-  void wait_for_stream(StreamId waiter, StreamId stream) { join(waiter, mark(stream)); }
+  void wait_for_stream(StreamId waiter, StreamId stream) {
+    join(waiter, mark(stream));
+    waits_.emplace(waiter, stream);
+  }
+  [[nodiscard]] bool has_waited(StreamId waiter, StreamId stream) const {
+    return waits_.contains({waiter, stream});
+  }
 
  private:
   using Clock = std::map<StreamId, uint64_t>;  // the last tick of each stream that is behind
@@ -83,6 +93,8 @@ class Ordering {
   std::map<StreamId, Clock> streams_;
   std::map<StreamId, uint64_t> worked_;  // the tick of each stream's latest work
   std::map<const void*, Clock> events_;
+  std::map<const void*, StreamId> recorded_on_;
+  std::set<std::pair<StreamId, StreamId>> waits_;
   std::set<const void*> asked_;  // streams and events, since their latest work
 };
 

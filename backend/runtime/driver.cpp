@@ -161,6 +161,8 @@ void Driver::read_extensions() {
   const auto hash = read_extension<PinionHashExtension>(api_, PINION_HASH_EXTENSION);
   hash_ = hash.layout_version == PINION_HASH_LAYOUT_VERSION ? std::optional(hash) : std::nullopt;
   embedding_ = read_extension<PinionEmbeddingExtension>(api_, PINION_EMBEDDING_EXTENSION);
+  const auto listed = read_extension<PinionOperatorExtension>(api_, PINION_OPERATOR_EXTENSION);
+  operators_ = {listed.operators, listed.operators != nullptr ? listed.count : 0};
   const auto cuda = read_extension<PinionCudaExtension>(api_, PINION_CUDA_EXTENSION);
   cuda_ = cuda.borrow_stream != nullptr ? std::optional(cuda) : std::nullopt;
 }

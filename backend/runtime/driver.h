@@ -5,9 +5,11 @@
 #include <pinion/driver.h>
 #include <pinion/embedding_extension.h>
 #include <pinion/hash_extension.h>
+#include <pinion/operator_extension.h>
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 
@@ -48,6 +50,7 @@ class Driver {
   }
   // Its functions are null where the driver has none.
   [[nodiscard]] const PinionEmbeddingExtension& embedding_extension() const { return embedding_; }
+  [[nodiscard]] std::span<const PinionOperator> operators() const { return operators_; }
   // Null unless its devices are CUDA's.
   [[nodiscard]] const PinionCudaExtension* cuda_extension() const {
     return cuda_ ? &*cuda_ : nullptr;
@@ -82,6 +85,7 @@ class Driver {
   PinionDriver api_{};
   std::optional<PinionHashExtension> hash_;
   PinionEmbeddingExtension embedding_{};
+  std::span<const PinionOperator> operators_;
   std::optional<PinionCudaExtension> cuda_;
   std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
 };

@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <mutex>
 #include <shared_mutex>
+#include <utility>
 #include <vector>
 
 #include "backend/hash/cpu_kernels.h"
-#include "backend/hash/probe.h"
+#include "backend/hash/layout.h"
+#include "backend/runtime/sparse_lookup.h"
 #include "backend/runtime/transfers.h"
 
 namespace pinion {
 namespace {
-
-// A copy is taken to cost as much to start as 64 more lines do to move.
-constexpr uint64_t kLinesPerCopy = 64;
 
 // A copy keeps no order among a bucket's fields, so on opaque memory the defaults may not read a
 // table while another thread writes one back.
@@ -67,47 +66,47 @@ class Mirror {
   std::vector<std::vector<hash::Bucket>> copies_;
 };
 
-// Downloads only the buckets that the key may be in.
-int64_t probe_remotely(const Stream& stream, const PinionHashLookup& lookup, uint64_t seed,
-                       uint64_t key) {
-  const auto download = [&](uint64_t index) {
-    hash::Bucket bucket{};
-    stream.copy_now(PINION_COPY_TO_HOST, &bucket, hash::buckets_of(lookup.table) + index,
-                    sizeof(bucket));
-    return bucket;
-  };
-  int64_t row = -1;
-  hash::probe(download, lookup.bucket_count, seed, key,
-              [&](const hash::Bucket& bucket, uint32_t slot) {
-                row = bucket.rows[slot] < lookup.row_count ? int64_t{bucket.rows[slot]} : -1;
-                return true;
-              });
-  return row;
-}
-
-std::vector<int64_t> find_on_host(const Runtime& runtime, const Stream& stream,
-                                  PinionHashLookup lookup) {
-  stream.synchronize();  // before the lock, so that a stalled stream holds up no other
-  const std::shared_lock lock(write_back_mutex);
+std::vector<int64_t> find_on_host(Runtime& runtime, const Stream& stream, PinionHashLookup lookup) {
   Mirror mirror(stream);
-  std::vector<int64_t> rows(lookup.count);
+  // These wait for the stream before the lock is taken, so that a stalled one holds up no other.
   lookup.queries = mirror.of(lookup.queries, lookup.count);
   lookup.valid = mirror.of(lookup.valid, lookup.count);
-  if (lookup.count < lookup.bucket_count / kLinesPerCopy && lookup.key_text.ends == nullptr) {
-    const uint64_t seed = mirror.of(static_cast<const hash::Header*>(lookup.table), 1)->seed;
-    for (uint64_t i = 0; i < lookup.count; ++i) {
-      const bool valid = lookup.valid == nullptr || lookup.valid[i] != 0;
-      rows[i] = valid ? probe_remotely(stream, lookup, seed, lookup.queries[i]) : -1;
-    }
-    return rows;
+  lookup.query_text = mirror.of_text(lookup.query_text, lookup.count);
+  const std::shared_lock lock(write_back_mutex);
+  if (auto rows = find_sparsely(runtime.device(stream.device()), stream, lookup)) {
+    return std::move(*rows);
   }
+  std::vector<int64_t> rows(lookup.count);
   lookup.table = mirror.of_table(lookup.table, lookup.bucket_count);
   lookup.key_text = mirror.of_text(lookup.key_text, lookup.row_count);
-  lookup.query_text = mirror.of_text(lookup.query_text, lookup.count);
   lookup.rows = rows.data();
   lookup.out = nullptr;
   hash::cpu_lookup(lookup, runtime.threads());
   return rows;
+}
+
+void gather_values(Device& device, const Stream& stream, const PinionHashLookup& lookup,
+                   const std::vector<int64_t>& rows) {
+  try {
+    move_rows(device, stream, RowMove::kGather,
+              {.struct_size = sizeof(PinionRows),
+               .table = const_cast<void*>(lookup.values),
+               .row_count = lookup.row_count,
+               .row_bytes = lookup.row_bytes,
+               .row_stride = lookup.row_stride,
+               .indices = rows.data(),
+               .count = lookup.count,
+               .packed = lookup.out});
+  } catch (const OutOfMemory&) {  // no room for the indices
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (rows[i] >= 0) {
+        stream.copy(PINION_COPY_ON_DEVICE,
+                    static_cast<std::byte*>(lookup.out) + (i * lookup.row_bytes),
+                    static_cast<const std::byte*>(lookup.values) + (rows[i] * lookup.row_stride),
+                    lookup.row_bytes);
+      }
+    }
+  }
 }
 
 // The values stay on the device.
@@ -122,15 +121,7 @@ void look_up_on_host(Runtime& runtime, const Stream& stream, const PinionHashLoo
   if (std::ranges::find(rows, -1) != rows.end()) {
     fill(stream, lookup.out, lookup.count * lookup.row_bytes, lookup.fill);
   }
-  move_rows(runtime.device(stream.device()), stream, RowMove::kGather,
-            {.struct_size = sizeof(PinionRows),
-             .table = const_cast<void*>(lookup.values),
-             .row_count = lookup.row_count,
-             .row_bytes = lookup.row_bytes,
-             .row_stride = lookup.row_stride,
-             .indices = rows.data(),
-             .count = lookup.count,
-             .packed = lookup.out});
+  gather_values(runtime.device(stream.device()), stream, lookup, rows);
 }
 
 // Returns false if the default has to do the work.

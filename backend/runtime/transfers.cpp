@@ -5,7 +5,6 @@
 #include <memory>
 
 namespace pinion {
-namespace {
 
 void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& rows) {
   const bool adjacent = rows.row_stride == rows.row_bytes;
@@ -25,8 +24,6 @@ void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& r
                 (end - first) * rows.row_bytes);
   }
 }
-
-}  // namespace
 
 void fill(const Stream& stream, void* to, size_t bytes, FillPattern pattern) {
   const auto native = stream.driver().api().fill;

@@ -92,6 +92,20 @@ inline bool is_plain(const at::TensorBase& tensor) {
   return tensor.has_storage() && !is_wrapper(tensor) && !tensor.is_meta();
 }
 
+// Whether it stands for a Python number.
+inline bool is_wrapped_number(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+// Newer versions have no named tensors.
+template <class Tensor>
+bool has_names([[maybe_unused]] const Tensor& tensor) {
+  if constexpr (requires { tensor.has_names(); }) {
+    return tensor.has_names();
+  }
+  return false;
+}
+
 // Whether `tensor.data = other` may be done. PyTorch's list of dense backends lacks PrivateUse1.
 inline bool can_set_data(const at::Tensor& tensor, const at::Tensor& other) {
   const auto is_ordinary = [](c10::DispatchKeySet keys) {

@@ -98,6 +98,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return make_stream(device, std::exchange(current_streams[device.index()], stream.id()));
   }
 
+  [[nodiscard]] void* getStreamNativeHandle(c10::Stream stream) const override {
+    return to_stream(stream).handle();
+  }
+
   [[nodiscard]] bool queryStream(const c10::Stream& stream) const override {
     const bool idle = to_stream(stream).idle();
     return race_check::active() ? race_check::answer_query(to_stream(stream), idle) : idle;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "backend/torch/cpu_redirect.h"
 #include "backend/torch/device_allocator.h"
@@ -50,7 +51,8 @@ std::string choose_device_name(const std::optional<std::string>& requested) {
   return name;
 }
 
-void install_backend(const Options& options, const std::optional<std::string>& name) {
+void install_backend(const Options& options, const std::optional<std::string>& name,
+                     void (*check)(const Driver&)) {
   static std::mutex mutex;  // guards `installed`
   static std::optional<Options> installed;
   const std::scoped_lock lock(mutex);
@@ -65,8 +67,9 @@ void install_backend(const Options& options, const std::optional<std::string>& n
   TORCH_CHECK(!hooks_are_taken(), "register: another backend already serves the device '",
               device_name, "', and PyTorch allows one for each process");
 
-  install_runtime(std::make_unique<Runtime>(Driver::load(options.driver), options, torch_threads()),
-                  options);
+  auto opened = std::make_unique<Runtime>(Driver::load(options.driver), options, torch_threads());
+  check(opened->driver());
+  install_runtime(std::move(opened), options);
   c10::register_privateuse1_backend(device_name);
   install_guard();
   install_device_allocator();

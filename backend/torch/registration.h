@@ -8,9 +8,13 @@
 
 namespace pinion {
 
+class Driver;
+
 // Loads the driver, names the device, and installs the allocators, guard, generators and hooks.
 // Does nothing if that was already done with the same arguments. If it throws, nothing has changed.
-void install_backend(const Options& options, const std::optional<std::string>& name);
+// `check` sees the opened driver first, and may refuse it by throwing.
+void install_backend(const Options& options, const std::optional<std::string>& name,
+                     void (*check)(const Driver&));
 
 // The name that install_backend() would give the device. Throws if it cannot have `requested`.
 std::string choose_device_name(const std::optional<std::string>& requested);

@@ -7,3 +7,6 @@ target_link_libraries(features PRIVATE Pinion::torch)
 
 add_executable(training training.cpp)
 target_link_libraries(training PRIVATE Pinion::torch)
+
+add_executable(sampling sampling.cpp)
+target_link_libraries(sampling PRIVATE Pinion::torch)

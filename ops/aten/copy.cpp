@@ -1,7 +1,9 @@
 // Copies to, from and between devices.
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/record_function.h>
 
 #include "backend/torch/compat.h"
@@ -103,7 +105,22 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   return to;
 }
 
+at::Scalar item(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "item: the tensor is empty");
+  const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
+  current_stream(self.device())
+      .copy_now(PINION_COPY_TO_HOST, host.mutable_data_ptr(), self.const_data_ptr(), host.nbytes());
+  return at::native::_local_scalar_dense_cpu(host);
+}
+
 }  // namespace
+
+void register_item(torch::Library& aten) {
+  const char* name = "aten::_local_scalar_dense";
+  if (!has_device_kernel(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""))) {
+    aten.impl(name, TORCH_FN(item));
+  }
+}
 
 void register_copy(torch::Library& aten) {
   aten.impl("_copy_from", TORCH_FN(copy_from));

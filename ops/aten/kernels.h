@@ -10,6 +10,8 @@ void register_factories(torch::Library& aten);
 void register_views(torch::Library& aten);
 void register_storage_ops(torch::Library& aten);
 void register_copy(torch::Library& aten);
+// For opaque devices, where item() is a copy.
+void register_item(torch::Library& aten);
 // Also for the AutogradPrivateUse1 key.
 void register_data_assignment(torch::Library& aten);
 // For the CompositeImplicitAutograd key, which any kernel of a vendor's outranks.

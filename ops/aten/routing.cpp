@@ -15,6 +15,7 @@
 #include "ops/aten/aliases.h"
 #include "ops/aten/fallback.h"
 #include "ops/aten/kernels.h"
+#include "ops/aten/schemas.h"
 
 namespace pinion {
 namespace {
@@ -68,46 +69,31 @@ const std::map<std::string_view, const char*>& device_aware_composites() {
   return kComposites;
 }
 
-std::optional<DispatchKey> first_kernel(const OperatorHandle& op,
-                                        std::initializer_list<DispatchKey> keys) {
-  const auto* found =
-      std::ranges::find_if(keys, [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
-  return found != keys.end() ? std::optional(*found) : std::nullopt;
-}
-
-std::optional<DispatchKey> explicit_composite(const OperatorHandle& op) {
-  return first_kernel(op, {DispatchKey::CompositeExplicitAutogradNonFunctional,
-                           DispatchKey::CompositeExplicitAutograd});
-}
-
-// Whether `out` has the arguments of `plain`, and then only arguments for its results.
-bool is_out_form(const c10::FunctionSchema& out, const c10::FunctionSchema& plain) {
-  const auto [rest, unmatched] = std::ranges::mismatch(
-      out.arguments(), plain.arguments(), [](const c10::Argument& a, const c10::Argument& b) {
-        return a.name() == b.name() && *a.type() == *b.type();
-      });
-  return unmatched == plain.arguments().end() && rest != out.arguments().end() &&
-         std::all_of(rest, out.arguments().end(), std::mem_fn(&c10::Argument::is_out));
-}
-
-// An operator that is sent to the fallback by name. Its composite kernel would end in `delegate`,
-// so once a vendor has registered that one, the composite runs after all.
+// An operator that is routed by name: to the driver, a shortcut or the fallback, whichever takes
+// the call first. Its composite kernel would end in `delegate`, so once a vendor has registered
+// that one, the composite runs after all.
 class Route final : public c10::OperatorKernel {
  public:
-  Route(const OperatorHandle& op, std::optional<OperatorHandle> delegate, Shortcut shortcut)
-      : composite_(explicit_composite(op)), delegate_(std::move(delegate)), shortcut_(shortcut) {}
+  Route(const OperatorHandle& op, std::optional<OperatorHandle> delegate, Offer offer,
+        Shortcut shortcut)
+      : composite_(explicit_composite(op)),
+        delegate_(std::move(delegate)),
+        offer_(std::move(offer)),
+        shortcut_(shortcut) {}
 
   void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     if (composite_ && delegate_ && has_device_kernel(*delegate_)) {
       op.callBoxedForDispatchKey(*composite_, *stack);
-    } else if (shortcut_ == nullptr || !try_shortcut(op.schema().arguments().size(), *stack)) {
+    } else if (!(offer_ && offer_(*stack)) &&
+               !try_shortcut(op.schema().arguments().size(), *stack)) {
       run_elsewhere(op, keys, stack);
     }
   }
 
  private:
   bool try_shortcut(size_t count, torch::jit::Stack& stack) const {
-    at::Tensor result = shortcut_(std::span(stack).last(count));
+    at::Tensor result =
+        shortcut_ != nullptr ? shortcut_(std::span(stack).last(count)) : at::Tensor();
     if (!result.defined()) {
       return false;
     }
@@ -118,20 +104,9 @@ class Route final : public c10::OperatorKernel {
 
   std::optional<DispatchKey> composite_;
   std::optional<OperatorHandle> delegate_;
+  Offer offer_;
   Shortcut shortcut_;
 };
-
-Operators aten_operators() {
-  Operators operators;
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    if (const auto op =
-            name.getNamespace() == "aten" ? dispatcher.findSchema(name) : std::nullopt) {
-      operators.push_back(*op);
-    }
-  }
-  return operators;
-}
 
 using ByName = std::multimap<std::string_view, OperatorHandle>;
 
@@ -140,10 +115,9 @@ std::optional<OperatorHandle> delegate_of(const OperatorHandle& op, const ByName
   if (aware != device_aware_composites().end() && aware->second != nullptr) {
     return c10::Dispatcher::singleton().findSchemaOrThrow(aware->second, "");
   }
-  std::string_view name = op.schema().name();
-  name.remove_suffix(name.ends_with('_') && !name.ends_with("__") ? 1 : 0);
-  for (auto [each, end] = unrouted.equal_range(name); each != end; ++each) {
-    if (is_out_form(each->second.schema(), op.schema())) {
+  for (auto [each, end] = unrouted.equal_range(base_name(op.schema())); each != end; ++each) {
+    if (!has_outs(op.schema()) && has_outs(each->second.schema()) &&
+        have_same_inputs(each->second.schema(), op.schema())) {
       return each->second;
     }
   }
@@ -152,7 +126,7 @@ std::optional<OperatorHandle> delegate_of(const OperatorHandle& op, const ByName
 
 // A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
 // So operators that have one beside a CPU kernel are routed by name.
-void route_dense(const Operators& operators, const Shortcuts& shortcuts) {
+void route_dense(const Operators& operators, const Offers& offers, const Shortcuts& shortcuts) {
   make_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>());
   torch::Library& aten = make_library("aten", DispatchKey::PrivateUse1);
@@ -160,7 +134,8 @@ void route_dense(const Operators& operators, const Shortcuts& shortcuts) {
   ByName unrouted;
   for (const OperatorHandle& op : operators) {
     std::string name = c10::toString(op.operator_name());
-    const bool by_name = shortcuts.contains(name) || device_aware_composites().contains(name) ||
+    const bool by_name = offers.contains(name) || shortcuts.contains(name) ||
+                         device_aware_composites().contains(name) ||
                          (op.hasKernelForDispatchKey(DispatchKey::CPU) && explicit_composite(op));
     if (by_name && !has_device_kernel(op)) {
       routed.emplace(std::move(name), op);
@@ -173,8 +148,9 @@ void route_dense(const Operators& operators, const Shortcuts& shortcuts) {
   }
   for (const auto& [name, op] : routed) {
     const Shortcut shortcut = shortcuts.contains(name) ? shortcuts.at(name) : nullptr;
-    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                std::make_unique<Route>(op, delegate_of(op, unrouted), shortcut)));
+    const Offer offer = offers.contains(name) ? offers.at(name) : nullptr;
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Route>(
+                                op, delegate_of(op, unrouted), offer, shortcut)));
   }
 }
 
@@ -191,8 +167,8 @@ void route_layout(const Operators& operators, DispatchKey own, DispatchKey cpu, 
     if (std::ranges::count(bookkeeping, name) > 0) {
       aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_device_neutral>());
     } else if (explicit_composite(op) ||
-               first_kernel(op, {DispatchKey::CompositeImplicitAutograd,
-                                 DispatchKey::CompositeImplicitAutogradNestedTensor})) {
+               op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+               op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutogradNestedTensor)) {
       aten.impl(name.c_str(), fallback());
     }
   }
@@ -208,9 +184,9 @@ bool is_sparse_bookkeeping(const c10::OperatorName& name) {
   return std::ranges::count(kSparseBookkeeping, c10::toString(name)) > 0;
 }
 
-void register_fallback(const Shortcuts& shortcuts) {
+void register_fallback(const Offers& offers, const Shortcuts& shortcuts) {
   const Operators operators = aten_operators();
-  route_dense(operators, shortcuts);
+  route_dense(operators, offers, shortcuts);
   route_layout(operators, DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU,
                kSparseBookkeeping);
   route_layout(operators, DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU,

@@ -8,9 +8,7 @@
 #include <span>
 #include <string>
 
-namespace c10 {
-struct IValue;
-}  // namespace c10
+#include "ops/aten/driver/operators.h"
 
 namespace pinion {
 
@@ -24,7 +22,7 @@ void add_fills(Shortcuts& shortcuts);
 void add_row_ops(Shortcuts& shortcuts);
 
 // Call last: it takes the operators that are left.
-void register_fallback(const Shortcuts& shortcuts);
+void register_fallback(const Offers& offers, const Shortcuts& shortcuts);
 
 // Whether the operator's sparse kernel only arranges dense tensors, or calls operators on them.
 bool is_sparse_bookkeeping(const c10::OperatorName& name);

@@ -97,11 +97,28 @@ template <class Table>
 PinionTable* make_handle(const Table& table, const std::string& kind) {
   std::string value_type;
   if constexpr (std::is_same_v<Table, HashTensor>) {
-    value_type = pinion::name_of(table.values().scalar_type());
+    value_type = pinion::name_of(table.dtype());
   }
   const std::string key_type =
       kind == hash::kNumberKind ? pinion::name_of(table.key_dtype()) : kind;
   return new PinionTable{table, kind, key_type, value_type};
+}
+
+const HashTensor& tensor_of(const PinionTable* table) {
+  const auto* tensor = std::get_if<HashTensor>(&required(table, "table")->table);
+  TORCH_CHECK_VALUE(tensor != nullptr, "this table has no values; use pinion_table_find()");
+  return *tensor;
+}
+
+HashMap& map_of(PinionTable* table) {
+  auto* map = std::get_if<HashMap>(&required(table, "table")->table);
+  TORCH_CHECK_VALUE(map != nullptr, "a table with values cannot change its keys; build one whose ",
+                    "`value_type` is NULL");
+  return *map;
+}
+
+PinionTable* handle_of(const pinion::saved::AnyTable& loaded) {
+  return std::visit([](const auto& each) { return make_handle(each, each.key_kind()); }, loaded);
 }
 
 template <class T>
@@ -143,7 +160,7 @@ PinionStatus pinion_table_describe(const PinionTable* table, size_t* count, cons
     set_if_wanted(count, std::visit([](const auto& each) { return each.size(); }, table->table));
     set_if_wanted(key_type, table->key_type.c_str());
     set_if_wanted(value_type, tensor != nullptr ? table->value_type.c_str() : nullptr);
-    set_if_wanted(width, tensor != nullptr ? pinion::row_elements(tensor->values()) : 0);
+    set_if_wanted(width, tensor != nullptr ? c10::multiply_integers(tensor->row_shape()) : 0);
   });
 }
 
@@ -161,17 +178,71 @@ PinionStatus pinion_table_get(const PinionTable* table, const char* key_type, co
                               size_t out_bytes) {
   return guarded([&] {
     const Keys query = borrow_query(table, key_type, keys, ends, count);
-    const auto* tensor = std::get_if<HashTensor>(&table->table);
-    TORCH_CHECK_VALUE(tensor != nullptr, "this table has no values; use pinion_table_find()");
-    const at::Tensor& values = tensor->values();
-    const at::ScalarType dtype = values.scalar_type();
-    const at::Tensor result = borrow(out, "out", dtype, count, pinion::row_elements(values));
+    const HashTensor& tensor = tensor_of(table);
+    const at::ScalarType dtype = tensor.dtype();
+    const at::Tensor result =
+        borrow(out, "out", dtype, count, c10::multiply_integers(tensor.row_shape()));
     TORCH_CHECK_VALUE(result.nbytes() <= out_bytes, count, " rows need ", result.nbytes(),
                       " bytes, and `out` has ", out_bytes);
+    const auto missing =
+        fill != nullptr ? std::optional(borrow(fill, "fill", dtype, 1).item()) : std::nullopt;
+    at::DimVector shape(tensor.row_shape());
+    shape.insert(shape.begin(), query.count());
     const at::NoGradGuard no_gradients;
-    tensor->get_into(
-        result.view(pinion::gathered_shape(values, query.items)), query,
-        fill != nullptr ? std::optional(borrow(fill, "fill", dtype, 1).item()) : std::nullopt);
+    if (tensor.device().is_cpu()) {
+      tensor.get_into(result.view(shape), query, missing);
+    } else {
+      result.view(shape).copy_(tensor.get(query, missing));
+    }
+  });
+}
+
+PinionStatus pinion_table_insert(PinionTable* table, const char* key_type, const void* keys,
+                                 const int64_t* ends, size_t count, int64_t* rows) {
+  return guarded([&] {
+    const Keys added = borrow_query(table, key_type, keys, ends, count);
+    hash::check_kind(added, table->kind);
+    const at::Tensor result = borrow_vector(rows, "rows", at::kLong, rows != nullptr ? count : 0);
+    result.copy_(map_of(table).insert(added).slice(0, 0, result.numel()));
+  });
+}
+
+PinionStatus pinion_table_erase(PinionTable* table, const char* key_type, const void* keys,
+                                const int64_t* ends, size_t count, uint8_t* erased) {
+  return guarded([&] {
+    const Keys query = borrow_query(table, key_type, keys, ends, count);
+    const at::Tensor result =
+        borrow_vector(erased, "erased", at::kBool, erased != nullptr ? count : 0);
+    result.copy_(map_of(table).erase(query).slice(0, 0, result.numel()));
+  });
+}
+
+PinionStatus pinion_table_to(const PinionTable* table, const char* device, PinionTable** copy) {
+  return guarded([&] {
+    required(copy, "copy");
+    const at::Device target = [&] {
+      try {
+        return at::empty({0}, at::Device(required(device, "device"))).device();
+      } catch (const c10::Error&) {
+        TORCH_CHECK_VALUE(false, "there is no device '", required(device, "device"),
+                          "'. Name 'cpu', or call pinion_register() and name its device");
+      }
+    }();
+    TORCH_CHECK_VALUE(!target.is_meta(), "a table on the meta device could not be used");
+    const at::NoGradGuard no_gradients;
+    const auto copied = [&](const auto& each) {
+      return make_handle(each.device() == target ? each.clone() : each.to(target), table->kind);
+    };
+    *copy = std::visit(copied, required(table, "table")->table);
+  });
+}
+
+PinionStatus pinion_table_quantize(const PinionTable* table, int32_t bits,
+                                   PinionTable** quantized) {
+  return guarded([&] {
+    required(quantized, "quantized");
+    const HashTensor result = tensor_of(table).quantize(bits);
+    *quantized = make_handle(result, table->kind);
   });
 }
 
@@ -185,7 +256,20 @@ PinionStatus pinion_table_save(const PinionTable* table, const char* path) {
 PinionStatus pinion_table_load(const char* path, PinionTable** table) {
   return guarded([&] {
     required(table, "table");
-    const auto handle = [](const auto& loaded) { return make_handle(loaded, loaded.key_kind()); };
-    *table = std::visit(handle, pinion::saved::Reader::read(required(path, "path")));
+    *table = handle_of(pinion::saved::Reader::read(required(path, "path")));
+  });
+}
+
+PinionStatus pinion_table_save_file(const PinionTable* table, const char* path) {
+  return guarded([&] {
+    std::visit([&](const auto& each) { each.save_file(required(path, "path"), table->kind); },
+               required(table, "table")->table);
+  });
+}
+
+PinionStatus pinion_table_load_file(const char* path, int32_t verify, PinionTable** table) {
+  return guarded([&] {
+    required(table, "table");
+    *table = handle_of(pinion::saved::Mapper::read(required(path, "path"), verify != 0));
   });
 }

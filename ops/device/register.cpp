@@ -41,9 +41,10 @@ void register_kernels() {
     // Ours check their indices on the host, which PyTorch's CUDA kernels need not wait for.
     if (!runs_on_cuda()) {
       add_row_ops(shortcuts);
+      register_item(aten);
     }
   }
-  register_fallback(shortcuts);
+  register_fallback(offers_for(runtime().driver()), shortcuts);
   // The fallbacks of these keys resolve their bit with a copy, which would come back here for ever.
   for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     make_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
@@ -54,7 +55,7 @@ void register_kernels() {
 
 std::vector<std::string> register_quietly(const Options& options,
                                           const std::optional<std::string>& name) {
-  install_backend(options, name);
+  install_backend(options, name, check_operators);
   static std::once_flag once;
   std::vector<std::string> warnings;
   std::call_once(once, [&] {

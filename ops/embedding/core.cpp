@@ -147,9 +147,9 @@ std::unique_ptr<RowChange> Core::plan_change(const at::Tensor& weight, const Row
 }
 
 at::Tensor Core::train(const at::Tensor& weight, const hash::Column& ids, const Bags& bags,
-                       bool growing, int64_t& misses) {
+                       bool growing, const std::optional<Request>& request, int64_t& misses) {
   const PlainTensors plain;
-  Index::Admission admission(index_, ids, growing);
+  Index::Admission admission(index_, ids, growing, request ? request->occurrences : std::nullopt);
   const at::Tensor evicted = admission.evicted();
   const int64_t admitted = admission.appended() + evicted.numel();
   std::unique_ptr<RowChange> change;
@@ -163,6 +163,9 @@ at::Tensor Core::train(const at::Tensor& weight, const hash::Column& ids, const 
   std::vector<at::Tensor> room;
   if (admitted > 0 || !index_.roster().is_direct()) {
     room = room_to_pool(weight, admission.rows().numel(), bags);
+  }
+  if (request) {
+    request->agree(admission.rows());
   }
   admission.commit();
   if (change) {
@@ -180,7 +183,8 @@ at::Tensor Core::find(const hash::Column& ids) {
 }
 
 std::tuple<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash::Column& ids,
-                                           const std::optional<BagInput>& input, Mode mode) {
+                                           const std::optional<BagInput>& input, Mode mode,
+                                           const std::optional<Request>& request) {
   check_id_device(ids, weight);
   TORCH_CHECK_TYPE(!compat::is_wrapper(weight) && !weight.is_meta(),
                    "an embedding needs a plain weight with memory to look ids up in");
@@ -206,7 +210,10 @@ std::tuple<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash:
   int64_t misses = 0;
   at::Tensor rows = repeats && signature ? pending_.rows_of(*signature) : at::Tensor();
   if (!rows.defined()) {
-    rows = trains ? train(weight, ids, bags, mode.growing, misses) : find(ids);
+    rows = trains ? train(weight, ids, bags, mode.growing, request, misses) : find(ids);
+  }
+  if (request && !trains) {
+    request->agree(rows);
   }
   if (has_gradient) {
     pending_.add(rows, repeats ? std::nullopt : std::move(signature));

@@ -48,6 +48,13 @@ struct Hooks {
   std::function<void(at::Tensor weight, at::Tensor old_rows, int64_t old_count)> reloaded;
 };
 
+// What a shard's lookup for other ranks adds to a call.
+struct Request {
+  std::optional<at::Tensor> occurrences;  // of each id, on the CPU; 1 by default
+  // Gets the rows once all that may fail is done, and before any change. It may throw.
+  std::function<void(at::Tensor rows)> agree;
+};
+
 // Any member may be called from any thread, and beside a fork. One that throws has changed nothing.
 class Core {
  public:
@@ -63,7 +70,8 @@ class Core {
 
   // Returns a row for each id, or for each bag; and whether the type of the keys has changed.
   std::tuple<at::Tensor, bool> forward(const at::Tensor& weight, const hash::Column& ids,
-                                       const std::optional<BagInput>& input, Mode mode);
+                                       const std::optional<BagInput>& input, Mode mode,
+                                       const std::optional<Request>& request = std::nullopt);
   // For compiled graphs. Returns pool()'s result, without a gradient, and the rows.
   std::tuple<at::Tensor, at::Tensor> evaluate(const at::Tensor& weight, const Keys& ids,
                                               const Bags& bags);
@@ -95,7 +103,7 @@ class Core {
   void check_weight(const at::Tensor& weight) const;
   at::Tensor find(const hash::Column& ids);
   at::Tensor train(const at::Tensor& weight, const hash::Column& ids, const Bags& bags,
-                   bool growing, int64_t& misses);
+                   bool growing, const std::optional<Request>& request, int64_t& misses);
   std::unique_ptr<RowChange> plan_change(const at::Tensor& weight, const RowEdit& edit);
   void load_locked(const at::Tensor& weight, const Entries& entries);
 

@@ -165,6 +165,9 @@ at::Tensor as_sparse(const RowGradient& gradient, int64_t row_count) {
 
 at::Tensor as_dense(const RowGradient& gradient, int64_t row_count) {
   const auto& [rows, values] = gradient;
+  if (rows.numel() == row_count) {
+    return values;
+  }
   at::Tensor dense = values.new_zeros({row_count, values.size(1)});
   write_rows(dense, rows, values);
   return dense;

@@ -119,7 +119,8 @@ bool Index::make_room(const Keys& added) {
   return true;
 }
 
-Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing)
+Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing,
+                            const std::optional<at::Tensor>& counts)
     : index_(index),
       rows_(index.find(hash::encode_query(ids, index.table_))),
       host_rows_(rows_.cpu()),
@@ -143,7 +144,9 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing)
   entries_ = index.roster_.is_direct() ? at::full({distinct_.count()}, -1, at::kLong)
                                        : hash::Lookup(table_.table, distinct_).find().cpu();
   const std::optional<int64_t> max_rows = index.roster_.limits().max_rows;
-  TORCH_CHECK_VALUE(call_.admit(span_of(entries_), span_of(occurrences)),
+  const at::Tensor counted =
+      counts ? occurrences.repeat_interleave(counts->take(missed)) : occurrences;
+  TORCH_CHECK_VALUE(call_.admit(span_of(entries_), span_of(counted)),
                     "the ids of this call need more than ", max_rows ? "max_rows=" : "",
                     max_rows.value_or(kMaxRows), " rows. Raise max_rows, or use smaller batches");
   const std::vector<int64_t>& new_rows = call_.new_rows();
@@ -153,6 +156,12 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing)
     misses_ -= rows[position] >= 0 ? 1 : 0;
   }
   rows_ = host_rows_;
+  // The table grows now, so that commit() needs little memory.
+  const int64_t needed = index.roster_.entries() + distinct_.count();
+  if (const int64_t capacity = table_.table.capacity();
+      !table_.table.device().is_cpu() && needed > capacity) {
+    hash::reserve(table_.table, std::max(needed, std::min<int64_t>(2 * capacity, hash::kMaxKeys)));
+  }
 }
 
 at::Tensor Index::Admission::missed_positions(const hash::Column& ids) const {

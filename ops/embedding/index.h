@@ -39,8 +39,10 @@ class Index {
   // Plans one training call. Nothing shows before commit().
   class Admission {
    public:
-    // Throws c10::ValueError if the call needs too many rows.
-    Admission(Index& index, const hash::Column& ids, bool growing);
+    // Throws c10::ValueError if the call needs too many rows. `counts` has the occurrences that
+    // each id stands for.
+    Admission(Index& index, const hash::Column& ids, bool growing,
+              const std::optional<at::Tensor>& counts);
 
     // As find() will give them afterwards.
     [[nodiscard]] const at::Tensor& rows() const { return rows_; }

@@ -11,6 +11,18 @@
 #include <system_error>
 
 namespace pinion {
+namespace {
+
+std::filesystem::path folder_of(const std::filesystem::path& path) {
+  return path.parent_path() / ".";
+}
+
+}  // namespace
+
+FileError::FileError(const char* action, const std::filesystem::path& path, int error)
+    : c10::Error(
+          c10::str("cannot ", action, " ", path, ": ", std::generic_category().message(error))),
+      number(error) {}
 
 NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
   struct stat old{};
@@ -23,8 +35,15 @@ NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
   }
   draft_ = path_.parent_path() / (".pinion-" + std::to_string(std::random_device()()) + ".tmp");
   const mode_t mode = exists ? old.st_mode & 0777U : 0666U;
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-  check(descriptor_ >= 0);
+  // A file without a name leaves nothing behind if the process is killed. Naming it needs /proc.
+  if (access("/proc/self/fd", X_OK) == 0) {
+    descriptor_ = open(folder_of(path_).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
+  }
+  if (descriptor_ < 0) {
+    descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    check(descriptor_ >= 0);
+    named_ = true;
+  }
   if (exists) {
     fchmod(descriptor_, mode);  // whatever the umask
   }
@@ -32,7 +51,7 @@ NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
 
 NewFile::~NewFile() {
   close(descriptor_);
-  if (!draft_.empty()) {
+  if (named_) {
     unlink(draft_.c_str());
   }
 }
@@ -49,15 +68,34 @@ void NewFile::write(const void* data, size_t bytes) noexcept {
   }
 }
 
+void NewFile::rewrite_start(std::string_view bytes) noexcept {
+  if (lseek(descriptor_, 0, SEEK_SET) != 0 && write_error_ == 0) {
+    write_error_ = errno;
+  }
+  write(bytes.data(), bytes.size());
+}
+
 void NewFile::commit() {
   errno = write_error_;
-  check(write_error_ == 0 && fsync(descriptor_) == 0 && rename(draft_.c_str(), path_.c_str()) == 0);
-  draft_.clear();
+  check(write_error_ == 0 && fsync(descriptor_) == 0);
+  if (!named_) {
+    const std::string unnamed = "/proc/self/fd/" + std::to_string(descriptor_);
+    check(linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) == 0);
+    named_ = true;
+  }
+  check(rename(draft_.c_str(), path_.c_str()) == 0);
+  named_ = false;
+  // So that the new name survives a power cut. If this fails, either file is still whole.
+  if (const int folder = open(folder_of(path_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
 }
 
 void NewFile::check(bool succeeded) const {
-  const int error = errno;
-  TORCH_CHECK(succeeded, "cannot save to ", path_, ": ", std::generic_category().message(error));
+  if (!succeeded) {
+    throw FileError("save to", path_, errno);
+  }
 }
 
 }  // namespace pinion

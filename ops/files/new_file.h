@@ -1,9 +1,21 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <cstddef>
 #include <filesystem>
+#include <string>
+#include <string_view>
 
 namespace pinion {
+
+// The system has refused an operation on a file.
+class FileError : public c10::Error {
+ public:
+  FileError(const char* action, const std::filesystem::path& path, int error);
+
+  int number;  // errno
+};
 
 // A file that takes the place of `path` only once all of it is on the disk.
 class NewFile {
@@ -16,6 +28,9 @@ class NewFile {
 
   // A failure is kept for commit() to throw.
   void write(const void* data, size_t bytes) noexcept;
+  [[nodiscard]] bool failed() const { return write_error_ != 0; }
+  // Replaces as many of the first bytes.
+  void rewrite_start(std::string_view bytes) noexcept;
   void commit();
 
  private:
@@ -23,6 +38,7 @@ class NewFile {
 
   std::filesystem::path path_;
   std::filesystem::path draft_;
+  bool named_ = false;  // whether `draft_` exists
   int descriptor_ = -1;
   int write_error_ = 0;
 };

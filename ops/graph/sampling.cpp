@@ -1,108 +1,138 @@
-#include "ops/graph/sampling.h"
-
-#include <pinion/threads.hpp>
-
+// Graph::sample(): from keys to backend/graph's numbers, and back.
 #include <algorithm>
-#include <numeric>
-#include <span>
-#include <vector>
+#include <stdexcept>
 
-#include "backend/hash/layout.h"
 #include "backend/torch/threads.h"
+#include "ops/graph/graph.h"
+#include "ops/graph/node_ids.h"
+#include "ops/memory/recycled.h"
 
-namespace pinion {
+namespace pinion::graph {
 namespace {
 
-constexpr uint64_t kNodesPerThread = 4096;
-constexpr int64_t kLongestSearch = 128;
-constexpr size_t kPrefetchDistance = 16;
-
-// A counter through the table's hash, twice: each node can have a sequence of its own at no cost.
-class Draws {
- public:
-  Draws(uint64_t seed, uint64_t position) : seed_(mix(position, seed)) {}
-
-  int64_t below(int64_t bound) {
-    return static_cast<int64_t>(hash::multiply_high(mix(++count_, seed_), bound));
-  }
-
- private:
-  static uint64_t mix(uint64_t number, uint64_t seed) {
-    return hash::hash_key(hash::hash_key(number, seed), seed);
-  }
-
-  uint64_t seed_;
-  uint64_t count_ = 0;
-};
-
-// Fills `picks` with distinct numbers from `first` up to `first + degree`, each set as likely.
-void choose(std::span<int64_t> picks, int64_t first, int64_t degree, Draws draws) {
-  const auto count = static_cast<int64_t>(picks.size());
-  if (count == degree) {
-    std::iota(picks.begin(), picks.end(), first);
-  } else if (count <= kLongestSearch) {  // Floyd's method, whose time does not grow with the degree
-    for (int64_t taken = 0; taken < count; ++taken) {
-      const int64_t last = degree - count + taken;
-      const int64_t pick = first + draws.below(last + 1);
-      const auto earlier = picks.first(taken);
-      picks[taken] = std::ranges::find(earlier, pick) == earlier.end() ? pick : first + last;
-    }
-  } else {
-    for (int64_t edge = 0, taken = 0; taken < count; ++edge) {
-      if (draws.below(degree - edge) < count - taken) {
-        picks[taken++] = first + edge;
-      }
-    }
-  }
+at::Tensor as_int64(std::span<const uint32_t> numbers) {
+  at::Tensor result = recycled_empty({std::ssize(numbers)}, at::kLong);
+  widen_numbers(numbers, result.mutable_data_ptr<int64_t>());
+  return result;
 }
 
-std::span<const int64_t> elements(const at::Tensor& vector) {
-  TORCH_CHECK_VALUE(vector.is_cpu() && vector.dim() == 1 && vector.is_contiguous(),
-                    "sample_edges: expected a contiguous vector on the CPU");
-  return {vector.const_data_ptr<int64_t>(), static_cast<size_t>(vector.numel())};
+Graph::SampledEdges as_tensors(const Sample::Edges& edges) {
+  const auto count = static_cast<int64_t>(edges.ids.size());
+  const at::Tensor ends = recycled_empty({2, count}, at::kLong);
+  widen_numbers(edges.sources, ends.mutable_data_ptr<int64_t>());
+  widen_numbers(edges.targets, ends.mutable_data_ptr<int64_t>() + count);
+  return {ends, as_int64(edges.ids), edges.counts};
+}
+
+void check_seeds(const Graph::Seeds& seeds, bool timed) {
+  const auto& [type, keys, times] = seeds;
+  const int64_t count = check_ids(keys, "the seeds");
+  TORCH_CHECK_VALUE(times.has_value() == timed,
+                    timed ? "the graph has times, so each seed needs a time"
+                          : "the seeds have times, but the graph has no edge_time or node_time");
+  const int64_t length = times ? check_column(*times, "time") : count;
+  TORCH_CHECK_VALUE(length == count, "time must have the length of the seeds, ", count, ", not ",
+                    length);
+}
+
+std::vector<int64_t> limits_of(const std::vector<Graph::Seeds>& seeds, const Clock& clock) {
+  std::vector<int64_t> limits;
+  for (const auto& [type, keys, times] : seeds) {
+    if (times) {
+      const at::Tensor own = clock.limits_for(*times);
+      limits.insert(limits.end(), own.const_data_ptr<int64_t>(),
+                    own.const_data_ptr<int64_t>() + own.numel());
+    }
+  }
+  return limits;
 }
 
 }  // namespace
 
-std::tuple<at::Tensor, at::Tensor> sample_edges(const at::Tensor& starts, const at::Tensor& nodes,
-                                                int64_t fanout, uint64_t seed) {
-  const std::span start = elements(starts);
-  const std::span node = elements(nodes);
-  struct Span {
-    int64_t first;
-    int64_t degree;
-    int64_t offset;  // in the results
-  };
-  std::vector<Span> spans(node.size() + 1);
-  for (size_t i = 0; i < node.size(); ++i) {
-    TORCH_CHECK_INDEX(node[i] >= -1 && node[i] < std::ssize(start) - 1,
-                      "sample_edges: there is no node ", node[i]);
-    if (i + kPrefetchDistance < node.size() && node[i + kPrefetchDistance] >= 0) {
-      __builtin_prefetch(start.data() + node[i + kPrefetchDistance]);
+// Lends a Sample whose memory has been used before, as page faults would cost more than sampling.
+class Graph::Workspace {
+ public:
+  explicit Workspace(std::list<Sample>& idle) : idle_(idle) {
+    if (const std::scoped_lock lock(fork_safe_mutex()); !idle.empty()) {
+      own_.splice(own_.end(), idle, idle.begin());
     }
-    Span& span = spans[i];
-    if (node[i] >= 0) {
-      span.first = start[node[i]];
-      span.degree = start[node[i] + 1] - span.first;
-      TORCH_CHECK_VALUE(span.degree >= 0, "sample_edges: the starts must not decrease");
-    }
-    spans[i + 1].offset = span.offset + (fanout < 0 ? span.degree : std::min(span.degree, fanout));
+    own_.resize(1);
+  }
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() {
+    const std::scoped_lock lock(fork_safe_mutex());
+    idle_.splice(idle_.begin(), own_);
   }
 
-  const at::Tensor edges = nodes.new_empty({spans.back().offset});
-  const at::Tensor owners = nodes.new_empty({spans.back().offset});
-  const std::span edge(edges.mutable_data_ptr<int64_t>(), edges.numel());
-  const std::span owner(owners.mutable_data_ptr<int64_t>(), owners.numel());
-  Partition(torch_threads(), node.size(), kNodesPerThread)
-      .run([&](int32_t /*part*/, uint64_t begin, uint64_t end) {
-        for (uint64_t i = begin; i < end; ++i) {
-          const auto [first, degree, offset] = spans[i];
-          const int64_t count = spans[i + 1].offset - offset;
-          choose(edge.subspan(offset, count), first, degree, Draws(seed, i));
-          std::ranges::fill(owner.subspan(offset, count), static_cast<int64_t>(i));
-        }
-      });
-  return {edges, owners};
+  Sample& sample() { return own_.front(); }
+
+ private:
+  std::list<Sample>& idle_;
+  std::list<Sample> own_;
+};
+
+Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<Counts>& fanouts,
+                             const std::vector<uint64_t>& draws, Rules rules) {
+  const auto hold = lock_->hold(false);
+  const bool timed = std::ranges::any_of(edges_, &Adjacency::timed);
+  rules.disjoint |= timed;
+  std::vector<FoundSeeds> found;
+  std::vector<uint64_t> known;
+  for (const hash::TypedTable& nodes : nodes_) {
+    found.push_back({.keys = nodes.table.keys(0), .kind = nodes.kind, .nodes = {}});
+    known.push_back(nodes.table.header().rows);
+  }
+  for (const Seeds& each : seeds) {
+    check_seeds(each, timed);
+    found.at(std::get<0>(each)) = find_seeds(std::get<1>(each), nodes_.at(std::get<0>(each)));
+  }
+  const size_t hops = fanouts.empty() ? 0 : fanouts[0].size();
+  std::vector<std::vector<int64_t>> limits(edges_.size());
+  std::vector<Relation> relations;
+  for (size_t type = 0; type < edges_.size(); ++type) {
+    TORCH_CHECK_VALUE(fanouts.at(type).size() == hops,
+                      "num_neighbors must have as many hops for every edge type");
+    TORCH_CHECK_VALUE(std::ranges::all_of(fanouts[type], [](int64_t count) { return count >= -1; }),
+                      "num_neighbors must be counts, or -1 for all");
+    if (edges_[type].timed && edges_[type].edges > 0) {
+      limits[type] = limits_of(seeds, clocks_[type]);
+    }
+    relations.push_back({.edges = &edges_[type],
+                         .source_type = std::get<1>(types_[type]),
+                         .target_type = std::get<2>(types_[type]),
+                         .fanouts = fanouts[type],
+                         .seed = draws.at(type),
+                         .limits = limits[type]});
+  }
+
+  Workspace workspace(idle_);
+  Sample& sample = workspace.sample();
+  try {
+    sample.start(known, rules);
+    for (const Seeds& each : seeds) {
+      const at::Tensor& nodes = found[std::get<0>(each)].nodes;
+      sample.add_seeds(std::get<0>(each),
+                       std::span(nodes.const_data_ptr<int64_t>(), nodes.numel()));
+    }
+    sample.run(relations, hops, torch_threads());
+  } catch (const std::length_error& error) {
+    TORCH_CHECK_VALUE(false, error.what());
+  }
+
+  Sampled result;
+  for (size_t type = 0; type < nodes_.size(); ++type) {
+    const auto& [set, counts] = sample.nodes(type);
+    const Keys keys =
+        keys_after(found[type].keys, set.nodes().subspan(counts[0]), nodes_[type].table);
+    std::get<0>(result).emplace_back(
+        Nodes(keys, found[type].kind),
+        rules.disjoint ? MaybeTensor(as_int64(set.origins())) : std::nullopt, counts);
+  }
+  for (size_t type = 0; type < edges_.size(); ++type) {
+    std::get<1>(result).push_back(as_tensors(sample.edges(type)));
+  }
+  return result;
 }
 
-}  // namespace pinion
+}  // namespace pinion::graph

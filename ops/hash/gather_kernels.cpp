@@ -1,15 +1,13 @@
 // Kernels of the operators that fetch values by key.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
-
-#include <limits>
 
 #include "backend/torch/compat.h"
 #include "ops/aten/rows.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/ops.h"
+#include "ops/hash/quantized.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
@@ -21,24 +19,6 @@ void check_values(const Table& table, const at::Tensor& values) {
   TORCH_CHECK_VALUE(values.dim() >= 1 && values.size(0) <= table.capacity(),
                     "gather: the values need a row for each key, not the shape ", values.sizes());
   check_storage(values, "the values");
-}
-
-// The value of a missing element. If the dtype has none, this checks that no key is missing.
-at::Tensor missing_value(const Lookup& lookup, const at::Tensor& values,
-                         const std::optional<at::Scalar>& fill) {
-  const at::ScalarType dtype = values.scalar_type();
-  if (fill) {
-    return at::scalar_tensor(*fill, dtype);
-  }
-  if (values.is_floating_point() || values.is_complex()) {
-    return at::scalar_tensor(std::numeric_limits<double>::quiet_NaN(), dtype);
-  }
-  if (values.is_signed()) {
-    return at::scalar_tensor(-1, dtype);
-  }
-  lookup.require_found(lookup.find(),
-                       c10::str(dtype, " values have no marker for that, so give a default"));
-  return at::scalar_tensor(0, dtype);
 }
 
 // `out` is contiguous. `rows` may be undefined.
@@ -70,7 +50,7 @@ std::tuple<at::Tensor, at::Tensor> gather(at::TensorList parts, const at::Tensor
   const Table table = ops::table_for(parts);
   check_values(table, values);
   const Lookup lookup(table, {query, text}, valid);
-  const at::Tensor marker = missing_value(lookup, values, fill);
+  const at::Tensor marker = lookup.missing_value(values.scalar_type(), fill);
   const at::Tensor out =
       empty_on_huge_pages(gathered_shape(values, query), values.options().device(lookup.device()));
   const at::Tensor rows = lookup.empty_rows();
@@ -78,42 +58,103 @@ std::tuple<at::Tensor, at::Tensor> gather(at::TensorList parts, const at::Tensor
   return {out, rows};
 }
 
-void gather_into(at::TensorList parts, const at::Tensor& query, const ops::Optional& text,
-                 const ops::Optional& valid, const at::Tensor& values,
-                 const std::optional<at::Scalar>& fill, const at::Tensor& out) {
-  const Table table = ops::table_for(parts);
-  check_values(table, values);
-  const at::DimVector shape = gathered_shape(values, query);
-  const Lookup lookup(table, {query, text}, valid);
+// Writes all of a contiguous `out`.
+void write_result(const Lookup& lookup, const Values& values, const at::Tensor& marker,
+                  const at::Tensor& out) {
+  if (values.bits != 0) {
+    expand(values, lookup, marker.item<float>(), out);
+  } else {
+    gather_rows(lookup, values.stored, marker, out, {});
+  }
+}
+
+void gather_values_into(const Table& table, const Keys& query, const ops::Optional& valid,
+                        const Values& values, const std::optional<at::Scalar>& fill,
+                        const at::Tensor& out) {
+  const at::DimVector shape = values.shape_for(query.items.sizes());
+  const Lookup lookup(table, query, valid);
   TORCH_CHECK(out.device() == lookup.device(), "gather: the result is on ", lookup.device(),
               " and `out` on ", out.device(), ", but they must be on the same device");
-  TORCH_CHECK_TYPE(out.dtype() == values.dtype(), "gather: `out` must have the values' dtype ",
-                   values.dtype(), ", not ", out.dtype());
+  TORCH_CHECK_TYPE(out.dtype() == values.dtype, "gather: `out` must have the values' dtype ",
+                   c10::scalarTypeToTypeMeta(values.dtype), ", not ", out.dtype());
   TORCH_CHECK_VALUE(out.sizes() == at::IntArrayRef(shape) || out.numel() == 0,
                     "gather: `out` must be empty or have the shape ", at::IntArrayRef(shape),
                     ", not ", out.sizes());
   at::assert_no_internal_overlap(out);
   check_storage(out, "`out`");
-  const at::Tensor marker = missing_value(lookup, values, fill);
+  const at::Tensor marker = lookup.missing_value(values.dtype, fill);
 
   // Writing straight into memory that is still being read would give wrong rows.
-  const bool shares_memory = out.is_alias_of(values) || out.is_alias_of(query) ||
+  const bool shares_memory = out.is_alias_of(values.stored) || out.is_alias_of(query.items) ||
                              out.is_alias_of(table.lines()) || (valid && out.is_alias_of(*valid));
   const bool direct = !shares_memory && out.is_contiguous();
   const at::AutoDispatchBelowADInplaceOrView one_version_step;
   if (direct) {
-    gather_rows(lookup, values, marker, out.resize_(shape), {});
+    write_result(lookup, values, marker, out.resize_(shape));
   } else {
     const at::Tensor result = empty_on_huge_pages(shape, out.options());
-    gather_rows(lookup, values, marker, result, {});
+    write_result(lookup, values, marker, result);
     out.resize_(shape).copy_(result);
   }
   compat::mark_written(out);
 }
 
+void gather_into(at::TensorList parts, const at::Tensor& query, const ops::Optional& text,
+                 const ops::Optional& valid, const at::Tensor& values,
+                 const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+  const Table table = ops::table_for(parts);
+  check_values(table, values);
+  gather_values_into(table, {query, text}, valid, Values::plain(values), fill, out);
+}
+
+Values quantized_values(const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
+                        at::IntArrayRef row_shape) {
+  Values values{stored, dtype, bits, row_shape.vec()};
+  check_quantized(values);
+  return values;
+}
+
+at::Tensor gather_quantized(at::TensorList parts, const at::Tensor& query,
+                            const ops::Optional& text, const ops::Optional& valid,
+                            const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
+                            at::IntArrayRef row_shape, const std::optional<at::Scalar>& fill) {
+  const Table table = ops::table_for(parts);
+  check_values(table, stored);
+  const Values values = quantized_values(stored, dtype, bits, row_shape);
+  const Lookup lookup(table, {query, text}, valid);
+  const at::Tensor marker = lookup.missing_value(dtype, fill);
+  at::Tensor out = empty_on_huge_pages(values.shape_for(query.sizes()),
+                                       at::dtype(dtype).device(lookup.device()));
+  write_result(lookup, values, marker, out);
+  return out;
+}
+
+void gather_quantized_into(at::TensorList parts, const at::Tensor& query, const ops::Optional& text,
+                           const ops::Optional& valid, const at::Tensor& stored,
+                           at::ScalarType dtype, int64_t bits, at::IntArrayRef row_shape,
+                           const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+  const Table table = ops::table_for(parts);
+  check_values(table, stored);
+  gather_values_into(table, {query, text}, valid, quantized_values(stored, dtype, bits, row_shape),
+                     fill, out);
+}
+
+at::Tensor expand_all(const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
+                      at::IntArrayRef row_shape) {
+  const Values values = quantized_values(stored, dtype, bits, row_shape);
+  at::Tensor out =
+      empty_on_huge_pages(values.shape_for(stored.size(0)), stored.options().dtype(dtype));
+  const std::shared_lock reading(memory_gate());
+  expand(values, out);
+  return out;
+}
+
 TORCH_LIBRARY_IMPL(pinion, CompositeExplicitAutograd, library) {
   library.impl("hash_gather", TORCH_FN(gather));
   library.impl("hash_gather_into", TORCH_FN(gather_into));
+  library.impl("hash_gather_quantized", TORCH_FN(gather_quantized));
+  library.impl("hash_gather_quantized_into", TORCH_FN(gather_quantized_into));
+  library.impl("hash_expand", TORCH_FN(expand_all));
 }
 
 }  // namespace

@@ -100,4 +100,16 @@ HashMap HashMap::load(const std::filesystem::path& path) {
   return std::get<HashMap>(table);
 }
 
+void HashMap::save_file(const std::filesystem::path& path,
+                        const std::optional<std::string>& key_kind) const {
+  saved::Mapper::write(path, *core_, key_kind, std::nullopt);
+}
+
+HashMap HashMap::load_file(const std::filesystem::path& path, bool verify) {
+  const saved::AnyTable table = saved::Mapper::read(path, verify);
+  TORCH_CHECK_VALUE(std::holds_alternative<HashMap>(table), path,
+                    " holds a HashTensor; use HashTensor::load_file()");
+  return std::get<HashMap>(table);
+}
+
 }  // namespace pinion

@@ -92,6 +92,12 @@ void launch_lookup(const Table& table, const at::Tensor& values, at::Device devi
   site.finish();
 }
 
+PinionHashLookup with_table(const Table& table, PinionHashLookup lookup) {
+  add_addresses(lookup, table, {},
+                [](const at::Tensor& tensor) { return tensor.const_data_ptr(); });
+  return lookup;
+}
+
 void launch_append(const Table& table, const at::Tensor& words, const at::Tensor& rows,
                    int64_t row_end) {
   launch_update(

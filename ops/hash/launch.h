@@ -26,6 +26,9 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,
                    PinionHashLookup lookup);
 
+// Adds the addresses of a table on the CPU, for a caller that runs the kernel itself.
+PinionHashLookup with_table(const Table& table, PinionHashLookup lookup);
+
 // Without `rows`, the words get the last rows before `row_end`.
 void launch_append(const Table& table, const at::Tensor& words, const at::Tensor& rows,
                    int64_t row_end);

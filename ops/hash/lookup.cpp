@@ -1,6 +1,9 @@
 #include "ops/hash/lookup.h"
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include <cstring>
+#include <limits>
 
 #include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
@@ -60,6 +63,25 @@ void Lookup::require_found(const at::Tensor& rows, const std::string& advice) co
     TORCH_CHECK_INDEX(false, "the key at position ", position, " of the query", key,
                       " is missing; ", advice);
   }
+}
+
+at::Tensor Lookup::missing_value(at::ScalarType dtype,
+                                 const std::optional<at::Scalar>& fill) const {
+  if (fill) {
+    return at::scalar_tensor(*fill, dtype);
+  }
+  if (at::isFloatingType(dtype) || at::isComplexType(dtype)) {
+    return at::scalar_tensor(std::numeric_limits<double>::quiet_NaN(), dtype);
+  }
+  if (at::isSignedType(dtype)) {
+    return at::scalar_tensor(-1, dtype);
+  }
+  require_found(find(), c10::str(dtype, " values have no marker for that, so give a default"));
+  return at::scalar_tensor(0, dtype);
+}
+
+PinionHashLookup Lookup::request_on_cpu() const {
+  return with_table(table_, request());
 }
 
 void Lookup::gather(const at::Tensor& values, const at::Tensor& fill, const at::Tensor& out,

@@ -29,6 +29,14 @@ class Lookup {
   // Throws c10::IndexError for a miss. `advice` ends the message.
   void require_found(const at::Tensor& rows, const std::string& advice) const;
 
+  // The value of a missing element, as a CPU scalar. If the dtype has none, this checks that no key
+  // is missing.
+  [[nodiscard]] at::Tensor missing_value(at::ScalarType dtype,
+                                         const std::optional<at::Scalar>& fill) const;
+
+  // For a kernel of the caller's, if device() is the CPU.
+  [[nodiscard]] PinionHashLookup request_on_cpu() const;
+
   // Finds and copies in one pass. Each row of `values`, and all of `out`, must be contiguous.
   // `fill` is a CPU scalar of their dtype. `rows` is from empty_rows(), or undefined.
   void gather(const at::Tensor& values, const at::Tensor& fill, const at::Tensor& out,

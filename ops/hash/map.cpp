@@ -15,7 +15,6 @@
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
-namespace {
 
 // Only an alias of each tensor is moved, so the table stays where its readers are.
 Table shared_copy(const Table& table, const Map::Share& share) {
@@ -27,8 +26,6 @@ Table shared_copy(const Table& table, const Map::Share& share) {
     return alias;
   });
 }
-
-}  // namespace
 
 std::shared_ptr<Map> Map::create(const Exported& contents, bool borrowed) {
   watch_forks();
@@ -70,10 +67,22 @@ void Map::locked(const std::function<void()>& action) {
   action();
 }
 
+void Map::validate_once() {
+  try {
+    if (unvalidated_) {
+      validate(snapshot());
+    }
+    unvalidated_ = false;
+  } catch (const c10::ValueError& fault) {
+    TORCH_CHECK_VALUE(false, "the file of this map is damaged: ", fault.what_without_backtrace());
+  }
+}
+
 // apply(table) changes the table in place, or replaces it.
 template <class Change>
 auto Map::change(const Change& apply) {
   const std::scoped_lock lock(lock_);
+  validate_once();
   const bool shares = share_ && lock_.owns_process_mutex();
   const TypedTable old = snapshot();
   TypedTable typed = old;
@@ -138,7 +147,9 @@ std::shared_ptr<Map> Map::copy(const std::function<at::Tensor(const at::Tensor&)
   const std::scoped_lock lock(lock_);
   TypedTable typed = snapshot();
   typed.table = typed.table.transformed(transform);
-  return create({typed, reserved_, std::nullopt});
+  std::shared_ptr<Map> copied = create({typed, reserved_, std::nullopt});
+  copied->unvalidated_ = unvalidated_;
+  return copied;
 }
 
 std::shared_ptr<Map> Map::copy_to(at::Device device, bool non_blocking) {
@@ -179,6 +190,7 @@ Map::Exported Map::for_saving() {
 
 Map::Exported Map::for_sending(const Share& share) {
   const std::scoped_lock lock(lock_);
+  validate_once();
   TypedTable typed = snapshot();
   if (!process_mutex_ && !sent_ && typed.table.device().is_cpu()) {
     typed.table = shared_copy(typed.table, share);

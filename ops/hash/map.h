@@ -30,6 +30,9 @@ class Map {
   // With `borrowed`, others read the table too, so the first change copies it.
   static std::shared_ptr<Map> create(const Exported& contents, bool borrowed = false);
 
+  // For a table whose contents may be damaged. A change that finds it so throws c10::ValueError.
+  void validate_before_change() { unvalidated_ = true; }
+
   // Compiled graphs take a handle in place of the table's tensors, which may be replaced. It has
   // the map's id as its lines, and an empty tensor of the map's device and dtype as its keys.
   [[nodiscard]] TypedTable handle() const;
@@ -68,6 +71,7 @@ class Map {
 
   template <class Change>
   auto change(const Change& apply);
+  void validate_once();
   void attach(const std::optional<at::Tensor>& process_mutex);
 
   int64_t id_ = 0;
@@ -75,10 +79,13 @@ class Map {
 
   ChangeLock lock_;  // guards the members below
   int64_t reserved_;
+  bool unvalidated_ = false;
   bool copy_on_write_ = false;
   bool sent_ = false;  // the table is in shared memory, and no process changes it
   std::optional<at::Tensor> process_mutex_;
   Share share_;  // set in the process that shared the table
 };
+
+Table shared_copy(const Table& table, const Map::Share& share);
 
 }  // namespace pinion::hash

@@ -34,6 +34,15 @@ TORCH_LIBRARY(pinion, library) {
   define(
       "hash_gather_into(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, Tensor values, "
       "Scalar? fill, Tensor(a!) out) -> ()");
+  // `stored` and the three arguments after it are a hash::Values.
+  define(
+      "hash_gather_quantized(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, "
+      "Tensor stored, ScalarType dtype, int bits, int[] row_shape, Scalar? fill) -> Tensor");
+  define(
+      "hash_gather_quantized_into(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, "
+      "Tensor stored, ScalarType dtype, int bits, int[] row_shape, Scalar? fill, Tensor(a!) out) "
+      "-> ()");
+  define("hash_expand(Tensor stored, ScalarType dtype, int bits, int[] row_shape) -> Tensor");
 }
 
 namespace pinion::ops {
@@ -73,6 +82,19 @@ void hash_gather_into(at::TensorList table, const at::Tensor& query, const Optio
                       const Optional& valid, const at::Tensor& values,
                       const std::optional<at::Scalar>& fill, const at::Tensor& out) {
   call<hash_gather_into>("pinion::hash_gather_into", table, query, text, valid, values, fill, out);
+}
+
+void hash_gather_quantized_into(at::TensorList table, const at::Tensor& query, const Optional& text,
+                                const Optional& valid, const at::Tensor& stored,
+                                at::ScalarType dtype, int64_t bits, at::IntArrayRef row_shape,
+                                const std::optional<at::Scalar>& fill, const at::Tensor& out) {
+  call<hash_gather_quantized_into>("pinion::hash_gather_quantized_into", table, query, text, valid,
+                                   stored, dtype, bits, row_shape, fill, out);
+}
+
+at::Tensor hash_expand(const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
+                       at::IntArrayRef row_shape) {
+  return call<hash_expand>("pinion::hash_expand", stored, dtype, bits, row_shape);
 }
 
 }  // namespace pinion::ops

@@ -34,6 +34,16 @@ void hash_gather_into(at::TensorList table, const at::Tensor& query, const Optio
                       const Optional& valid, const at::Tensor& values,
                       const std::optional<at::Scalar>& fill, const at::Tensor& out);
 
+// The same for quantised rows, which have no gradient.
+void hash_gather_quantized_into(at::TensorList table, const at::Tensor& query, const Optional& text,
+                                const Optional& valid, const at::Tensor& stored,
+                                at::ScalarType dtype, int64_t bits, at::IntArrayRef row_shape,
+                                const std::optional<at::Scalar>& fill, const at::Tensor& out);
+
+// All quantised rows, as numbers.
+at::Tensor hash_expand(const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
+                       at::IntArrayRef row_shape);
+
 }  // namespace pinion::ops
 
 namespace pinion::hash {

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/arange.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -10,8 +12,10 @@
 #include "ops/aten/rows.h"
 #include "ops/files/archive.h"
 #include "ops/files/dtype_names.h"
+#include "ops/files/new_file.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/map.h"
+#include "ops/hash/table_file.h"
 
 namespace pinion::saved {
 namespace {
@@ -70,17 +74,21 @@ hash::TypedTable read_table(ArchiveReader& archive, const Node& owner) {
   return typed;
 }
 
+at::Tensor positions_as(at::ScalarType dtype, int64_t size) {
+  const auto [values, exact] = hash::cast_exactly(at::arange(size), dtype);
+  TORCH_CHECK_VALUE(!exact.defined() || exact.all().item<bool>(), "its dtype ", name_of(dtype),
+                    " cannot hold the positions of its ", size, " keys");
+  return values;
+}
+
 at::Tensor read_values(ArchiveReader& archive, const Node& state, const hash::Header& header) {
   const int64_t size = field(state, "size", Type::kInt).number;
   TORCH_CHECK_VALUE(std::cmp_equal(size, header.size) && header.size == header.rows,
                     "its keys and rows differ in number");
   const at::ScalarType dtype = read_dtype(field(state, "dtype", Type::kGlobal));
   const Node& stored = field(state, "values", Type::kCall, Type::kNone);
-  const auto [values, exact] = stored.type == Type::kNone
-                                   ? hash::cast_exactly(at::arange(size), dtype)
-                                   : hash::Converted{.values = archive.tensor(stored), .exact = {}};
-  TORCH_CHECK_VALUE(!exact.defined() || exact.all().item<bool>(), "its dtype ", name_of(dtype),
-                    " cannot hold the positions of its ", size, " keys");
+  const at::Tensor values =
+      stored.type == Type::kNone ? positions_as(dtype, size) : archive.tensor(stored);
   TORCH_CHECK_VALUE(values.scalar_type() == dtype && values.dim() >= 1 && values.size(0) == size,
                     "its values do not fit its keys");
   return values.requires_grad_(field(state, "requires_grad", Type::kBool).number != 0);
@@ -150,6 +158,32 @@ AnyTable Reader::read(const std::filesystem::path& path) {
   } catch (const c10::Error& fault) {
     TORCH_CHECK_VALUE(false, "cannot load ", path, " as a table: ", fault.what_without_backtrace());
   }
+}
+
+void Mapper::write(const std::filesystem::path& path, hash::Map& map,
+                   const std::optional<std::string>& kind,
+                   const std::optional<hash::Values>& values) {
+  auto [typed, reserved, process_mutex] = map.for_saving();
+  typed.kind = kind.value_or(typed.kind);
+  hash::check_kind(typed);
+  hash::write_file(path, {.typed = typed, .reserved = reserved, .values = values});
+}
+
+AnyTable Mapper::read(const std::filesystem::path& path, bool verify) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) {
+    throw FileError("load", path, errno);
+  }
+  const auto closer = c10::make_scope_exit([&] { close(descriptor); });
+  hash::TableFile file = hash::read_file(descriptor, c10::str(path), verify);
+  HashMap map(file.map());
+  if (!file.values) {
+    return map;
+  }
+  if (!file.values->stored.defined()) {
+    file.values->stored = positions_as(file.values->dtype, map.size());
+  }
+  return HashTensor(map, *file.values);
 }
 
 }  // namespace pinion::saved

@@ -1,4 +1,5 @@
-// A table as a file: what torch.save() writes for the Python classes, and torch.load() reads.
+// The C++ classes as files: what torch.save() writes for the Python classes, and what save_file()
+// does.
 #pragma once
 
 #include <pinion/hash_map.h>
@@ -9,6 +10,8 @@
 #include <optional>
 #include <string>
 #include <variant>
+
+#include "ops/hash/values.h"
 
 namespace pinion::saved {
 
@@ -23,6 +26,14 @@ void write(const std::filesystem::path& path, hash::Map& map,
 
 struct Reader {
   static AnyTable read(const std::filesystem::path& path);
+};
+
+// The same for the files of table_file.h.
+struct Mapper {
+  static void write(const std::filesystem::path& path, hash::Map& map,
+                    const std::optional<std::string>& kind,
+                    const std::optional<hash::Values>& values);
+  static AnyTable read(const std::filesystem::path& path, bool verify);
 };
 
 }  // namespace pinion::saved

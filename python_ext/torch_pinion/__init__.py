@@ -14,27 +14,34 @@ from . import _C, _build_info, _saved, data, distributed, nn, optim  # noqa: F40
 from ._device.pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
 from ._device.races import RaceError, check_races
 from ._device.register import fallback_counts, register
-from ._device.register import register_from_environment as _register_from_environment
 from ._keys.encoding import unique
+from ._launch import as_cuda
+from ._launch import follow_environment as _follow_environment
+from ._tables.cached import CachedHashTensor
+from ._tables.files import load_file, save_file
 from ._tables.hash_map import HashMap
 from ._tables.hash_tensor import HashTensor
 
 __all__ = [
+    "CachedHashTensor",
     "HashMap",
     "HashTensor",
     "RaceError",
+    "as_cuda",
     "check_races",
     "cmake_prefix_path",
     "data",
     "distributed",
     "fallback_counts",
     "is_pinned",
+    "load_file",
     "nn",
     "optim",
     "pin_",
     "pinned_empty",
     "pinned_stats",
     "register",
+    "save_file",
     "trim_pinned",
     "unique",
     "unpin_",
@@ -55,4 +62,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_register_from_environment()
+_follow_environment()

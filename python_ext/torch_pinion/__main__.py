@@ -2,6 +2,8 @@
 
 import argparse
 
+from . import _launch
+from ._check import command as check
 from ._demo import command as demo
 from ._device import info
 
@@ -14,9 +16,21 @@ def main() -> None:
     )
     demo.add_arguments(demo_parser)
     commands.add_parser("info", help="show versions, drivers and what affects speed")
+    check_parser = commands.add_parser(
+        "check-operators",
+        help="compare a driver's operators with the CPU's",
+        description=check.__doc__,
+    )
+    check.add_arguments(check_parser)
+    run_parser = commands.add_parser("run", help="run a program with the device registered")
+    _launch.add_arguments(run_parser)
     args = parser.parse_args()
     if args.command == "demo":
         demo.main(demo_parser, args)
+    elif args.command == "check-operators":
+        check.main(check_parser, args)
+    elif args.command == "run":
+        _launch.run(run_parser, args)
     else:
         info.main()
 

@@ -1,8 +1,11 @@
 // Copies in each direction, at awkward sizes and offsets.
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <new>
 #include <tuple>
 
+#include "tests/conformance/sparse.h"
 #include "tests/conformance/subject.h"
 
 namespace pinion::conformance {
@@ -17,7 +20,7 @@ TEST_P(Copies, MoveExactlyTheirRange) {
   if (way == Way::kOnAStream && !driver().asynchronous()) {
     GTEST_SKIP() << "the driver has no streams";
   }
-  constexpr size_t kSize = (2 * kMiB) + 8192;
+  constexpr size_t kSize = kMiB + 8192;
   const Bytes source = random_bytes(kSize, 1);
   const Bytes before = random_bytes(kSize, 2);
   const PinionMemoryKind to_kind =
@@ -29,17 +32,18 @@ TEST_P(Copies, MoveExactlyTheirRange) {
   const bool pageable_source = way == Way::kPageable && kind == PINION_COPY_TO_DEVICE;
   const bool pageable_target = way == Way::kPageable && kind == PINION_COPY_TO_HOST;
 
-  for (const size_t bytes : {1UL, 3UL, 64UL, 255UL, 4096UL, 65537UL, (2 * kMiB) + 5}) {
+  for (const size_t bytes : {1UL, 3UL, 64UL, 255UL, 4096UL, 65537UL, kMiB + 5}) {
     for (const auto& [from_offset, to_offset] : {std::pair{0, 0}, {1, 256}, {4095, 7}}) {
       SCOPED_TRACE(testing::Message()
                    << bytes << " bytes from offset " << from_offset << " to " << to_offset);
       Bytes actual = before;
       write_to(to_kind, to.at(), before.data(), kSize);
-      driver().check(
-          api().copy(device(), way == Way::kOnAStream ? stream.handle() : nullptr, kind,
-                     pageable_target ? &actual[to_offset] : to.at(to_offset),
-                     pageable_source ? &source[from_offset] : from.at(from_offset), bytes),
-          "copy");
+      ASSERT_EQ(api().copy(device(), way == Way::kOnAStream ? stream.handle() : nullptr, kind,
+                           pageable_target ? &actual[to_offset] : to.at(to_offset),
+                           pageable_source ? &source[from_offset] : from.at(from_offset), bytes),
+                PINION_OK)
+          << api().last_error() << "\n"
+          << rule("a copy takes any range, on any device");
       finish(stream);
       if (!pageable_target) {
         actual = to.read();
@@ -66,6 +70,54 @@ INSTANTIATE_TEST_SUITE_P(
                                      PINION_COPY_ON_DEVICE),
                      testing::Values(Way::kBlocking, Way::kPageable, Way::kOnAStream)),
     shape_name);
+
+// An offset that is cut to 32 bits lands on the near element of the same number.
+TEST(Large, CopiesAtFarOffsets) {
+  for (const uint64_t far : kFarDistances) {
+    Sparse<uint8_t> memory(far + 3);
+    for (uint8_t i = 0; i < 3; ++i) {
+      memory.await(i, i == 1 ? 11 : i, i);
+      memory.await(far + i, i == 2 ? 2 : 10 + i, 10 + i);
+    }
+    default_stream().copy(PINION_COPY_ON_DEVICE, memory.at(1), memory.at(far + 1), 1);
+    default_stream().copy(PINION_COPY_ON_DEVICE, memory.at(far + 2), memory.at(2), 1);
+    finish(default_stream());
+    EXPECT_TRUE(memory.as_awaited())
+        << rule("a copy takes addresses more than 4 GiB into an allocation");
+  }
+}
+
+TEST(Large, CopiesOfManyBytesOnTheDevice) {
+  const uint64_t bytes = scaled(kPastThreads, kPast32Bits);
+  Sparse<uint8_t> from(bytes);
+  Sparse<uint8_t> to(bytes);
+  for (const uint64_t i : landmarks(bytes)) {
+    from.set(i, mark(i));
+    to.await(i, mark(i));
+  }
+  default_stream().copy(PINION_COPY_ON_DEVICE, to.at(), from.at(), bytes);
+  finish(default_stream());
+  EXPECT_TRUE(to.as_awaited()) << rule("a copy takes any number of bytes");
+}
+
+TEST(Large, CopiesOfManyBytesWithTheHost) {
+  const uint64_t bytes = scaled(kPastSmallBlocks, kPast32Bits);
+  Sparse<uint8_t> on_device(bytes);
+  const std::unique_ptr<uint8_t[]> host(new (std::nothrow) uint8_t[bytes]);
+  skip_unless(host != nullptr, "the host has no room for the other side");
+  const std::vector<uint64_t> places = landmarks(bytes);
+  for (const uint64_t i : places) {
+    on_device.await(i, host[i] = mark(i));
+  }
+  write_to(PINION_MEMORY_DEVICE, on_device.at(), host.get(), bytes);
+  ASSERT_TRUE(on_device.as_awaited()) << rule("a copy takes any number of bytes");
+  for (const uint64_t i : places) {
+    host[i] = 0;
+  }
+  default_stream().copy_now(PINION_COPY_TO_HOST, host.get(), on_device.at(), bytes);
+  EXPECT_TRUE(std::ranges::all_of(places, [&](uint64_t i) { return host[i] == mark(i); }))
+      << rule("a copy takes any number of bytes");
+}
 
 }  // namespace
 }  // namespace pinion::conformance

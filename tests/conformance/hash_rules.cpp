@@ -1,264 +1,229 @@
-// The hash extension, against the CPU's kernels. Where a driver lacks it, this checks Pinion's
-// default over that driver.
+// The hash extension's functions that write a table, which the CPU then reads. Where a driver lacks
+// one, this checks Pinion's default over that driver.
 #include <algorithm>
 #include <numeric>
-#include <random>
-#include <span>
 
-#include "backend/hash/cpu_kernels.h"
-#include "backend/hash/layout.h"
 #include "backend/runtime/hash_tables.h"
-#include "tests/conformance/subject.h"
+#include "tests/conformance/tables.h"
+#include "tests/conformance/trial.h"
 
 namespace pinion::conformance {
 namespace {
 
-using Words = std::vector<uint64_t>;
-using Rows = std::vector<int64_t>;
+Rows first_rows(size_t count, size_t of) {
+  Rows rows(of, -1);
+  std::iota(rows.begin(), rows.begin() + count, 0);
+  return rows;
+}
 
-constexpr uint64_t kRowBytes = 24;
-constexpr uint64_t kRowStride = 40;
+void expect_sound(const Trial& trial, const Table& table, uint64_t rows, uint64_t size) {
+  EXPECT_EQ(Words({table.header().seed, table.header().rows, table.header().size}),
+            Words({kTableSeed, rows, size}))
+      << trial.rule("leaves the seed, and the counts of rows and keys, in the header");
+  EXPECT_STREQ(table.audit(), nullptr) << trial.rule("follows the shared layout");
+}
 
-class Hash : public testing::Test {
- protected:
-  Hash() : keys(20000) {
-    std::ranges::generate(keys, std::mt19937_64(1));
-    std::ranges::copy(Words{0, UINT64_MAX, uint64_t{1} << 63U}, keys.begin());
+// Returns what it reported as the duplicate.
+int64_t build_on_device(Trial& trial, Table& table, const Words& keys) {
+  uint8_t* lines = trial.output(random_bytes(table.lines.size(), 1), hash::kLineBytes);
+  int64_t duplicate = 0;
+  trial.run(PinionHashBuild{.struct_size = sizeof(PinionHashBuild),
+                            .table = lines,
+                            .bucket_count = table.bucket_count(),
+                            .seed = kTableSeed,
+                            .keys = trial.input(keys),
+                            .count = keys.size()},
+            [&](const Stream& stream, const PinionHashBuild& build) {
+              duplicate = build_table(runtime(), stream, build);
+              return true;
+            });
+  table.lines = trial.result(lines);
+  return duplicate;
+}
+
+void update_on_device(Trial& trial, decltype(append_keys) function, Table& table, const Words& keys,
+                      const Rows& rows, uint64_t row_end) {
+  uint8_t* lines = trial.output(table.lines, hash::kLineBytes);
+  trial.run(PinionHashUpdate{.struct_size = sizeof(PinionHashUpdate),
+                             .table = lines,
+                             .bucket_count = table.bucket_count(),
+                             .keys = trial.input(keys),
+                             .rows = trial.input(rows),
+                             .count = keys.size(),
+                             .row_end = row_end},
+            [&](const Stream& stream, const PinionHashUpdate& update) {
+              function(runtime(), stream, update);
+              return true;
+            });
+  table.lines = trial.result(lines);
+}
+
+void check_build(Setting setting, size_t count = kKeyCount) {
+  Words keys = awkward_keys();
+  keys.resize(count);
+  Table table(count, {});
+  Trial trial("hash build", setting);
+  EXPECT_EQ(build_on_device(trial, table, keys), -1) << trial.rule("reports -1 for distinct keys");
+  EXPECT_TRUE(table.find(keys) == first_rows(count, count)) << trial.rule("gives key i row i");
+  expect_sound(trial, table, count, count);
+}
+
+void check_append(Setting setting) {
+  const Words keys = awkward_keys();
+  Table table(kKeyCount, Words(keys.begin(), keys.begin() + 7));
+  Trial trial("hash append", setting);
+  update_on_device(trial, append_keys, table, Words(keys.begin() + 7, keys.end()), {}, kKeyCount);
+  EXPECT_TRUE(table.find(keys) == first_rows(kKeyCount, kKeyCount))
+      << trial.rule("gives the keys the last rows before row_end");
+  expect_sound(trial, table, kKeyCount, kKeyCount);
+}
+
+// Key i is erased if i % 3 is 0. The others come with a row that is not theirs.
+void check_erase(Setting setting) {
+  const Words keys = awkward_keys();
+  Table table(kKeyCount, keys);
+  Rows expected = first_rows(kKeyCount, kKeyCount);
+  Words words{keys[3], keys[3], keys[1], kTableSeed};
+  Rows rows{3, 3, 1 - static_cast<int64_t>(k32Bits), 4};
+  for (int64_t row = kKeyCount - 1; row >= 0; --row) {
+    words.push_back(keys[row]);
+    rows.push_back(row % 3 == 0 ? row : (row % 3 == 1 ? -1 : row - 1));
+    expected[row] = row % 3 == 0 ? -1 : row;
   }
+  Trial trial("hash erase", setting);
+  update_on_device(trial, erase_keys, table, words, rows, 0);
+  EXPECT_TRUE(table.find(keys) == expected) << trial.rule("takes out a word with its own row only");
+  expect_sound(trial, table, kKeyCount, kKeyCount - std::ranges::count(expected, -1));
+}
 
-  [[nodiscard]] PinionHashBuild request(void* table, const uint64_t* words) const {
-    return {.struct_size = sizeof(PinionHashBuild),
-            .table = table,
-            .bucket_count = buckets,
-            .seed = 12345,
-            .keys = words,
-            .count = keys.size()};
-  }
+void check_rehash(Setting setting, uint64_t capacity = 3 * kKeyCount) {
+  const Words keys = awkward_keys();
+  Table from(kKeyCount, Words(keys.begin(), keys.end() - 2));
+  from.append({keys[9], keys[9]}, {kKeyCount - 2, kKeyCount - 1});  // as strings may share a word
+  from.erase({keys[4], keys[500]}, {4, 500});
+  Table table(capacity, {});
+  Trial trial("hash rehash", setting);
+  uint8_t* lines = trial.output(random_bytes(table.lines.size(), 1), hash::kLineBytes);
+  trial.run(PinionHashRehash{.struct_size = sizeof(PinionHashRehash),
+                             .table = lines,
+                             .bucket_count = table.bucket_count(),
+                             .from = trial.input(from.lines, hash::kLineBytes),
+                             .from_bucket_count = from.bucket_count()},
+            [&](const Stream& stream, const PinionHashRehash& rehash) {
+              rehash_table(runtime(), stream, rehash);
+              return true;
+            });
+  table.lines = trial.result(lines);
+  const bool same_rows = std::ranges::all_of(
+      keys, [&](uint64_t key) { return table.rows_of(key) == from.rows_of(key); });
+  EXPECT_TRUE(same_rows) << trial.rule("keeps each live key and its row, and no other");
+  expect_sound(trial, table, kKeyCount, kKeyCount - 2);
+}
 
-  // The table as the device builds it.
-  Bytes build(int64_t& duplicate) const {
-    const Buffer words(PINION_MEMORY_DEVICE, keys);
-    const Buffer table(PINION_MEMORY_DEVICE, random_bytes((1 + buckets) * hash::kLineBytes, 2));
-    duplicate = build_table(runtime(), stream, request(table.at(), words.at<uint64_t>()));
-    return table.read();
-  }
-
-  [[nodiscard]] PinionHashLookup lookup_in(const void* table, size_t count) const {
-    PinionHashLookup lookup{};
-    lookup.struct_size = sizeof(lookup);
-    lookup.table = table;
-    lookup.bucket_count = buckets;
-    lookup.row_count = keys.size();
-    lookup.count = count;
-    return lookup;
-  }
-
-  // Every third query is a stranger, and every seventh is marked invalid.
-  void expect_lookups(const Bytes& table, size_t count) const {
-    const Bytes values = random_bytes(keys.size() * kRowStride, 3);
-    const Bytes marker = random_bytes(8, 4);
-    Words queries(count);
-    Bytes valid(count);
-    std::vector<int64_t> rows(count);
-    Bytes out(count * kRowBytes);
-    for (size_t i = 0; i < count; ++i) {
-      const size_t row = i % keys.size();
-      queries[i] = i % 3 == 2 ? keys[row] ^ 0x5555U : keys[row];
-      valid[i] = i % 7 == 6 ? 0 : 1;
-      rows[i] = i % 3 == 2 || valid[i] == 0 ? -1 : static_cast<int64_t>(row);
-      for (size_t byte = 0; byte < kRowBytes; ++byte) {
-        out[(i * kRowBytes) + byte] =
-            rows[i] < 0 ? marker[byte % 8] : values[(row * kRowStride) + byte];
-      }
-    }
-    const Buffer table_buffer(PINION_MEMORY_DEVICE, table);
-    const Buffer values_buffer(PINION_MEMORY_DEVICE, values);
-    const Buffer valid_buffer(PINION_MEMORY_DEVICE, valid);
-    const Buffer pinned_queries(PINION_MEMORY_PINNED, queries);
-    const Buffer queries_buffer(PINION_MEMORY_DEVICE, Words(count));
-    const Buffer rows_buffer(PINION_MEMORY_DEVICE, Words(count));
-    const Buffer out_buffer(PINION_MEMORY_DEVICE, out.size());
-    PinionHashLookup lookup = lookup_in(table_buffer.at(), count);
-    lookup.queries = queries_buffer.at<uint64_t>();
-    lookup.valid = valid_buffer.at();
-    lookup.rows = rows_buffer.at<int64_t>();
-    lookup.out = out_buffer.at();
-    lookup.values = values_buffer.at();
-    lookup.row_bytes = kRowBytes;
-    lookup.row_stride = kRowStride;
-    std::ranges::copy(marker, std::ranges::copy(marker, lookup.fill).out);
-
-    const Ballast ballast;
-    ballast.load(stream);
-    stream.copy(PINION_COPY_TO_DEVICE, queries_buffer.at(), pinned_queries.at(),
-                pinned_queries.size());
-    look_up(runtime(), stream, lookup);
-    finish(stream);
-    EXPECT_TRUE(same(rows_buffer.read(), as_bytes(rows)))
-        << rule("lookup gives each query's row or -1, in stream order");
-    EXPECT_TRUE(same(out_buffer.read(), out))
-        << rule("lookup gathers found rows and fills the others");
-  }
-
-  // What the CPU finds in a table that the device has changed.
-  [[nodiscard]] Rows rows_in(const Buffer& table) const {
-    finish(stream);
-    const Bytes lines = table.read();
-    Rows rows(keys.size());
-    PinionHashLookup lookup = lookup_in(lines.data(), keys.size());
-    lookup.bucket_count = (lines.size() / hash::kLineBytes) - 1;
-    lookup.queries = keys.data();
-    lookup.rows = rows.data();
-    hash::cpu_lookup(lookup, kCallingThread);
-    return rows;
-  }
-
-  [[nodiscard]] Rows first_rows(int64_t count) const {
-    Rows rows(keys.size(), -1);
-    std::iota(rows.begin(), rows.begin() + count, 0);
-    return rows;
-  }
-
-  [[nodiscard]] Bytes table_of_first(uint64_t count) const {
-    Bytes table((1 + buckets) * hash::kLineBytes);
-    PinionHashBuild build = request(table.data(), keys.data());
-    build.count = count;
-    hash::cpu_build(build, kCallingThread);
-    return table;
-  }
-
-  void update(decltype(append_keys) function, const Buffer& table, const Words& words,
-              const Rows& rows, uint64_t row_end) const {
-    const Buffer words_buffer(PINION_MEMORY_DEVICE, words);
-    const Buffer rows_buffer(PINION_MEMORY_DEVICE, rows.empty() ? Rows(1) : rows);
-    function(runtime(), stream,
-             {.struct_size = sizeof(PinionHashUpdate),
-              .table = table.at(),
-              .bucket_count = buckets,
-              .keys = words_buffer.at<uint64_t>(),
-              .rows = rows.empty() ? nullptr : rows_buffer.at<int64_t>(),
-              .count = words.size(),
-              .row_end = row_end});
-    finish(stream);
-  }
-
-  static void expect_sound(const Buffer& table, uint64_t capacity, uint64_t rows, uint64_t size) {
-    const Bytes lines = table.read();
-    const auto& header = *reinterpret_cast<const hash::Header*>(lines.data());
-    EXPECT_EQ(Words({header.rows, header.size}), Words({rows, size}))
-        << rule("the header counts rows and keys");
-    EXPECT_STREQ(hash::cpu_audit(lines.data(), hash::bucket_count_for(capacity), capacity), nullptr)
-        << rule("a table follows the shared layout");
-  }
-
-  Words keys;
-  const uint64_t buckets = hash::bucket_count_for(keys.size());
-  const Stream& stream = runtime().device(device()).stream(Device::kDefaultStream);
-};
-
-TEST_F(Hash, TheDriverHasTheExtension) {
-  if (api().get_extension(PINION_HASH_EXTENSION) == nullptr) {
-    GTEST_SKIP() << "the driver has no hash extension, so the other tests check Pinion's default";
-  }
+TEST(Hash, TheDriverHasTheExtension) {
+  skip_unless(api().get_extension(PINION_HASH_EXTENSION) != nullptr,
+              "the driver has no hash extension, so the other tests check Pinion's default");
   EXPECT_NE(runtime().hash_extension(), nullptr) << rule("the hash extension is for this layout");
 }
 
-TEST_F(Hash, TheCpuCanReadATableFromTheDevice) {
-  int64_t duplicate = 0;
-  const Buffer table(PINION_MEMORY_DEVICE, build(duplicate));
-  EXPECT_EQ(duplicate, -1) << rule("build reports -1 for distinct keys");
-  EXPECT_TRUE(rows_in(table) == first_rows(std::ssize(keys)))
-      << rule("build writes the shared layout, with key i at row i");
-  expect_sound(table, keys.size(), keys.size(), keys.size());
+TEST(Hash, BuildWritesTheSharedLayout) {
+  for (const size_t count : {kKeyCount, size_t{3}, size_t{1}, size_t{0}}) {
+    check_build(Setting::kUnaligned, count);
+  }
 }
 
-TEST_F(Hash, TheDeviceCanReadATableFromTheCpu) {
-  const Bytes table = table_of_first(keys.size());
-  expect_lookups(table, 20);
-  expect_lookups(table, 30000);
+TEST(Hash, BuildReportsTheFirstDuplicate) {
+  Words keys = awkward_keys();
+  keys[900] = keys[2000] = keys[17];
+  keys[1500] = keys[5];
+  Table table(kKeyCount, {});
+  Trial trial("hash build", Setting::kAligned);
+  EXPECT_EQ(build_on_device(trial, table, keys), 900)
+      << trial.rule("reports the position of the first duplicate key");
+  EXPECT_EQ(table.find({keys[17], keys[5]}), Rows({17, 5}))
+      << trial.rule("gives a duplicate key its first row");
 }
 
-TEST_F(Hash, TheFirstRepeatIsReported) {
-  keys[9000] = keys[17];
-  keys[15000] = keys[5];
-  int64_t duplicate = 0;
-  build(duplicate);
-  EXPECT_EQ(duplicate, 9000) << rule("build reports the first repeated key");
+TEST(Hash, AppendAddsKeysAtTheLastRows) {
+  check_append(Setting::kUnaligned);
 }
 
-TEST_F(Hash, AppendAddsKeysAtTheLastRows) {
-  const Buffer table(PINION_MEMORY_DEVICE, table_of_first(500));
-  update(append_keys, table, Words(keys.begin() + 500, keys.end()), {}, keys.size());
-  EXPECT_TRUE(rows_in(table) == first_rows(std::ssize(keys)))
-      << rule("append gives the keys the last rows before row_end");
-  expect_sound(table, keys.size(), keys.size(), keys.size());
+TEST(Hash, AppendTakesRowsAndRepeatedWords) {
+  Table table(100, {5, 6, 7});
+  table.erase({6, 7}, {1, 2});
+  Trial trial("hash append", Setting::kUnaligned);
+  update_on_device(trial, append_keys, table, {8, 6, 5, 7, 7, 8}, {20, 12, 15, 9, 3, 30}, 40);
+  EXPECT_EQ(std::vector({table.rows_of(5), table.rows_of(6), table.rows_of(7), table.rows_of(8)}),
+            std::vector<Rows>({{0, 15}, {12}, {3, 9}, {20, 30}}))
+      << trial.rule("adds every word, with the row that it is given");
+  EXPECT_EQ(table.taken_slots(), 7U) << trial.rule("gives a word its erased slot back");
+  expect_sound(trial, table, 40, 7);
 }
 
-TEST_F(Hash, AnErasedKeyGetsItsSlotBack) {
-  const Buffer table(PINION_MEMORY_DEVICE, table_of_first(10));
-  update(erase_keys, table, {keys[3], keys[3], keys[4], keys[5]}, {3, 3, -1, 6}, 0);
-  Rows expected = first_rows(10);
-  expected[3] = -1;
-  EXPECT_TRUE(rows_in(table) == expected) << rule("erase takes out a word with its own row only");
-  expect_sound(table, keys.size(), 10, 9);
-
-  update(append_keys, table, {keys[3]}, {expected[3] = 12}, 20);
-  EXPECT_TRUE(rows_in(table) == expected) << rule("append uses the rows that it is given");
-  const Bytes lines = table.read();
-  const std::span words(reinterpret_cast<const uint64_t*>(lines.data()), lines.size() / 8);
-  EXPECT_EQ(std::ranges::count(words, keys[3]), 1) << rule("a word gets its erased slot back");
+TEST(Hash, EraseTakesOutExactPairs) {
+  check_erase(Setting::kUnaligned);
 }
 
-TEST_F(Hash, RehashKeepsTheLiveKeys) {
-  const Buffer from(PINION_MEMORY_DEVICE, table_of_first(keys.size()));
-  update(erase_keys, from, {keys.back()}, {std::ssize(keys) - 1}, 0);
-  const uint64_t larger = hash::bucket_count_for(50000);
-  const Buffer table(PINION_MEMORY_DEVICE, random_bytes((1 + larger) * hash::kLineBytes, 5));
-  rehash_table(runtime(), stream,
-               {.struct_size = sizeof(PinionHashRehash),
-                .table = table.at(),
-                .bucket_count = larger,
-                .from = from.at(),
-                .from_bucket_count = buckets});
-  EXPECT_TRUE(rows_in(table) == first_rows(std::ssize(keys) - 1))
-      << rule("rehash keeps each live key and its row");
-  expect_sound(table, 50000, keys.size(), keys.size() - 1);
+TEST(Hash, EraseTellsApartTheRowsOfOneWord) {
+  Table table(100, {});
+  table.append(Words(8, 77), first_rows(8, 8));
+  Trial trial("hash erase", Setting::kAligned);
+  update_on_device(trial, erase_keys, table, {77, 77, 77}, {6, 1, 0}, 0);
+  EXPECT_EQ(table.rows_of(77), Rows({2, 3, 4, 5, 7}))
+      << trial.rule("looks at every slot that has the word");
 }
 
-TEST_F(Hash, StringsWithOneWordStayApart) {
-  const Buffer table(PINION_MEMORY_DEVICE, table_of_first(0));
-  update(append_keys, table, Words(8, 77), {}, 8);
-  // The keys are a, b, ..., g and hh; the queries hh, h, b and the empty string.
-  const Buffer key_ends(PINION_MEMORY_DEVICE, Rows{1, 2, 3, 4, 5, 6, 7, 9});
-  const Buffer key_bytes(PINION_MEMORY_DEVICE, Bytes{'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h', 'h'});
-  const Buffer query_ends(PINION_MEMORY_DEVICE, Rows{2, 3, 4, 4});
-  const Buffer query_bytes(PINION_MEMORY_DEVICE, Bytes{'h', 'h', 'h', 'b'});
-  const Buffer queries(PINION_MEMORY_DEVICE, Words(4, 77));
-  const Buffer rows(PINION_MEMORY_DEVICE, Rows(4));
-  PinionHashLookup lookup = lookup_in(table.at(), 4);
-  lookup.row_count = 8;
-  lookup.queries = queries.at<uint64_t>();
-  lookup.rows = rows.at<int64_t>();
-  lookup.key_text = {key_ends.at<int64_t>(), key_bytes.at(), key_bytes.size()};
-  lookup.query_text = {query_ends.at<int64_t>(), query_bytes.at(), query_bytes.size()};
-  look_up(runtime(), stream, lookup);
-  finish(stream);
-  EXPECT_TRUE(same(rows.read(), as_bytes(Rows{7, -1, 1, -1})))
-      << rule("lookup compares strings in full");
+TEST(Hash, RehashKeepsTheLiveKeys) {
+  check_rehash(Setting::kUnaligned);
+  check_rehash(Setting::kAligned, kKeyCount);
 }
 
-TEST_F(Hash, ADamagedTableGivesOnlyRowsThatExist) {
-  constexpr size_t kQueries = 8;
-  const Buffer table(PINION_MEMORY_DEVICE, Bytes((1 + buckets) * hash::kLineBytes, 0xFF));
-  const Buffer queries(PINION_MEMORY_DEVICE, Words(keys.begin(), keys.begin() + kQueries));
-  const Buffer rows(PINION_MEMORY_DEVICE, Words(kQueries));
-  PinionHashLookup lookup = lookup_in(table.at(), kQueries);
-  lookup.queries = queries.at<uint64_t>();
-  lookup.rows = rows.at<int64_t>();
-  look_up(runtime(), stream, lookup);
-  finish(stream);
-  EXPECT_TRUE(same(rows.read(), Bytes(rows.size(), 0xFF)))
-      << rule("a stored row that is not below row_count is a miss");
+TEST(Hash, BuildInStreamOrder) {
+  check_build(Setting::kInStreamOrder);
+}
+
+TEST(Hash, BuildWithoutAStream) {
+  check_build(Setting::kWithoutStream);
+}
+
+TEST(Large, BuildAtFarOffsets) {
+  check_build(Setting::kFarOffsets);
+}
+
+TEST(Hash, AppendInStreamOrder) {
+  check_append(Setting::kInStreamOrder);
+}
+
+TEST(Hash, AppendWithoutAStream) {
+  check_append(Setting::kWithoutStream);
+}
+
+TEST(Large, AppendAtFarOffsets) {
+  check_append(Setting::kFarOffsets);
+}
+
+TEST(Hash, EraseInStreamOrder) {
+  check_erase(Setting::kInStreamOrder);
+}
+
+TEST(Hash, EraseWithoutAStream) {
+  check_erase(Setting::kWithoutStream);
+}
+
+TEST(Large, EraseAtFarOffsets) {
+  check_erase(Setting::kFarOffsets);
+}
+
+TEST(Hash, RehashInStreamOrder) {
+  check_rehash(Setting::kInStreamOrder);
+}
+
+TEST(Hash, RehashWithoutAStream) {
+  check_rehash(Setting::kWithoutStream);
+}
+
+TEST(Large, RehashAtFarOffsets) {
+  check_rehash(Setting::kFarOffsets);
 }
 
 }  // namespace

@@ -3,9 +3,9 @@
 
 #include <exception>
 #include <iostream>
-#include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "tests/conformance/subject.h"
 
@@ -13,12 +13,12 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: pinion-conformance --driver NAME_OR_PATH [--devices N] [--option NAME=VALUE]... "
-    "[--gtest_...]\n";
+    "[--exhaustive] [--gtest_...]\n";
 
-pinion::Options parse(std::span<char*> arguments) {
+pinion::Options parse(const std::vector<std::string>& arguments) {
   pinion::Options options{.driver = ""};
   for (size_t i = 0; i < arguments.size(); i += 2) {
-    const std::string flag = arguments[i];
+    const std::string& flag = arguments[i];
     const std::string value = i + 1 < arguments.size() ? arguments[i + 1] : "";
     const size_t equals = value.find('=');
     if (flag == "--driver") {
@@ -48,7 +48,9 @@ int main(int argc, char** argv) {
       return 0;
     }
     testing::InitGoogleTest(&argc, argv);
-    pinion::conformance::open_subject(parse(std::span(argv, argc).subspan(1)));
+    std::vector<std::string> arguments(argv + 1, argv + argc);
+    const bool exhaustive = std::erase(arguments, "--exhaustive") > 0;
+    pinion::conformance::open_subject(parse(arguments), exhaustive);
   } catch (const std::exception& error) {
     std::cerr << "pinion-conformance: " << error.what() << '\n' << kUsage;
     return 2;

@@ -1,7 +1,6 @@
-// Opening a driver, and the memory that it gives.
+// The memory that a driver gives.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <list>
 #include <map>
 #include <memory>
@@ -11,38 +10,6 @@
 
 namespace pinion::conformance {
 namespace {
-
-TEST(Opening, DevicesAreDescribed) {
-  for (const auto& described : runtime().devices()) {
-    EXPECT_FALSE(described->name().empty()) << rule("describe_device names the device");
-  }
-  EXPECT_EQ(api().get_extension("no such extension"), nullptr)
-      << rule("get_extension gives NULL for a name that it does not know");
-}
-
-TEST(Opening, AnUnknownOptionIsRefused) {
-  Options unknown = options();
-  unknown.driver_options["no_such_option"] = "1";
-  PinionStatus status = PINION_OK;
-  try {
-    const Runtime second(driver(), unknown);
-  } catch (const DriverError& error) {
-    status = error.status();
-  }
-  EXPECT_EQ(status, PINION_INVALID_ARGUMENT)
-      << rule("open refuses an option that it does not know");
-}
-
-TEST(Opening, AddressableMemoryIsWhatCopiesSee) {
-  if (!runtime().device(device()).cpu_addressable()) {
-    GTEST_SKIP() << "the CPU cannot address this device's memory";
-  }
-  const Bytes contents = random_bytes(5000, 1);
-  const Buffer buffer(PINION_MEMORY_DEVICE, contents.size());
-  std::memcpy(buffer.at(), contents.data(), contents.size());
-  EXPECT_TRUE(same(buffer.read(), contents))
-      << rule("the CPU and copy see the same bytes in addressable memory");
-}
 
 class Memory : public testing::TestWithParam<PinionMemoryKind> {
  protected:
@@ -54,6 +21,34 @@ TEST_P(Memory, IsAligned) {
   for (const size_t size : kSizes) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(Buffer(GetParam(), size).at()) % PINION_ALIGNMENT, 0U)
         << rule("every allocation is aligned to PINION_ALIGNMENT");
+  }
+}
+
+TEST_P(Memory, HasOnlyFlagsOfItsKind) {
+  void* address = nullptr;
+  uint32_t flags = 0;
+  driver().check(api().allocate(device(), GetParam(), 1000, &address, &flags), "allocate");
+  const uint32_t known =
+      GetParam() == PINION_MEMORY_PINNED ? uint32_t{PINION_ALLOCATION_UNLOCKED} : 0;
+  EXPECT_TRUE(api().abi_minor > PINION_ABI_MINOR || (flags & ~known) == 0)
+      << rule("allocate reports only flags of the memory's kind");
+  EXPECT_EQ(api().deallocate(device(), GetParam(), 1000, address), PINION_OK)
+      << rule("deallocate accepts what allocate gave, on any thread");
+}
+
+TEST_P(Memory, CanBeCopiedToItsLastByte) {
+  const bool pinned = GetParam() == PINION_MEMORY_PINNED;
+  for (int32_t on = 0; on < runtime().device_count(); ++on) {
+    for (const size_t size : {size_t{257}, size_t{70001}}) {
+      // Pinned memory serves every device, whichever allocated it.
+      const Buffer buffer(GetParam(), size, pinned ? device() : on);
+      const Buffer other(PINION_MEMORY_DEVICE, size, on);
+      const Stream stream(driver(), on);
+      EXPECT_NO_THROW(stream.copy(pinned ? PINION_COPY_TO_HOST : PINION_COPY_ON_DEVICE, buffer.at(),
+                                  other.at(), size))
+          << rule("an allocation has the size, the kind and the device that were asked for");
+      finish(stream);
+    }
   }
 }
 
@@ -122,6 +117,30 @@ TEST_P(Memory, MovesBetweenThreads) {
 
 INSTANTIATE_TEST_SUITE_P(Kinds, Memory, testing::Values(PINION_MEMORY_DEVICE, PINION_MEMORY_PINNED),
                          kind_name);
+
+TEST(Large, AllocationsDoNotOverlap) {
+  constexpr size_t kSize = k32Bits + kMiB;
+  const Buffer first(WhereMemoryAllows{}, kSize);
+  const Buffer second(PINION_MEMORY_DEVICE, kMiB);
+  const Buffer third(WhereMemoryAllows{}, kSize);
+  for (const Buffer* large : {&first, &third}) {
+    for (const Buffer* other : {&first, &second, &third}) {
+      EXPECT_TRUE(other == large || other->at() < large->at() || other->at() >= large->at(kSize))
+          << rule("allocations of more than 4 GiB do not overlap others");
+    }
+  }
+}
+
+TEST(Large, FreedMemoryCanBeAllocatedAgain) {
+  const uint64_t total = driver().describe(device()).total_bytes;
+  skip_unless(total > 0, "the size of the device's memory is unknown");
+  const size_t size = std::min(total / 8, k32Bits / 4);
+  (void)Buffer(WhereMemoryAllows{}, size);
+  for (uint64_t freed = size; freed <= total; freed += size) {
+    ASSERT_NO_THROW((void)Buffer(PINION_MEMORY_DEVICE, size))
+        << rule("deallocate gives memory back");
+  }
+}
 
 }  // namespace
 }  // namespace pinion::conformance

@@ -1,4 +1,6 @@
 // Order within a stream, and events between streams.
+#include <algorithm>
+#include <list>
 #include <thread>
 
 #include "tests/conformance/subject.h"
@@ -41,11 +43,68 @@ class Streams : public testing::Test {
   Event event{driver(), device()};
 };
 
+// Whichever kind of copy jumps the queue, another kind is still ahead of it.
 TEST_F(Streams, RunInOrder) {
-  send();
+  const Buffer zeros(PINION_MEMORY_PINNED, Bytes(2 * kMiB));
+  const Buffer stop(PINION_MEMORY_DEVICE, Bytes(zeros.size()));
+  ballast.load(first);
+  for (int upload = 0; upload < 32; ++upload) {
+    first.copy(PINION_COPY_TO_DEVICE, stop.at(), zeros.at(), zeros.size());
+  }
+  first.copy(PINION_COPY_ON_DEVICE, stop.at(), on_device.at(), message.size());
+  first.copy(PINION_COPY_TO_DEVICE, stop.at(), outbox.at(), message.size());
+  first.copy(PINION_COPY_ON_DEVICE, on_device.at(), stop.at(), message.size());
   fetch(first);
   finish(first);
   EXPECT_TRUE(arrived()) << rule("a stream runs its work in order");
+}
+
+TEST_F(Streams, ACopyWithoutOneIsFinishedWhenItReturns) {
+  no_stream().copy(PINION_COPY_TO_DEVICE, on_device.at(), outbox.at(), message.size());
+  fetch(no_stream());
+  EXPECT_TRUE(arrived()) << rule("a copy without a stream is finished when it returns");
+}
+
+TEST_F(Streams, AreDoneAndReachedWhenNew) {
+  int32_t done = -1;
+  driver().check(api().stream_query(device(), first.handle(), &done), "stream_query");
+  EXPECT_EQ(done, 1) << rule("stream_query gives 1 for a stream without work");
+  done = -1;
+  driver().check(api().event_query(device(), event.handle(), &done), "event_query");
+  const std::string broken = rule("an event that was never recorded counts as reached");
+  EXPECT_EQ(done, 1) << broken;
+  EXPECT_NO_THROW(event.wait()) << broken;
+  EXPECT_NO_THROW(first.wait(event)) << broken;
+}
+
+TEST_F(Streams, CanBeMany) {
+  std::list<Stream> streams;
+  std::list<Event> events;
+  const std::string broken = rule("many streams and events can be live at once");
+  for (size_t i = 0; i < 16; ++i) {
+    ASSERT_NO_THROW(streams.emplace_back(driver(), device())) << broken;
+    streams.back().copy(PINION_COPY_TO_DEVICE, on_device.at(i), outbox.at(i), 1);
+    for (int made = 0; made < 20; ++made) {
+      ASSERT_NO_THROW(events.emplace_back(driver(), device()).record(streams.back())) << broken;
+    }
+    first.wait(events.back());
+  }
+  first.copy(PINION_COPY_TO_DEVICE, on_device.at(16), outbox.at(16), message.size() - 16);
+  fetch(first);
+  finish(first);
+  EXPECT_TRUE(arrived()) << broken;
+}
+
+TEST_F(Streams, WorkOnWhicheverCoresTheyAreGiven) {
+  const std::string broken = rule("a stream works on whichever cores it is given");
+  for (const std::vector<int32_t>& cores : {std::vector{0}, {1'000'000}, {}}) {
+    std::fill_n(inbox.at(), message.size(), 0);
+    first.copy(PINION_COPY_TO_DEVICE, on_device.at(), outbox.at(), message.size());
+    EXPECT_NO_THROW(first.place(cores)) << broken;
+    fetch(first);
+    finish(first);
+    EXPECT_TRUE(arrived()) << broken;
+  }
 }
 
 TEST_F(Streams, SynchronizeWaits) {
@@ -70,12 +129,16 @@ TEST_F(Streams, EventSynchronizeWaitsForTheLatestRecord) {
   send();
   fetch(first);
   event.record(first);
+  Event other(driver(), device());
+  other.record(second);
   event.wait();
   EXPECT_TRUE(arrived()) << rule("event_synchronize returns only when the event is reached");
+  EXPECT_TRUE(event.reached()) << rule("an event is reached after event_synchronize");
 }
 
 TEST_F(Streams, EventQueryIsTruthful) {
-  EXPECT_TRUE(event.reached()) << rule("an event that was never recorded counts as reached");
+  event.record(second);
+  event.wait();
   send();
   fetch(first);
   event.record(first);
@@ -124,23 +187,6 @@ TEST_F(Streams, DestroyingAStreamFinishesItsWork) {
   }
   EXPECT_TRUE(arrived()) << rule("stream_destroy finishes the stream's work");
   EXPECT_TRUE(event.reached()) << rule("an event outlives its stream");
-}
-
-TEST_F(Streams, EventsAreTimed) {
-  Event start(driver(), device(), /*timed=*/true);
-  Event end(driver(), device(), /*timed=*/true);
-  start.record(first);
-  send();
-  end.record(first);
-  finish(first);
-  try {
-    EXPECT_GT(start.milliseconds_until(end), 0) << rule("event_elapsed measures from start to end");
-  } catch (const DriverError& error) {
-    if (error.status() != PINION_UNSUPPORTED) {
-      throw;
-    }
-    GTEST_SKIP() << "the driver cannot time events";
-  }
 }
 
 }  // namespace

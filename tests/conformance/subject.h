@@ -16,19 +16,33 @@ namespace pinion::conformance {
 using Bytes = std::vector<uint8_t>;
 
 inline constexpr size_t kMiB = size_t{1} << 20U;
+inline constexpr uint64_t k32Bits = uint64_t{1} << 32U;
 
-void open_subject(const Options& options);
+void open_subject(const Options& options, bool exhaustive);
 void close_subject();
 const Options& options();
+bool exhaustive();
 Runtime& runtime();
 const Driver& driver();
 const PinionDriver& api();
 
 // The last device, so that a driver which ignores its device argument shows.
 int32_t device();
+const Stream& default_stream();
+// Its handle is NULL.
+const Stream& no_stream();
 
 // What a failed check appends to its message.
 std::string rule(const std::string& text);
+
+// Ends the test as skipped, from any depth of calls.
+void skip_unless(bool condition, const std::string& reason);
+
+// Throws the error again, with the rule that it breaks.
+[[noreturn]] void reject(const DriverError& error, const std::string& function);
+
+// Whether an optional function did its work, or declined it. Throws if it failed.
+bool takes(PinionStatus status, const std::string& function);
 
 Bytes random_bytes(size_t count, uint64_t seed);
 
@@ -40,10 +54,14 @@ void write_to(PinionMemoryKind kind, void* to, const void* from, size_t bytes,
               int32_t on = device());
 Bytes read_from(PinionMemoryKind kind, const void* from, size_t bytes, int32_t on = device());
 
+struct WhereMemoryAllows {};
+
 // One allocation, straight from the driver.
 class Buffer {
  public:
   Buffer(PinionMemoryKind kind, size_t size, int32_t on = device());
+  // Device memory. Skips the test if there is not that much.
+  Buffer(WhereMemoryAllows /*tag*/, size_t size);
   template <class T>
   Buffer(PinionMemoryKind kind, const std::vector<T>& contents, int32_t on = device())
       : Buffer(kind, contents.size() * sizeof(T), on) {

@@ -16,16 +16,21 @@ pinion_add_test(runtime_test
   SOURCES abi_test.cpp background_copy_test.cpp driver_test.cpp pinned_space_test.cpp
           runtime_test.cpp work_queue_test.cpp
   LIBRARIES pinion_runtime pinion_driver_common)
+pinion_add_test(sparse_lookup_test SOURCES sparse_lookup_test.cpp LIBRARIES pinion_runtime)
+pinion_add_test(graph_test SOURCES graph_test.cpp LIBRARIES pinion_graph Threads::Threads)
 pinion_add_test(races_test SOURCES races_test.cpp LIBRARIES pinion_races)
 pinion_add_test(stress_test
   SOURCES embedding_kernels_test.cpp stress_test.cpp table_locks_test.cpp LIBRARIES pinion_runtime)
+if(TARGET pinion_file_header)
+  pinion_add_test(file_header_test SOURCES file_header_test.cpp LIBRARIES pinion_file_header)
+endif()
 if(PINION_WITH_TORCH)
   pinion_add_test(torch_test SOURCES c_api_test.cpp embedding_test.cpp saving_test.cpp torch_test.cpp
     LIBRARIES Pinion::torch)
   target_include_directories(torch_test PRIVATE "${PROJECT_SOURCE_DIR}")
 endif()
 
-# Drivers for other tests to load: the example, and two variants of it.
+# Drivers for other tests to load: the example, and variants of it.
 set(example "${PROJECT_SOURCE_DIR}/examples/minimal_driver/driver.c")
 add_library(test_driver_minimal MODULE "${example}")
 target_link_libraries(test_driver_minimal PRIVATE pinion_abi)
@@ -39,6 +44,10 @@ foreach(variant addressable future)
 endforeach()
 target_compile_definitions(test_driver_addressable PRIVATE TEST_ABI_MAJOR=PINION_ABI_MAJOR)
 target_compile_definitions(test_driver_future PRIVATE TEST_ABI_MAJOR=99)
+add_library(test_driver_scripted MODULE scripted_driver.c)
+target_link_libraries(test_driver_scripted PRIVATE renamed_example)
+add_library(test_driver_relu MODULE ../../examples/minimal_driver/with_relu.c)
+target_link_libraries(test_driver_relu PRIVATE pinion_abi)
 
 # A driver as a vendor built it for the first release.
 add_library(released_example OBJECT "${example}")
@@ -54,7 +63,7 @@ add_dependencies(runtime_test test_driver_released)
 if(PINION_WITH_TORCH)
   add_library(examples OBJECT EXCLUDE_FROM_ALL
     ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp
-    ../../examples/cpp/training.cpp)
+    ../../examples/cpp/sampling.cpp ../../examples/cpp/training.cpp ../../examples/serving/serve.c)
   set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(examples PRIVATE Pinion::allocator Pinion::torch)
 endif()

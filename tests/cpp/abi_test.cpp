@@ -1,8 +1,10 @@
-// Version 1.0 of the driver interface, as compiled drivers have it. Add to this; never change it.
+// Version 1.1 of the driver interface, as compiled drivers have it. Add to this; never change it.
 #include <gtest/gtest.h>
 #include <pinion/cuda_extension.h>
 #include <pinion/driver.h>
+#include <pinion/embedding_extension.h>
 #include <pinion/hash_extension.h>
+#include <pinion/operator_extension.h>
 #include <pinion/sim_extension.h>
 
 #include <cstddef>
@@ -192,6 +194,80 @@ TEST(Abi, TheHashExtensionKeepsItsLayout) {
   CALL(32, append, Stream, const PinionHashUpdate*);
   CALL(40, erase, Stream, const PinionHashUpdate*);
   CALL(48, rehash, Stream, const PinionHashRehash*);
+}
+
+TEST(Abi, TheOperatorExtensionKeepsItsLayout) {
+  EXPECT_STREQ(PINION_OPERATOR_EXTENSION, "pinion.operators");
+  EXPECT_EQ(numbers({PINION_VALUE_NONE, PINION_VALUE_TENSOR, PINION_VALUE_INTEGER,
+                     PINION_VALUE_REAL, PINION_VALUE_TEXT, PINION_VALUE_LIST}),
+            numbers({0, 1, 2, 3, 4, 5}));
+  EXPECT_EQ(numbers({PINION_OPERATOR_STRIDED, PINION_OPERATOR_NUMBERS, PINION_CALL_DETERMINISTIC}),
+            numbers({1, 2, 1}));
+  {
+    using S = PinionTensor;
+    EXPECT_EQ(sizeof(S), 152);
+    FIELD(0, address, void*);
+    FIELD(8, type, int32_t);
+    FIELD(12, rank, uint32_t);
+    FIELD(16, count, uint64_t);
+    FIELD(24, sizes, uint64_t[8]);
+    FIELD(88, strides, uint64_t[8]);
+  }
+  {
+    using S = PinionValue;
+    EXPECT_EQ(sizeof(S), 56);
+    FIELD(0, kind, int32_t);
+    FIELD(8, tensor, const PinionTensor*);
+    FIELD(16, integer, int64_t);
+    FIELD(24, real, double);
+    FIELD(32, text, const char*);
+    FIELD(40, items, const PinionValue*);
+    FIELD(48, count, size_t);
+  }
+  {
+    using S = PinionCall;
+    FIELD(8, data, const void*);
+    FIELD(16, flags, uint32_t);
+    FIELD(20, type, int32_t);
+    FIELD(24, arguments, const PinionValue*);
+    FIELD(32, argument_count, size_t);
+    FIELD(40, results, const PinionTensor*);
+    FIELD(48, result_count, size_t);
+    FIELD(56, scratch, void* (*)(const PinionCall*, size_t));
+  }
+  {
+    using S = PinionOperator;
+    EXPECT_EQ(sizeof(S), 32);
+    FIELD(0, name, const char*);
+    FIELD(8, types, uint32_t);
+    FIELD(12, flags, uint32_t);
+    CALL(16, kernel, Stream, const PinionCall*);
+    FIELD(24, data, const void*);
+  }
+  using S = PinionOperatorExtension;
+  FIELD(8, operators, const PinionOperator*);
+  FIELD(16, count, size_t);
+}
+
+TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
+  EXPECT_EQ(numbers({PINION_QUANTIZED_ROW_BYTES(64, 8), PINION_QUANTIZED_ROW_BYTES(9, 4)}),
+            numbers({72, 16}));
+  {
+    using S = PinionEmbeddingExpand;
+    FIELD(8, type, int32_t);
+    FIELD(12, bits, uint32_t);
+    FIELD(16, width, uint64_t);
+    FIELD(24, table, const void*);
+    FIELD(32, row_count, uint64_t);
+    FIELD(40, rows, const int64_t*);
+    FIELD(48, count, uint64_t);
+    FIELD(56, fill, float);
+    FIELD(64, out, void*);
+  }
+  using S = PinionEmbeddingExtension;
+  CALL(8, pool, Stream, const PinionEmbeddingPool*);
+  CALL(16, step, Stream, const PinionEmbeddingStep*);
+  CALL(24, expand, Stream, const PinionEmbeddingExpand*);
 }
 
 TEST(Abi, TheOtherExtensionsKeepTheirLayout) {

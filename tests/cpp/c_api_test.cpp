@@ -177,4 +177,72 @@ TEST(CApi, BadArgumentsAreMessages) {
   std::thread([] { EXPECT_STREQ(pinion_last_error(), ""); }).join();
 }
 
+template <class Make>
+Table made_by(const Make& make) {
+  PinionTable* table = nullptr;
+  EXPECT_EQ(make(&table), PINION_OK) << pinion_last_error();
+  return {table, pinion_table_free};
+}
+
+TEST(CApi, AMapGrowsOnTheDeviceAndComesBackFromAFile) {
+  ASSERT_EQ(pinion_register(nullptr, nullptr, 0), PINION_OK);
+  const ScratchFolder folder;
+  const std::string path = folder / "map";
+  const Table first = build({5});
+  const Table map = made_by([&](auto* to) { return pinion_table_to(first.get(), "pinion", to); });
+  const Longs keys{7, 5, 7, 9};
+  Longs rows(keys.size());
+  ASSERT_EQ(pinion_table_insert(map.get(), "int64", keys.data(), nullptr, 4, rows.data()),
+            PINION_OK);
+  EXPECT_EQ(rows, (Longs{1, 0, 1, 2}));
+  std::array<uint8_t, 2> erased{};
+  const Longs gone{5, 6};
+  ASSERT_EQ(pinion_table_erase(map.get(), "int64", gone.data(), nullptr, 2, erased.data()),
+            PINION_OK);
+  EXPECT_EQ(erased, (std::array<uint8_t, 2>{1, 0}));
+  ASSERT_EQ(pinion_table_save_file(map.get(), path.c_str()), PINION_OK);
+
+  const Table loaded =
+      made_by([&](auto* to) { return pinion_table_load_file(path.c_str(), 0, to); });
+  ASSERT_EQ(pinion_table_insert(loaded.get(), "int64", &gone[1], nullptr, 1, nullptr), PINION_OK);
+  const Longs query{5, 6, 7, 9};
+  ASSERT_EQ(pinion_table_find(loaded.get(), "int64", query.data(), nullptr, 4, rows.data()),
+            PINION_OK);
+  EXPECT_EQ(rows, (Longs{-1, 3, 1, 2}));
+  ASSERT_EQ(pinion_table_find(first.get(), "int64", query.data(), nullptr, 4, rows.data()),
+            PINION_OK);
+  EXPECT_EQ(rows, (Longs{0, -1, -1, -1}));
+
+  PinionTable* none = nullptr;
+  EXPECT_TRUE(refused(pinion_table_to(first.get(), "gpu", &none), "no device 'gpu'"));
+  EXPECT_TRUE(refused(pinion_table_load(path.c_str(), &none), "cannot load"));
+  EXPECT_TRUE(refused(pinion_table_quantize(first.get(), 8, &none), "no values"));
+  EXPECT_EQ(none, nullptr);
+}
+
+TEST(CApi, QuantisedRowsAreServedFromAFileAndOnTheDevice) {
+  ASSERT_EQ(pinion_register(nullptr, nullptr, 0), PINION_OK);
+  const ScratchFolder folder;
+  const std::string path = folder / "rows";
+  const std::vector<float> values{0, 15, 7.2F, 1, 1, 1};
+  const Table plain = build({4, 2}, "float32", values.data(), 3);
+  const Table packed = made_by([&](auto* to) { return pinion_table_quantize(plain.get(), 4, to); });
+  EXPECT_TRUE(refused(pinion_table_save(packed.get(), path.c_str()), "use save_file()"));
+  ASSERT_EQ(pinion_table_save_file(packed.get(), path.c_str()), PINION_OK);
+  const Table loaded =
+      made_by([&](auto* to) { return pinion_table_load_file(path.c_str(), 1, to); });
+  const Table moved =
+      made_by([&](auto* to) { return pinion_table_to(loaded.get(), "pinion:0", to); });
+  const Longs query{4, 3};
+  for (PinionTable* table : {loaded.get(), moved.get()}) {
+    std::vector<float> out(6);
+    const float fill = -3;
+    ASSERT_EQ(pinion_table_get(table, "int64", query.data(), nullptr, 2, &fill, out.data(), 24),
+              PINION_OK);
+    EXPECT_EQ(out, (std::vector<float>{0, 15, 7, -3, -3, -3}));
+    EXPECT_TRUE(refused(pinion_table_insert(table, "int64", query.data(), nullptr, 2, nullptr),
+                        "cannot change its keys"));
+  }
+}
+
 }  // namespace

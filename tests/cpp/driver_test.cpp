@@ -32,7 +32,7 @@ TEST(Driver, AMissingFileIsNamed) {
 
 TEST(Driver, OnlyTheMajorVersionMustMatch) {
   PinionDriver table = host_table();
-  table.abi_minor = PINION_ABI_MINOR + 5;
+  table.abi_minor = 5;
   EXPECT_TRUE(Driver(&table, "test").asynchronous());
   table.abi_major = 2;
   EXPECT_TRUE(is_rejected(table, "version 2.5"));

@@ -13,23 +13,14 @@
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/hash/layout.h"
+#include "fresh_threads.h"
 
 namespace pinion::hash {
 
 using Words = std::vector<uint64_t>;
 using Rows = std::vector<int64_t>;
 
-inline constexpr PinionThreads kFiveThreads{
-    .count = [] { return int32_t{5}; },
-    .run =
-        [](int32_t tasks, void (*task)(void*, int32_t), void* context) {
-          std::vector<std::jthread> threads;
-          threads.reserve(tasks);
-          for (int32_t index = 0; index < tasks; ++index) {
-            threads.emplace_back(task, context, index);
-          }
-        },
-};
+inline constexpr PinionThreads kFiveThreads = fresh_threads<5>();
 
 inline Words random_words(size_t count, uint64_t seed) {
   Words words(count);

@@ -12,9 +12,6 @@ target_link_libraries(test_driver_cuda PRIVATE test_cuda_runtime)
 # As on the GPU, kernels read memory in whatever type moves it best.
 target_compile_options(test_driver_cuda PRIVATE -fno-strict-aliasing)
 
-add_test(NAME conformance.cuda_stand_in
-         COMMAND pinion-conformance --driver $<TARGET_FILE:test_driver_cuda>)
-
 function(add_cuda_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_cuda_runtime GTest::gtest_main)

@@ -98,6 +98,7 @@ void* allocate(size_t bytes, Kind kind) {
 #else
   address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   require(address != MAP_FAILED, cudaErrorMemoryAllocation);
+  madvise(address, bytes, MADV_HUGEPAGE);  // or page faults are most of what large tests cost
   std::memset(address, 0xCD, std::min<size_t>(bytes, 1U << 20U));
   if (kind == Kind::kDevice && protection_key() >= 0) {
     pkey_mprotect(address, bytes, PROT_READ | PROT_WRITE, protection_key());

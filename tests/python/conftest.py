@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 import torch_pinion as pinion
-from support import built_path
+from support import built_path, has_opencl
 
 # Registration is for the life of a process, so the suite runs once for each of these. Tests of
 # other set-ups use `support.run_python`.
@@ -11,6 +11,7 @@ SETUPS = {
     "host": {"driver": "host", "devices": 2},
     "sim": {"driver": "sim"},
     "bare-sim": {"driver": "sim", "optional_functions": False, "hash_extension": False},
+    "opencl": {"driver": "opencl"},
     # The rehearsal of `make gpu-check` names the stand-in here.
     "cuda": {"driver": os.environ.get("PINION_TEST_CUDA_DRIVER", "cuda")},
     "cuda-stand-in": {"driver": built_path("lib/libtest_driver_cuda.so")},
@@ -22,6 +23,7 @@ SETUPS = {
 def pytest_addoption(parser):
     parser.addoption("--setup", choices=SETUPS, default="host", help="the driver to register")
     parser.addoption("--download", action="store_true", help="run the tests that fetch a model")
+    parser.addoption("--libraries", action="store_true", help="run all the tests of as_cuda()")
 
 
 def pytest_configure(config):
@@ -34,7 +36,10 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
     if config.option.setup not in ("cuda", "unregistered"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that these run alike on every machine
+    os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
     torch.backends.cudnn.enabled = False  # it would use TF32
+    if config.option.setup == "opencl" and not has_opencl():
+        pytest.exit("Skipped: the opencl driver is not built, or finds no platform", returncode=0)
     if (options := SETUPS[config.option.setup]) is not None:
         pinion.register(**options)
 

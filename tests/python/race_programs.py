@@ -230,3 +230,15 @@ def free_of_a_prefetched_batch(scene, fix):
     scene.main.wait_stream(scene.side)
     batch.sum()
     batch.record_stream(scene.main if fix else scene.side)
+
+
+@racy(FREED)
+def free_before_a_prefetchers_next_wait(scene, fix):
+    for number in range(3):
+        if fix or number == 0:
+            scene.side.wait_stream(scene.main)
+        with scene.side:
+            batch = scene.host.to("pinion", non_blocking=True)
+        scene.main.wait_stream(scene.side)
+        batch.sum()
+        del batch

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 import warm_python
+from support import ROOT, path_with
 
 TIMEOUT = datetime.timedelta(seconds=60)
+DEVICE_MEMORY = 64 << 20  # so that a test can fill it
 
 
 def run_ranks(count, folder, driver, *functions, killed=()):
@@ -19,7 +21,8 @@ def run_ranks(count, folder, driver, *functions, killed=()):
     names = [f"{function.__module__}.{function.__name__}" for function in functions]
     (folder / "store").unlink(missing_ok=True)
     programs = [[__file__, rank, count, folder, driver, *names] for rank in range(count)]
-    results = warm_python.run(programs, None, os.environ, timeout=240)
+    environment = os.environ | {"PYTHONPATH": path_with(ROOT / "benchmarks")}
+    results = warm_python.run(programs, None, environment, timeout=240)
     failed = [rank for rank, result in enumerate(results) if result.returncode != 0]
     assert failed == list(killed), "\n".join(each.stdout + each.stderr for each in results)
 
@@ -28,7 +31,7 @@ def main(rank, count, folder, driver, *names):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if driver:
-        pinion.register(driver)
+        pinion.register(driver, device_memory_limit=DEVICE_MEMORY if driver == "sim" else None)
     place = {"rank": int(rank), "world_size": int(count), "init_method": f"file://{folder}/store"}
     dist.init_process_group("gloo", timeout=TIMEOUT, **place)
     for module, _, name in (name.rpartition(".") for name in names):

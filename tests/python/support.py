@@ -91,6 +91,12 @@ def built_library(name):
     return built(f"lib/lib{name}.so")
 
 
+def has_opencl():
+    """Whether the driver is built, and an OpenCL platform is installed."""
+    vendors = Path(os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors"))
+    return built_path("lib/libpinion_driver_opencl.so").exists() and any(vendors.glob("*.icd"))
+
+
 def assert_same(actual, expected):
     """Exactly equal in shape, dtype and value, wherever they are. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)

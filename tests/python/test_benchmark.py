@@ -37,6 +37,21 @@ def test_the_device_benchmark_prints_every_row():
     assert len(verdicts_of("device.py")) == 4
 
 
+def test_the_opencl_benchmark_prints_every_row():
+    peers = built_library("pinion_bench_opencl_peers")
+    assert len(verdicts_of("opencl.py", "--peers", peers, "--keys=5000", "--copy-mib=1")) == 6
+
+
+def test_the_serving_benchmark_prints_every_row():
+    verdicts = verdicts_of("serving.py", "--keys=20000", "--rows=2000", "--batches=1")
+    assert (len(verdicts), verdicts.count("skipped")) == (12, 2)
+
+
+def test_the_graph_benchmark_prints_every_row():
+    verdicts = verdicts_of("graphs.py", "--nodes=100", "--edges=1000")
+    assert (len(verdicts), verdicts.count("skipped")) == (18, 12)
+
+
 def test_the_feeding_benchmark_prints_every_row():
     sizes = ["--nodes=3000", "--seeds=2048", "--keys=5000", "--mib=1", "--side=32"]
     assert len(verdicts_of("feeding.py", *sizes, "--epochs=4")) == 8
@@ -44,6 +59,15 @@ def test_the_feeding_benchmark_prints_every_row():
 
 def test_the_sharding_benchmark_prints_every_row():
     assert len(verdicts_of("sharding.py", "--keys=5000", "--ranks=2")) == 1
+
+
+def test_the_sharded_embedding_benchmark_prints_every_row():
+    verdicts = verdicts_of("sharded_embedding.py", "--keys=2000", "--ids=256", "--ranks=2")
+    assert (len(verdicts), verdicts.count("skipped")) == (5, 2)
+
+
+def test_the_as_cuda_benchmark_prints_every_row():
+    assert len(verdicts_of("as_cuda.py", "--steps=2")) == 2
 
 
 def test_the_race_benchmark_prints_every_row():
@@ -54,7 +78,7 @@ def test_the_gpu_benchmark_prints_every_row_over_the_stand_in():
     options = ["--driver", built_library("test_driver_cuda"), "--device=pinion"]
     options += ["--peers", built_library("test_gpu_peers")]
     sizes = ["--keys=900", "--queries=500", "--rows=300", "--ids=64", "--mib=1"]
-    assert len(verdicts_of("gpu.py", *options, *sizes)) == 6
+    assert len(verdicts_of("gpu.py", *options, *sizes)) == 7
 
 
 def test_the_allocator_benchmark_prints_every_row():

@@ -46,7 +46,7 @@ def test_no_command_is_a_usage_message():
         [sys.executable, *INFO[:2]], capture_output=True, text=True, check=False
     )
     assert result.returncode == 2
-    assert "{demo,info}" in result.stderr
+    assert "{demo,info,check-operators,run}" in result.stderr
 
 
 def test_the_package_requires_the_pytorch_that_built_it():

@@ -234,6 +234,8 @@ def operator_samples():
     ends, text = T([1, 3]), T([97, 98, 99], dtype=torch.uint8)
     valid, values = QUERY > 0, torch.randn(3, 2, requires_grad=True)
 
+    packed = HashTensor(KEYS, values.detach()).quantize()._as_stored
+
     def numbers():
         return HashMap(KEYS, capacity=9)._parts()
 
@@ -264,6 +266,11 @@ def operator_samples():
         ],
         "hash_insert": [(numbers(), QUERY, None), (strings(), ends, text)],
         "hash_erase": [(numbers(), QUERY, None, valid), (strings(), ends, text, None)],
+        "hash_expand": [tuple(packed)],
+        "hash_gather_quantized": [(numbers(), QUERY, None, valid, *packed, 0.5)],
+        "hash_gather_quantized_into": [
+            (numbers(), QUERY, None, None, *packed, 1, torch.zeros(2, 2, 2))
+        ],
         "hash_fence": [(T(1), QUERY)],
         "hash_gather": [
             (numbers(), QUERY, None, valid, values, 0.5),

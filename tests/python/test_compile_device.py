@@ -107,6 +107,16 @@ def test_tables_branches_and_autocast_compile():
     ]
 
 
+def test_questions_about_the_device_do_not_break_the_graph():
+    def answers(x):
+        ours = torch.pinion
+        counts = ours.is_available(), ours.is_initialized(), ours.device_count()
+        return x + 1, counts, ours.get_device_name(x.device), ours.get_device_properties(0).name
+
+    x = torch.ones(1, device="pinion")
+    assert torch.compile(answers, backend="eager", fullgraph=True)(x)[1:] == answers(x)[1:]
+
+
 def test_plain_compile_names_the_backend_and_still_serves_the_cpu():
     with pytest.raises(Exception, match='backend="pinion"'):
         torch.compile(nn.Linear(2, 2).to("pinion"))(torch.ones(2, device="pinion"))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, path_with, run_command, run_script
+from support import ROOT, has_opencl, path_with, run_command, run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
@@ -30,7 +30,7 @@ def with_checks(code):
     lines = code.splitlines()
     for node in ast.parse(code).body:
         expression, _, shown = lines[node.lineno - 1].partition("  # ")
-        if isinstance(node, ast.Expr) and re.match(r"tensor\(|True$|False$|[\[(\d]", shown):
+        if isinstance(node, ast.Expr) and re.match(r"tensor\(|True$|False$|[\[({\d]", shown):
             squeezed = f"''.join(repr({expression}).split())"
             lines[node.lineno - 1] = (
                 f"assert (got := {squeezed}) == {''.join(shown.split())!r}, got"
@@ -57,6 +57,8 @@ def programs(page):
 def test_python_code_runs(code, tmp_path):
     if re.search(r'"cuda"|\.cuda\(\)', code) and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if '"opencl"' in code and not has_opencl():
+        pytest.skip("needs OpenCL")
     script = tmp_path / "example.py"
     pyg = "import pyg_peer; pyg_peer.import_pyg()\n" if "torch_geometric" in code else ""
     script.write_text(pyg + code)

@@ -17,11 +17,13 @@ MAY_INCLUDE = {
     "backend/include": [],
     "backend/hash": ["backend/abi"],
     "backend/embedding": ["backend/abi", "backend/hash"],
+    "backend/graph": ["backend/abi", "backend/hash"],
     "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding"],
+    "backend/drivers/opencl": ["backend/abi"],  # as a vendor's driver, only installed headers
     "backend/runtime": CORE,
     "backend/races": ["allocator"],
     "backend/torch": [*BELOW_TORCH, "LibTorch"],
-    "ops": [*BELOW_TORCH, "backend/torch", "LibTorch"],
+    "ops": [*BELOW_TORCH, "backend/graph", "backend/torch", "LibTorch"],
 }
 
 
@@ -94,4 +96,4 @@ def test_pytorchs_private_names_are_used_only_in_compat():
         r"(?<![\w.])(torch|aten|Tensor|nn|dist|fx)(\.\w+)*\._[a-zA-Z]|from torch\S* import _"
     )
     for module, path in MODULES.items():
-        assert module[0] == "_compat" or not private.search(path.read_text()), path
+        assert module[0] in ("_compat", "_as_cuda") or not private.search(path.read_text()), path

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_pinion as pinion
-from support import ROOT, built, run_command
+from support import ROOT, built, run_command, run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
@@ -43,6 +43,7 @@ def test_a_cpp_program_uses_the_device_and_saves_a_table_for_python(prefix, tmp_
     assert run_command(program, cwd=tmp_path).stdout == "sum on pinion:0: 10\nsaved 3 rows\n"
     assert torch.load(tmp_path / "features.pt")[[1155073]].tolist() == [[2, 3]]
     assert run_command(program.with_name("training")).stdout == "2 rows with mean 1\n"
+    assert run_command(program.with_name("sampling")).stdout == "[10, 70, 90]\n"
     libraries = run_command("ldd", program).stdout
     assert str(prefix) in libraries
     assert not re.search(r"lib(torch_)?python[\d.]*\.so", libraries)
@@ -57,6 +58,18 @@ def test_a_c_program_reads_a_table_from_python(prefix, tmp_path, installed_by):
     failed = subprocess.run([program, program, "1"], capture_output=True, text=True, check=False)
     assert failed.returncode == 1
     assert "cannot load" in failed.stderr
+
+
+def test_a_quantised_rating_model_is_served_from_c(prefix, tmp_path):
+    data = ROOT.parent / "shared" / "data" / "ml-latest-small.zip"
+    options = ["--data", data] if data.exists() else []
+    trained = run_script(ROOT / "examples/serving/export.py", "--epochs=3", *options, cwd=tmp_path)
+    library = ["-L", prefix / "lib", "-lpinion_torch", "-lm", f"-Wl,-rpath,{prefix / 'lib'}"]
+    source = [ROOT / "examples/serving/serve.c", "-I", prefix / "include"]
+    environment = {"cwd": tmp_path, "LD_LIBRARY_PATH": TORCH / "lib"}
+    run_command("cc", *source, *library, "-o", "serve", **environment)
+    served = run_command("sh", "-c", "./serve < held_out.txt", **environment)
+    assert abs(float(served.stdout.split()[-1]) - float(trained.stdout.split()[-1])) < 0.005
 
 
 def test_the_allocator_needs_no_libtorch(prefix, tmp_path):
@@ -121,14 +134,8 @@ def test_only_public_symbols_are_exported_and_none_is_lost(prefix):
 
 
 def test_the_c_headers_are_plain_c(prefix):
-    for name in (
-        "c_api",
-        "driver",
-        "hash_extension",
-        "embedding_extension",
-        "cuda_extension",
-        "sim_extension",
-    ):
-        header = prefix / "include" / "pinion" / f"{name}.h"
+    headers = sorted((ROOT / "backend/abi/pinion").glob("*.h"))
+    for name in ("c_api.h", *(header.name for header in headers)):
+        header = prefix / "include" / "pinion" / name
         flags = ["-std=c99", "-pedantic", "-Wall", "-Werror", "-fsyntax-only"]
         assert not run_command("cc", *flags, "-I", prefix / "include", header).stderr

@@ -40,9 +40,10 @@ def test_forks_during_allocation_never_hang():
     )
 
 
-def test_each_public_call_works_as_a_processs_first():
+def test_each_public_call_works_as_a_processs_first(tmp_path):
     run_python(
         IN_CHILD,
+        f"path = {str(tmp_path / 'table')!r}",
         """
         from torch_pinion._device import module as device_module
 
@@ -55,6 +56,12 @@ def test_each_public_call_works_as_a_processs_first():
             "HashTensor": ([1, 2], x), "is_pinned": (x,), "pin_": (x,), "unpin_": (x,),
             "pinned_empty": (3,), "unique": (x,),
         }
+        del calls["CachedHashTensor"], calls["save_file"]  # these two need a table
+        calls["load_file"] = (path,)
+        assert succeeds_in_child(lambda: pinion.save_file(pinion.HashMap([1]), path))
+        assert succeeds_in_child(
+            lambda: pinion.CachedHashTensor(pinion.HashTensor([1, 2], x), "cpu", 1)
+        )
         for name, arguments in calls.items():
             assert succeeds_in_child(lambda: getattr(pinion, name)(*arguments)), name
         assert succeeds_in_child(lambda: pinion.nn.HashEmbedding(2)(x))
@@ -90,3 +97,34 @@ def test_each_public_call_works_as_a_processs_first():
         assert succeeds_in_child(first_pin_is_seen) and succeeds_in_child(first_synchronize_waits)
         """,
     )
+
+
+def test_a_program_may_end_while_autograds_thread_still_drops_its_state():
+    result = run_python("""
+        import os, threading, time
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that it falls behind
+        pinion.register("sim")
+        held = []
+
+        class SlowToDrop:
+            def __init__(self):
+                held.append(True)
+
+            def __call__(self, tensor):
+                return tensor
+
+            def __del__(self):
+                if threading.get_ident() != threading.main_thread().ident:
+                    end = time.monotonic() + 0.1
+                    while time.monotonic() < end:
+                        pass
+                    print("dropped", flush=True)
+                held.pop()
+
+        leaf = torch.ones(1, device="pinion", requires_grad=True)
+        while not held:
+            loss = leaf.sum()
+            with torch.autograd.graph.saved_tensors_hooks(SlowToDrop(), torch.clone):
+                loss.backward()
+    """)
+    assert result.stdout.endswith("dropped\n")

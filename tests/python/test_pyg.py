@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -64,3 +66,22 @@ def test_the_store_adds_replaces_and_removes_by_key():
 
 def test_pinion_does_not_import_pyg_by_itself():
     run_python("import sys; pinion.data.Prefetcher; assert 'torch_geometric' not in sys.modules")
+
+
+@pytest.mark.usefixtures("pyg")
+def test_the_store_grows_in_place_and_never_changes_a_table_that_it_gave_out():
+    store, model, given_out, blocks = pinion.pyg.HashFeatureStore(), {}, [], set()
+    for step in range(300):
+        keys = torch.randperm(1000)[:5].tolist()
+        store.put_tensor(torch.full((5,), step), attr_name="x", index=keys)
+        model |= dict.fromkeys(keys, step)
+        assert store.get_tensor(attr_name="x", index=list(model)).tolist() == list(model.values())
+        blocks.add(store._tables[None, "x"].as_tensor().untyped_storage())
+        if step % 100 == 50:
+            given_out.append((store.get_tensor(attr_name="x", index=None), dict(model)))
+            given_out.append(
+                (copy.deepcopy(store).get_tensor(attr_name="x", index=None), dict(model))
+            )
+    assert len(blocks) < 30
+    for table, then in given_out:
+        assert dict(zip(table.keys().tolist(), table.tolist(), strict=True)) == then

@@ -59,7 +59,7 @@ def test_a_failed_call_says_why_and_changes_nothing():
             (dict(driver="/no/such.so"), RuntimeError, "/no/such.so.*No such file"),
             (dict(driver=torch._C.__file__), RuntimeError, "not a Pinion driver"),
             (dict(driver=torch.__file__), RuntimeError, "cannot use the driver"),
-            (dict(driver={future!r}), RuntimeError, "version 99.0.*Rebuild"),
+            (dict(driver={future!r}), RuntimeError, "version 99.1.*Rebuild"),
             (dict(driver="sim", memory="lots"), ValueError, "a number of bytes"),
             (dict(driver={minimal!r}, devices=2), RuntimeError, "has 1 device"),
             (dict(driver=None), TypeError, "name or a path"),
@@ -96,4 +96,19 @@ def test_another_pytorch_version_is_refused_at_import():
         torch.__version__ = "1.0.0"
         with pytest.raises(ImportError, match="but 1.0.0 is installed. Rebuild"):
             importlib.reload(pinion._version_check)
+    """)
+
+
+def test_watching_an_import_hides_no_other_watcher_or_finder(tmp_path):
+    (tmp_path / "elsewhere.py").write_text("seen = []")
+    run_python(f"""
+        import importlib.machinery, sys
+        class Editable:
+            def find_spec(name, path, target=None):
+                return importlib.machinery.PathFinder.find_spec(name, [{str(tmp_path)!r}])
+        sys.meta_path.append(Editable)
+        for order in (1, 2):
+            pinion._compat.when_imported("elsewhere", lambda m, order=order: m.seen.append(order))
+        import elsewhere
+        assert elsewhere.seen == [1, 2]
     """)

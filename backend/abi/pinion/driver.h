@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define PINION_ABI_MAJOR 1
-#define PINION_ABI_MINOR 0
+#define PINION_ABI_MINOR 1
 
 /* Every allocation starts at a multiple of this. */
 #define PINION_ALIGNMENT 256
@@ -116,7 +116,15 @@ typedef struct PinionView {
   uint64_t strides[PINION_MAX_RANK]; /* in bytes; 0 repeats an element of the source */
 } PinionView;
 
-/* Elements convert as in a C cast. None is written twice, or both read and written. */
+/* No element is written twice, or both read and written. BYTES elements have 1, 2, 4, 8 or 16
+ * bytes. The others convert as in a C cast with IEEE 754 arithmetic:
+ * - To BOOL, zero of either sign gives 0, and all else, NaN too, gives 1.
+ * - An integer that does not fit another integer type keeps its low bits.
+ * - From floating point to an integer, the fraction is dropped. The result is unspecified for NaN,
+ *   and for a value that is then out of range.
+ * - To floating point, values round to nearest, ties to even, and overflow to infinity. Subnormals
+ *   and the sign of zero are kept, and NaN gives any NaN. FLOAT16 and BFLOAT16 may be reached
+ *   through FLOAT32, which rounds twice. */
 typedef struct PinionStridedCopy {
   size_t struct_size;
   uint32_t rank;

@@ -1,4 +1,5 @@
-/* The optional driver extension that pools embedding rows, sums their gradients and steps them.
+/* The optional driver extension that pools embedding rows, sums their gradients, steps them, and
+ * expands quantised rows.
  *
  * `type` is FLOAT32, FLOAT16 or BFLOAT16. Arithmetic is in float, and is rounded to `type` once at
  * the end. Pointers are device addresses, aligned only to their elements. The structs themselves
@@ -79,14 +80,36 @@ typedef struct PinionEmbeddingStep {
   double beta2;
 } PinionEmbeddingStep;
 
+/* A quantised row is its codes, padded to a multiple of 4 bytes, and then two floats: its scale and
+ * its offset. Of two 4-bit codes in a byte, the first is the low half. An element is
+ * code * scale + offset. A scale has 16 significant bits, so the product is exact, and fusing it
+ * with the sum changes nothing. */
+#define PINION_QUANTIZED_ROW_BYTES(width, bits) (((((width) * (bits)) + 31) / 32 * 4) + 8)
+
+/* Gathers quantised rows, and turns them into numbers. Since version 1.1. */
+typedef struct PinionEmbeddingExpand {
+  size_t struct_size;
+  PinionType type;   /* of `out` */
+  uint32_t bits;     /* 8 or 4 */
+  uint64_t width;    /* never 0 */
+  const void* table; /* adjacent rows, aligned to 4 bytes */
+  uint64_t row_count;
+
+  const int64_t* rows; /* NULL means the first `count` */
+  uint64_t count;      /* never 0 */
+  float fill;          /* each element of a row that is negative, or not below row_count */
+  void* out;           /* receives `count` adjacent rows */
+} PinionEmbeddingExpand;
+
 typedef struct PinionEmbeddingExtension {
   size_t struct_size;
 
-  /* Either may be NULL, or decline a call by returning PINION_UNSUPPORTED, as it must for a type or
-   * a rule that it does not know. Pinion then moves the rows in use to the host, and works there.
-   */
+  /* Each may be NULL, or decline a call by returning PINION_UNSUPPORTED, as it must for a type, a
+   * rule or a number of bits that it does not know. Pinion then moves the rows in use to the host,
+   * and works there. */
   PinionStatus (*pool)(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool);
   PinionStatus (*step)(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step);
+  PinionStatus (*expand)(int32_t device, PinionStream* stream, const PinionEmbeddingExpand* expand);
 } PinionEmbeddingExtension;
 
 #ifdef __cplusplus

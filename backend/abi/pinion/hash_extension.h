@@ -1,6 +1,6 @@
 /* The optional driver extension that builds and queries hash tables on the device.
  *
- * A table is 64-byte lines in the layout of backend/hash/layout.h, the same on every device. It
+ * A table is 64-byte lines in the layout of hash_layout.h, the same on every device. It
  * maps 64-bit words to rows. A number is its own word, and a string's word is its hash.
  * Pointers are device addresses unless a comment says otherwise. The structs themselves are valid
  * during the call only. The rules of driver.h apply.

@@ -1,9 +1,10 @@
-// Pooling and optimizer steps. Neighbouring threads take neighbouring columns of a row, so that
-// their accesses coalesce, and no kernel uses atomics, so that results repeat.
+// Pooling, optimizer steps and quantised rows. Neighbouring threads take neighbouring columns of a
+// row, so that their accesses coalesce, and no kernel uses atomics, so that results repeat.
 #include <pinion/embedding_extension.h>
 
 #include "backend/drivers/cuda/functions.h"
 #include "backend/drivers/cuda/kernel_parts.h"
+#include "backend/embedding/quantized_rows.h"
 #include "backend/embedding/rules.h"
 
 namespace pinion::drivers::cuda {
@@ -236,11 +237,63 @@ PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddi
   });
 }
 
+// A thread reads its columns' codes in one access.
+template <class Element, uint32_t kCount>
+struct ExpandRows {
+  PinionEmbeddingExpand expand;
+  RowThreads threads;
+
+  PINION_HOST_DEVICE void operator()(uint64_t item) const {
+    if (threads.thread_of(item) >= threads.used) {
+      return;
+    }
+    const uint64_t i = threads.row_of(item);
+    const uint64_t column = threads.thread_of(item) * kCount;
+    const uint8_t* codes = embedding::codes_of(expand, i);
+    embedding::Affine affine{-0.0F, expand.fill};
+    uint32_t word = 0;
+    if (codes != nullptr) {
+      const uint64_t bit = column * expand.bits;
+      word = reinterpret_cast<const uint32_t*>(codes)[bit / 32] >> (bit % 32);
+      affine = embedding::affine_of(codes, embedding::row_bytes_of(expand));
+    }
+    Columns<Element, kCount> result;
+    for (uint32_t k = 0; k < kCount; ++k, word >>= expand.bits) {
+      result.elements[k] =
+          narrow<Element>(affine(static_cast<int32_t>(word & ((1U << expand.bits) - 1))));
+    }
+    *reinterpret_cast<decltype(result)*>(static_cast<Element*>(expand.out) + (i * expand.width) +
+                                         column) = result;
+  }
+};
+
+PinionStatus expand_rows(int32_t device, PinionStream* stream,
+                         const PinionEmbeddingExpand* expand) {
+  return for_element(device, stream, expand->type, [&](cudaStream_t queue, auto element) {
+    if (expand->bits != 8 && expand->bits != 4) {
+      throw Failure(PINION_UNSUPPORTED, "no embedding kernel takes this number of bits");
+    }
+    constexpr uint32_t kWide = 4;
+    if (((bits_of(expand->out) / sizeof(element)) | expand->width) % kWide == 0) {
+      const RowThreads threads(expand->width / kWide);
+      launch(queue, threads.items(expand->count),
+             ExpandRows<decltype(element), kWide>{*expand, threads});
+    } else {
+      const RowThreads threads(expand->width);
+      launch(queue, threads.items(expand->count),
+             ExpandRows<decltype(element), 1>{*expand, threads});
+    }
+  });
+}
+
 }  // namespace
 
 const PinionEmbeddingExtension& embedding_extension() {
   static constexpr PinionEmbeddingExtension kExtension{
-      .struct_size = sizeof(PinionEmbeddingExtension), .pool = pool_rows, .step = step_rows};
+      .struct_size = sizeof(PinionEmbeddingExtension),
+      .pool = pool_rows,
+      .step = step_rows,
+      .expand = expand_rows};
   return kExtension;
 }
 

@@ -43,8 +43,8 @@ PINION_HOST_DEVICE int64_t find_row_with(const PinionHashLookup& lookup, uint64_
   const uint64_t hash = hash::hash_key(word, static_cast<const hash::Header*>(lookup.table)->seed);
   uint64_t index = hash::home_bucket(hash, lookup.bucket_count);
   // A string's bytes must be read after its slot, and the bound matters only to a damaged table.
-  for (uint64_t left = lookup.key_text.ends == nullptr ? lookup.bucket_count : 0; left > 0;
-       --left) {
+  const uint64_t most = PINION_HASH_MAX_PROBES(lookup.bucket_count);
+  for (uint64_t left = lookup.key_text.ends == nullptr ? most : 0; left > 0; --left) {
     const hash::Bucket bucket = load(hash::buckets_of(lookup.table)[index]);
     bool hit = false;
     uint32_t row = 0;

@@ -5,6 +5,7 @@
 #include "backend/drivers/sim/kernels.h"
 #include "backend/drivers/sim/resolver.h"
 #include "backend/embedding/cpu_kernels.h"
+#include "backend/embedding/cpu_quantized.h"
 #include "backend/embedding/rules.h"
 
 namespace pinion::drivers {
@@ -53,11 +54,30 @@ PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddi
   });
 }
 
+PinionStatus expand_rows(int32_t device, PinionStream* stream,
+                         const PinionEmbeddingExpand* request) {
+  return Call::run(device, [&] {
+    PinionEmbeddingExpand real = *request;
+    const size_t size = element_size(real.type);
+    if (real.bits != 8 && real.bits != 4) {
+      throw Failure(PINION_UNSUPPORTED, "no embedding kernel takes this number of bits");
+    }
+    Resolver memory(device);
+    memory.bytes(real.table, real.row_count * PINION_QUANTIZED_ROW_BYTES(real.width, real.bits));
+    memory.array(real.rows, real.count);
+    memory.bytes(real.out, real.count * real.width * size);
+    submit(stream, [real, memory] { embedding::cpu_expand(real, kCallingThread); });
+  });
+}
+
 }  // namespace
 
 const PinionEmbeddingExtension& embedding_extension() {
   static constexpr PinionEmbeddingExtension kExtension{
-      .struct_size = sizeof(PinionEmbeddingExtension), .pool = pool_rows, .step = step_rows};
+      .struct_size = sizeof(PinionEmbeddingExtension),
+      .pool = pool_rows,
+      .step = step_rows,
+      .expand = expand_rows};
   return kExtension;
 }
 

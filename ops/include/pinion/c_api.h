@@ -29,7 +29,7 @@ PINION_API const char* pinion_last_error(void);
 /* Makes Pinion the process's accelerator. `driver` is a built-in name, a path, or NULL for "host".
  * The options are "name", "devices", "device_memory_limit", "pinned_memory_limit", "strict_lock"
  * ("true" or "false"), and the driver's own. A second call with the same arguments does nothing;
- * with others it fails. Nothing below needs this. */
+ * with others it fails. Of the functions below, only pinion_table_to() needs this. */
 PINION_API PinionStatus pinion_register(const char* driver, const PinionOption* options,
                                         size_t option_count);
 
@@ -46,7 +46,8 @@ PINION_API void pinion_pinned_free(PinionPinned* pinned);
 /* 1 if Pinion has pinned the byte at this address, and else 0. */
 PINION_API int32_t pinion_is_pinned(const void* address);
 
-/* Tables, on the CPU. Keys and queries are `count` elements of `key_type`:
+/* Tables. Wherever one is, its arguments and results are in host memory.
+ * Keys and queries are `count` elements of `key_type`:
  *
  *   "int64", "uint64", "float32", ...  Any of PyTorch's dtypes up to 8 bytes. Numbers compare by
  *                                      value, so a query may have another dtype than the table.
@@ -85,9 +86,34 @@ PINION_API PinionStatus pinion_table_get(const PinionTable* table, const char* k
                                          const void* keys, const int64_t* ends, size_t count,
                                          const void* fill, void* out, size_t out_bytes);
 
-/* The file is that of torch.save() for a HashTensor, or without values for a HashMap. */
+/* A table without values is a map, which can grow. This writes each key's row, and gives new keys
+ * the next rows. Duplicates are fine. `rows` may be NULL. */
+PINION_API PinionStatus pinion_table_insert(PinionTable* table, const char* key_type,
+                                            const void* keys, const int64_t* ends, size_t count,
+                                            int64_t* rows);
+/* Removes keys from a map. Other keys keep their rows. Unless `erased` is NULL, it receives 1 for
+ * each key that was there, and else 0. */
+PINION_API PinionStatus pinion_table_erase(PinionTable* table, const char* key_type,
+                                           const void* keys, const int64_t* ends, size_t count,
+                                           uint8_t* erased);
+
+/* Makes a copy on a device such as "cpu", "pinion" or "pinion:1". Its lookups run there. */
+PINION_API PinionStatus pinion_table_to(const PinionTable* table, const char* device,
+                                        PinionTable** copy);
+/* Makes a table that stores 8 or 4 bits for each of this one's floats. Its lookups give floats. */
+PINION_API PinionStatus pinion_table_quantize(const PinionTable* table, int32_t bits,
+                                              PinionTable** quantized);
+
+/* The file is that of torch.save() for a HashTensor, or without values for a HashMap. The table
+ * must not be quantised. It is loaded on the CPU. */
 PINION_API PinionStatus pinion_table_save(const PinionTable* table, const char* path);
 PINION_API PinionStatus pinion_table_load(const char* path, PinionTable** table);
+
+/* The file is safetensors, as from Python's save_file(). Loading maps it, and rebuilds nothing. If
+ * `verify` is 0 only its header is read and checked, and otherwise all of it. */
+PINION_API PinionStatus pinion_table_save_file(const PinionTable* table, const char* path);
+PINION_API PinionStatus pinion_table_load_file(const char* path, int32_t verify,
+                                               PinionTable** table);
 
 #ifdef __cplusplus
 }

@@ -18,7 +18,8 @@ class Map;
 }
 namespace saved {
 struct Reader;
-}
+struct Mapper;
+}  // namespace saved
 
 // Maps numbers or strings to rows, numbered in the order of insertion. Copies of a HashMap are the
 // same map, as copies of a tensor are. Queries have any shape, and may be on the CPU wherever the
@@ -67,9 +68,16 @@ class PINION_API HashMap {
             const std::optional<std::string>& key_kind = std::nullopt) const;
   [[nodiscard]] static HashMap load(const std::filesystem::path& path);
 
+  // The file is safetensors, as from Python's save_file(). load_file() maps it, and rebuilds
+  // nothing. It throws c10::ValueError if the header is damaged, and with `verify` if anything is.
+  void save_file(const std::filesystem::path& path,
+                 const std::optional<std::string>& key_kind = std::nullopt) const;
+  [[nodiscard]] static HashMap load_file(const std::filesystem::path& path, bool verify = true);
+
  private:
   friend class HashTensor;
   friend struct saved::Reader;
+  friend struct saved::Mapper;
 
   explicit HashMap(std::shared_ptr<hash::Map> core) : core_(std::move(core)) {}
 

@@ -7,8 +7,13 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace pinion {
+
+namespace hash {
+struct Values;
+}
 
 // A tensor whose rows are reached by key. Copies share its memory.
 class PINION_API HashTensor {
@@ -26,10 +31,21 @@ class PINION_API HashTensor {
 
   [[nodiscard]] at::Tensor find(const Keys& query) const { return map_.find(query); }
   [[nodiscard]] Keys keys() const { return map_.keys(); }
-  [[nodiscard]] const at::Tensor& values() const { return values_; }
+  // Throws c10::ValueError for a quantised table, whose values exist only as results of get().
+  [[nodiscard]] const at::Tensor& values() const;
+  // Both describe the results of get().
+  [[nodiscard]] at::ScalarType dtype() const { return bits_ != 0 ? dtype_ : values_.scalar_type(); }
+  [[nodiscard]] at::IntArrayRef row_shape() const {
+    return bits_ != 0 ? row_shape_ : values_.sizes().slice(1);
+  }
+  [[nodiscard]] at::Device device() const { return values_.device(); }
   [[nodiscard]] int64_t size() const { return values_.size(0); }
   [[nodiscard]] at::ScalarType key_dtype() const { return map_.key_dtype(); }
   [[nodiscard]] std::string key_kind() const { return map_.key_kind(); }
+
+  // A read-only table with 8 or 4 bits an element, and a scale and an offset for each row. Throws
+  // c10::ValueError for a row that is not finite. It is saved with save_file(), and not save().
+  [[nodiscard]] HashTensor quantize(int64_t bits = 8) const;
 
   // These cover the table as well as the values.
   [[nodiscard]] HashTensor clone() const;
@@ -42,14 +58,26 @@ class PINION_API HashTensor {
   void save(const std::filesystem::path& path,
             const std::optional<std::string>& key_kind = std::nullopt) const;
   [[nodiscard]] static HashTensor load(const std::filesystem::path& path);
+  void save_file(const std::filesystem::path& path,
+                 const std::optional<std::string>& key_kind = std::nullopt) const;
+  [[nodiscard]] static HashTensor load_file(const std::filesystem::path& path, bool verify = true);
 
  private:
   friend struct saved::Reader;
+  friend struct saved::Mapper;
 
   HashTensor(HashMap map, at::Tensor values) : map_(std::move(map)), values_(std::move(values)) {}
 
+  HashTensor(HashMap map, const hash::Values& values);
+
+  [[nodiscard]] hash::Values described(const at::Tensor& stored) const;
+
   HashMap map_;
   at::Tensor values_;
+  // Unless `bits_` is 0, `values_` has quantised rows of this dtype and shape.
+  int64_t bits_ = 0;
+  at::ScalarType dtype_ = at::kFloat;
+  std::vector<int64_t> row_shape_;
 };
 
 }  // namespace pinion

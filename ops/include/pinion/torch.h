@@ -4,5 +4,6 @@
 
 #include <pinion/hash_map.h>
 #include <pinion/hash_tensor.h>
+#include <pinion/neighbor_sampler.h>
 #include <pinion/pinning.h>
 #include <pinion/register.h>

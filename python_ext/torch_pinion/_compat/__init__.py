@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -55,13 +55,18 @@ class _ImportWatcher:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if name != self._name:
+            return None
+        # Those behind this one may watch the same module, or find an editable installation.
+        behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in behind)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                self._action(module)
+                if module.__name__ == name:  # a loader may serve many
+                    self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
@@ -111,8 +116,10 @@ def make_wrapper(
     )
 
 
-def make_vector_wrapper(cls: type[T], size: int, dtype: torch.dtype, device: torch.device) -> T:
-    return Tensor._make_wrapper_subclass(cls, (size,), strides=(1,), dtype=dtype, device=device)
+def make_dense_wrapper(
+    cls: type[T], size: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> T:
+    return Tensor._make_wrapper_subclass(cls, size, dtype=dtype, device=device)
 
 
 def may_overlap(tensor: Tensor, other: Tensor) -> bool:
@@ -247,6 +254,10 @@ def after_optimizer_is_made_or_loaded(action: Callable[[torch.optim.Optimizer], 
         action(optimizer)
 
     torch.optim.Optimizer._patch_step_function = call_and_act  # type: ignore[method-assign, assignment]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_recording_a_program() -> bool:

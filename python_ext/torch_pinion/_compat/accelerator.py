@@ -1,8 +1,12 @@
 """The part of `_compat` that changes PyTorch where it does not expect a PrivateUse1 device."""
 
+import atexit
+import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +20,7 @@ from . import device_type, when_imported
 def install(device_module: ModuleType) -> None:
     _prefer_device_to_cuda(device_module)
     _keep_sparse_parameters()
+    atexit.register(_let_autograd_settle)
     # A lazy module's parameters refuse all but a list of methods, which has `cuda`.
     move = getattr(Tensor, device_type())
     vars(nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(move)
@@ -38,6 +43,23 @@ def _prefer_device_to_cuda(device_module: ModuleType) -> None:
 
     for name in ("torch._utils", "torch.nn.parallel.data_parallel"):
         vars(sys.modules[name])["_get_available_device_type"] = available_device_type
+
+
+def _let_autograd_settle() -> None:
+    """After `backward()` returns, a device's thread may still take the GIL to drop its state.
+
+    Once Python is finalising, that aborts the process, and autograd has no call that waits for it.
+    """
+    deadline = time.monotonic() + 2  # a daemon thread may go on training
+    for status in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            while _is_busy_in_autograd(status.read_bytes()) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+
+def _is_busy_in_autograd(status: bytes) -> bool:
+    name, _, fields = status.rpartition(b") ")
+    return b"(pt_autograd_" in name and not fields.startswith(b"S")
 
 
 def _keep_sparse_parameters() -> None:

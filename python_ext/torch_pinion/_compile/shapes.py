@@ -77,8 +77,38 @@ def _gather_into(
     fill: Any,
     out: Tensor,
 ) -> None:
-    if out.shape != (shape := query.shape + values.shape[1:]):
+    _check_out(out, query.shape + values.shape[1:])
+
+
+def _check_out(out: Tensor, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
         raise ValueError(f"get: in compiled code `out` must have the shape {tuple(shape)}")
+
+
+@_shapes_of("hash_gather_quantized")
+def _gather_quantized(
+    table: list[Tensor],
+    query: Tensor,
+    text: Any,
+    valid: Any,
+    stored: Tensor,
+    dtype: torch.dtype,
+    bits: int,
+    row_shape: list[int],
+    fill: Any,
+) -> Tensor:
+    return _rows(table, query).new_empty((*query.shape, *row_shape), dtype=dtype)
+
+
+@_shapes_of("hash_gather_quantized_into")
+def _gather_quantized_into(*arguments: Any) -> None:
+    *inputs, out = arguments
+    _check_out(out, _gather_quantized(*inputs).shape)
+
+
+@_shapes_of("hash_expand")
+def _expand(stored: Tensor, dtype: torch.dtype, bits: int, row_shape: list[int]) -> Tensor:
+    return stored.new_empty((stored.shape[0], *row_shape), dtype=dtype)
 
 
 @_shapes_of("embedding_lookup")

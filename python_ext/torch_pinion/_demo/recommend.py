@@ -55,6 +55,7 @@ class Result:
     rmse: float
     rmse_of_mean: float
     ratings_per_second: float
+    model: Factorisation
 
 
 def split(ratings: Ratings, seed: int) -> tuple[Tensor, Tensor]:
@@ -103,6 +104,7 @@ def run(
         model.spread * _root_mean_square(errors),
         _root_mean_square(ratings.scores[test] - model.mean),
         epochs * len(training) / seconds,
+        model,
     )
 
 

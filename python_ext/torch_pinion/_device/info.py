@@ -10,7 +10,7 @@ import torch
 from .. import _C
 from .._build_info import TORCH_VERSION, VERSION
 
-_DRIVERS = ("host", "sim", "cuda")
+_DRIVERS = ("host", "sim", "cuda", "opencl")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 

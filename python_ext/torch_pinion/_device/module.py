@@ -79,11 +79,13 @@ def _resolve(device: _Device) -> torch.device:
 # Devices
 
 
+@_compat.run_while_tracing
 def is_available() -> bool:
     """False in a forked child, which cannot use the device."""
     return not _C.in_forked_child()
 
 
+@_compat.run_while_tracing
 def is_initialized() -> bool:
     return not _C.in_forked_child()
 
@@ -105,10 +107,12 @@ def _is_in_bad_fork() -> bool:
     return _C.in_forked_child()
 
 
+@_compat.run_while_tracing
 def device_count() -> int:
     return _C.device_count()
 
 
+@_compat.run_while_tracing
 def get_device_name(device: _Device = None) -> str:
     return _C.device_name(_index(device))
 
@@ -119,6 +123,7 @@ class _DeviceProperties:
     total_memory: int  # the most bytes that the pool may hold
 
 
+@_compat.run_while_tracing
 def get_device_properties(device: _Device = None) -> _DeviceProperties:
     return _DeviceProperties(get_device_name(device), mem_get_info(device)[1])
 

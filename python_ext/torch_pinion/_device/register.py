@@ -10,9 +10,12 @@ import torch
 
 from .. import _C, _compat
 from .._compat import accelerator
-from . import data_parallel, dlpack, module, sharing
+from . import data_parallel, dlpack, lightning, module, sharing, transformers
+
+_OPTIONS = ("devices", "device_memory_limit", "pinned_memory_limit", "strict_lock")
 
 _lock = threading.Lock()
+arguments: dict[str, Any] = {}  # with which another process can register the same device
 
 
 def register(
@@ -67,7 +70,11 @@ def register(
             accelerator.install(module)
             data_parallel.install()
             dlpack.install()
+            lightning.install()
+            transformers.install()
             sharing.install()
+            arguments.update(options.driver_options, driver=options.driver, name=name)
+            arguments.update({each: getattr(options, each) for each in _OPTIONS})
             if _C.runs_on_cuda():  # or torch.cuda would neither report nor release its memory
                 torch.cuda.init()
     for caution in cautions:

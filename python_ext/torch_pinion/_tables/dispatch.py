@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .quantized import EXPANDED_DTYPES, read_only_error
 from .values import check_positions
 
 aten = torch.ops.aten
@@ -20,11 +21,24 @@ def _alias(op: Any, tensor: Any) -> Any:
         return tensor._remake(tensor._table, values, tensor.dtype)
 
 
-def _copy(op: Any, tensor: Any, **options: Any) -> Any:
+def _copy_without_values(tensor: Any, like: Any, non_blocking: bool) -> Any:
+    """Only the dtype of its lookups changes, and not what it stores."""
     if tensor._stored is None:
-        values, like = None, op(tensor._lines.new_empty(0, dtype=tensor.dtype), **options)
         if like.dtype != tensor.dtype:
             check_positions(len(tensor), like.dtype)
+        return None
+    if like.dtype not in EXPANDED_DTYPES:
+        raise TypeError(
+            f"a quantised HashTensor gives float32, float16 or bfloat16, not {like.dtype}; "
+            "convert the results of its lookups"
+        )
+    return torch.ops.pinion.hash_copy(tensor._stored, like.device, non_blocking)
+
+
+def _copy(op: Any, tensor: Any, **options: Any) -> Any:
+    if tensor._stored is None or tensor._bits:
+        like = op(tensor._lines.new_empty(0, dtype=tensor.dtype), **options)
+        values = _copy_without_values(tensor, like, options.get("non_blocking", False))
     else:
         values = like = op(tensor._stored, **options)
     table = tensor._table.copy_to(like.device, options.get("non_blocking", False))
@@ -72,6 +86,8 @@ def dispatch(cls: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     written = [t for t in _compat.written_arguments(op, args, kwargs) if isinstance(t, cls)]
     for tensor in written:
+        if tensor._bits:
+            raise read_only_error(op)
         if tensor._stored is None:
             raise RuntimeError(f"{op}: a HashTensor without values cannot be written to")
     if written and (torch.Tag.inplace_view in op.tags or _compat.has_out_arguments(op)):

@@ -18,7 +18,7 @@ from .._keys.column import Column
 from .._keys.containers import check_size, read_column
 from .._keys.encoding import as_keys, read_keys, simple_column, trace_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
-from . import tracing
+from . import mappings, tracing
 from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
 
@@ -332,7 +332,13 @@ def load_map(version: int, state: dict[str, Any]) -> HashMap:
 
 
 def _send(table: HashMap) -> Reduced:
+    if (file := mappings.file_of(table._parts())) is not None:
+        return _receive_file, (type(table), file)
     return _receive, (type(table), _C.for_sending(table._core, share))
+
+
+def _receive_file(cls: type[HashMap], file: Any) -> HashMap:
+    return cls._of(_C.map_of_file(mappings.receive(file)))
 
 
 def _receive(cls: type[HashMap], contents: Any) -> HashMap:

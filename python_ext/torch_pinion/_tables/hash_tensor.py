@@ -6,6 +6,7 @@ Keys have a meaning only above autograd, in the methods and `__torch_function__`
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
@@ -14,11 +15,13 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._keys.column import NUMBER, first_true
+from .._keys.column import NUMBER, first_true, shown
 from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray
 from .._keys.values import read_values
+from . import mappings, quantized
 from .indexing import first_dimension_error, keeps_first_dimension, split_index
+from .quantized import Values, read_only_error
 from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
 from .values import Number, check_positions, checked_default, get_positions
@@ -113,9 +116,28 @@ class HashTensor(Wrapper):
             default = checked_default(default, self.dtype)
         if self._stored is None:
             return get_positions(table, self.size(0), query, self.dtype, default, out)
+        if self._bits:
+            if self.requires_grad and torch.is_grad_enabled():
+                raise read_only_error("get")
+            return quantized.gather(table, query, self._as_stored, default, out)
         if self._sparse_grad and self.requires_grad and torch.is_grad_enabled():
             return _gather_untraced(self, query, default, out)
         return table.gather(query, self.as_tensor(), default, out)
+
+    @_compat.never_traced
+    def quantize(self, bits: int = 8) -> HashTensor:
+        """Returns a read-only table that stores 8 or 4 bits an element. Its lookups give floats.
+
+        Each row has its own scale and offset. A row that is not finite is a `ValueError`.
+        """
+        table = self._table
+
+        def key_of(row: int) -> str:
+            return shown(table.key_type.decode(table.keys_at(slice(row, row + 1)))[0])
+
+        values = self._as_stored if self._stored is not None else (self._plain(), self.dtype, 0, ())
+        packed = Values(*_C.quantize(values, operator.index(bits), key_of))
+        return self._of_quantized(table, self.size(0), packed)
 
     def _with_values(self, values: Tensor) -> HashTensor:
         cls = HashTensor if torch.compiler.is_dynamo_compiling() else type(self)
@@ -152,7 +174,17 @@ class HashTensor(Wrapper):
         values = sliced.as_tensor()[(_ALL, *rest)]
         return sliced._with_values(values) if keeps_first_dimension(rest) else values
 
+    @_compat.never_traced
+    def _slice_quantized(self, positions: slice) -> HashTensor:
+        stored = cast(Tensor, self._stored)[positions].contiguous()
+        table = self._table
+        if len(stored) < self.size(0):
+            table = Table.build(table.keys_at(positions), self._kind, self.device)
+        return self._of_quantized(table, len(stored), self._as_stored._replace(stored=stored))
+
     def _slice(self, positions: slice) -> HashTensor:
+        if self._bits:
+            return self._slice_quantized(positions)
         values = self.as_tensor()[positions]
         if values.size(0) == self.size(0):
             return (
@@ -167,6 +199,8 @@ class HashTensor(Wrapper):
         return cast(HashTensor, Wrap.apply(values, table, type(self), False))
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self._bits:
+            raise read_only_error("assignment")
         first, rest = split_index(index, self.dim())
         if isinstance(first, slice):
             rows = torch.arange(self.size(0), device=self.device)[first]
@@ -208,9 +242,9 @@ class HashTensor(Wrapper):
 
     def narrow(self, dim: int, start: Any, length: Any) -> HashTensor:
         """In the first dimension too, `start` is a position."""
-        values = self.as_tensor().narrow(dim, start, length)
         if not self._is_first(dim):
-            return self._with_values(values)
+            return self._with_values(self.as_tensor().narrow(dim, start, length))
+        self._keys[: self.size(0)].narrow(0, start, length)  # checks the range
         begin = int(start) + (self.size(0) if start < 0 else 0)
         return self._slice(slice(begin, begin + length))
 
@@ -234,6 +268,10 @@ class HashTensor(Wrapper):
             if self._stored is None and other._stored is None and self.shape == other.shape:
                 self._set_fields(other._table.copy_to(self.device), None)
                 return self
+            if self._bits and (self._bits, self.shape) == (other._bits, other.shape):
+                moved = cast(HashTensor, other.to(self.device, copy=True))
+                self._set_fields(moved._table, moved._stored)
+                return self
             other = other._in_order_of(self)
         with _compat.without_torch_function():
             return cast(HashTensor, Tensor.copy_(self, other, non_blocking))
@@ -255,7 +293,7 @@ class HashTensor(Wrapper):
         return self.as_tensor()[rows]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        state = {
+        state: dict[str, Any] = {
             "table": self._table,
             "values": self._stored,
             "size": len(self),
@@ -263,6 +301,8 @@ class HashTensor(Wrapper):
             "requires_grad": self.requires_grad,
             "attributes": self._attributes(),
         } | ({"sparse_grad": True} if self._sparse_grad else {})
+        if self._bits:
+            state |= {"bits": self._bits, "row_shape": self._row_shape}
         return reduced(load_tensor, state, self, HashTensor)
 
     @classmethod
@@ -304,7 +344,24 @@ def _gather_untraced(
 
 def _send(tensor: HashTensor) -> Reduced:
     """PyTorch would move the memory itself, without waiting for lookups."""
+    file = mappings.file_of(tensor._parts())
+    if file is not None and not tensor.requires_grad and not tensor._attributes():
+        return _receive_file, (type(tensor), file)
     return tensor.share_memory_().__reduce_ex__(None)
+
+
+def _receive_file(cls: type[HashTensor], file: Any) -> HashTensor:
+    return of_file(cls, mappings.receive(file))
+
+
+def of_file(cls: type[HashTensor], contents: mappings.Contents) -> HashTensor:
+    table, values = contents.table, cast(Values, contents.values)
+    size = _C.counts(table)[0]
+    if values.stored is None:
+        return cls._of_positions(table, size, values.dtype)
+    if values.bits:
+        return cls._of_quantized(table, size, values)
+    return cls._make(table, values.stored, False)
 
 
 ForkingPickler.register(HashTensor, _send)
@@ -320,11 +377,20 @@ def load_tensor(version: int, state: dict[str, Any]) -> HashTensor:
         table.device.type == "meta" or _C.counts(table) == (size, size),
         "its keys and rows differ in number",
     )
+    packed = None
+    if "bits" in state:
+        packed = Values(values, dtype, *fields(version, state, bits=int, row_shape=tuple))
+        try:
+            _C.check_quantized(packed)
+        except (TypeError, ValueError, RuntimeError):
+            require(False, "its quantised rows do not fit their shape")
+    stored_dtype = dtype if packed is None else torch.uint8
     require(
         values is None
         or (
             type(values) is Tensor
-            and (values.layout, values.device, values.dtype) == (torch.strided, table.device, dtype)
+            and (values.layout, values.device, values.dtype)
+            == (torch.strided, table.device, stored_dtype)
             and values.shape[:1] == (size,)
         ),
         "its values do not fit its keys",
@@ -333,6 +399,8 @@ def load_tensor(version: int, state: dict[str, Any]) -> HashTensor:
     cls: type[HashTensor] = class_of(state, HashTensor)
     if values is None:
         tensor = cls._of_positions(table, size, dtype)
+    elif packed is not None:
+        tensor = cls._of_quantized(table, size, packed)
     else:
         tensor = cls._make(table, values.detach(), state.get("sparse_grad") is True)
     for name, attribute in attributes.items():

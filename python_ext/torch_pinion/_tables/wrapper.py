@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _compat
 from .._device.storages import share
 from .dispatch import dispatch
+from .quantized import Values, expand
 from .table import Table
 from .values import check_positions
 
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _INNER = ("_lines", "_keys", "_text", "_stored")
-_FIELDS = (*_INNER, "_kind", "_sparse_grad")
-_Context = tuple[str, torch.dtype, bool]
+_FIELDS = (*_INNER, "_kind", "_sparse_grad", "_bits", "_row_shape")
 
 
 class Wrapper(Tensor):
@@ -34,6 +34,9 @@ class Wrapper(Tensor):
     _kind: str
     _stored: Tensor | None
     _sparse_grad = False
+    # Of quantised rows, which `_stored` holds as bytes. The shape stays constant in compiled code.
+    _bits = 0
+    _row_shape: tuple[int, ...] = ()
 
     @classmethod
     def _make(cls, table: Table, values: Tensor, sparse_grad: bool) -> Self:
@@ -43,14 +46,25 @@ class Wrapper(Tensor):
 
     @classmethod
     def _of_positions(cls, table: Table, size: int, dtype: torch.dtype) -> Self:
-        wrapper = _compat.make_vector_wrapper(cls, size, dtype, table.device)
+        wrapper = _compat.make_dense_wrapper(cls, (size,), dtype, table.device)
         wrapper._set_fields(table, None)
+        return wrapper
+
+    @classmethod
+    def _of_quantized(cls, table: Table, size: int, values: Values) -> Self:
+        shape = (size, *values.row_shape)
+        wrapper = _compat.make_dense_wrapper(cls, shape, values.dtype, table.device)
+        wrapper._set_fields(table, values.stored)
+        wrapper._bits, wrapper._row_shape = values.bits, tuple(values.row_shape)
         return wrapper
 
     def _remake(self, table: Table, values: Tensor | None, dtype: torch.dtype) -> Self:
         """Outside autograd, a tensor with as many rows as this one."""
         if values is None:
             return self._of_positions(table, self.size(0), dtype)
+        if self._bits:
+            packed = Values(values, dtype, self._bits, self._row_shape)
+            return self._of_quantized(table, self.size(0), packed)
         return self._make(table, values, self._sparse_grad)
 
     def _set_fields(self, table: Table, values: Tensor | None, sparse_grad: bool = False) -> None:
@@ -63,8 +77,15 @@ class Wrapper(Tensor):
 
     # Values
 
+    @property
+    def _as_stored(self) -> Values:
+        shape = self._row_shape if self._bits else tuple(self.shape[1:])
+        return Values(self._stored, self.dtype, self._bits, shape)
+
     def as_tensor(self) -> Tensor:
-        """Returns the plain values, without copying."""
+        """Returns the plain values, without copying. Quantised rows are all expanded."""
+        if self._bits:
+            return self._plain()
         with _compat.without_torch_function():
             if torch.compiler.is_dynamo_compiling() and self._stored is not None:
                 return self.view(self.shape)
@@ -73,6 +94,8 @@ class Wrapper(Tensor):
         return self._plain()
 
     def _plain(self) -> Tensor:
+        if self._bits:
+            return expand(self._as_stored)
         if self._stored is not None:
             return self._stored
         check_positions(self.size(0), self.dtype)
@@ -98,6 +121,7 @@ class Wrapper(Tensor):
         with _compat.without_torch_function():
             self.data = other
         self._set_fields(other._table, other._stored, other._sparse_grad)
+        self._bits, self._row_shape = other._bits, other._row_shape
 
     def tolist(self) -> list[Any]:
         return self._plain().tolist()
@@ -106,6 +130,9 @@ class Wrapper(Tensor):
         return self.as_tensor().numpy(force=force)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if self._bits:
+            facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+            return f"{type(self).__name__}({self._bits}-bit rows, {facts})"
         return _compat.format_wrapper(self, self._plain())
 
     def _attributes(self) -> dict[str, Any]:
@@ -134,18 +161,21 @@ class Wrapper(Tensor):
         with _compat.without_torch_function():
             return dispatch(Wrapper, func, args, kwargs or {})
 
-    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _INNER if getattr(self, name) is not None]
-        return names, (self._kind, self.dtype, self._sparse_grad)
+        packing = (self._bits, self._row_shape) if self._bits else ()
+        return names, (self._kind, self.dtype, self._sparse_grad, *packing)
 
     @classmethod
     def __tensor_unflatten__(
-        cls, inner: dict[str, Tensor], context: _Context, size: Any, stride: Any
+        cls, inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> Self:
-        kind, dtype, sparse_grad = context
+        kind, dtype, sparse_grad, *packing = context
         table = Table(inner["_lines"], inner["_keys"], inner.get("_text"), kind)
         if "_stored" not in inner:
             return cls._of_positions(table, size[0], dtype)
+        if packing:
+            return cls._of_quantized(table, size[0], Values(inner["_stored"], dtype, *packing))
         wrapper = _compat.make_wrapper(cls, inner["_stored"], table.device, size, stride)
         wrapper._set_fields(table, inner["_stored"], sparse_grad)
         return wrapper
@@ -155,7 +185,7 @@ class Wrapper(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         return _compat.describe_for_cache(
-            [self, *self._parts()], f"{self._kind} {self._sparse_grad}"
+            [self, *self._parts()], f"{self._kind} {self._sparse_grad} {self._bits}"
         )
 
 

@@ -1,187 +1,253 @@
-"""Uniform neighbour sampling on a graph whose nodes are raw ids."""
+"""`NeighborSampler`: the Python face of ops/graph/graph.h."""
 
+import copyreg
 import operator
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import _C
-from .._keys.column import NUMBER
-from .._keys.encoding import as_keys, unique
-from .._tables.hash_map import HashMap
+from .. import _C, _compat
+from .._device.storages import share
+from .._keys.column import Column
+from .._keys.key_types import Encoded, KeyType
+from . import _saved_graph
+from ._columns import NodeTimes, column_of, digest, on_cpu, read_ends
+from ._epoch import Epoch
+from ._saved_graph import Edges, _Edges
+from ._subgraph import ONLY_TYPE, DisjointSubgraph, EdgeType, Subgraph
 
-EdgeType = tuple[str, str, str]  # source, relation and target
+__all__ = ["DisjointSubgraph", "NeighborSampler", "Subgraph", "_Edges"]  # pickles name them here
 
-_ONLY_TYPE: EdgeType = ("", "", "")
-
-
-class Subgraph(NamedTuple):
-    """In a graph with types, each field is a dict by node type or by edge type."""
-
-    nodes: Any  # raw ids: the seeds as given, then each other node once
-    edge_index: Any  # [2, edges]: the positions in `nodes` of each source and target
-    edge_ids: Any  # the edges' positions in the graph's `edge_index`
-    node_counts: Any  # the seeds, and the new nodes of each hop
-    edge_counts: Any  # the edges of each hop
+Seeds = dict[str, tuple[Column, Column | None]]  # ids and times, by node type
 
 
 class NeighborSampler:
-    """Follows edges backwards from seed nodes, sampling each node's without replacement.
+    """Follows edges backwards from seed nodes, and samples each node's.
+
+    Nodes are keys of any kind. Any method may be called from several threads at once, and one that
+    raises has changed nothing.
 
     Args:
-        edge_index: The integer ids of sources and targets, of shape [2, edges]. For a graph with
-            types, a dict of those by (source type, relation, target type).
+        edge_index: The sources and targets, with the shape [2, edges] or as a pair of columns. For
+            a graph with types, a dict of those by (source type, relation, target type). Weights and
+            times are then dicts too, which may leave types out.
         num_neighbors: How many edges to take of each node in each hop; -1 takes all. It may be a
             dict by edge type.
-        seed: Makes a sample depend only on this, the epoch and the seed nodes. Without it, samples
-            come from PyTorch's CPU generator.
+        seed: Makes a sample depend only on this, the epoch and the arguments of `sample`. Without
+            it, samples come from PyTorch's CPU generator.
+        replace: Whether an edge may be taken more than once.
+        disjoint: Gives each seed a subgraph of its own. Times imply it.
+        edge_weight: Edges are drawn in proportion to these. One of weight 0 is never taken.
+        edge_time: Numbers or timestamps. No edge later than its seed's time is taken.
+        node_time: A `HashTensor`. An edge has its source's time, and a seed its own by default.
+        temporal_strategy: "uniform", or "last" for the latest edges.
     """
 
     def __init__(
         self,
-        edge_index: Tensor | Mapping[EdgeType, Tensor],
+        edge_index: Any,
         num_neighbors: Sequence[int] | Mapping[EdgeType, Sequence[int]],
         *,
         seed: int | None = None,
+        replace: bool = False,
+        disjoint: bool = False,
+        edge_weight: Any = None,
+        edge_time: Any = None,
+        node_time: Any = None,
+        temporal_strategy: str = "uniform",
+        _more_node_types: Iterable[str] = (),
     ) -> None:
         self._typed = isinstance(edge_index, Mapping)
-        graph = edge_index if isinstance(edge_index, Mapping) else {_ONLY_TYPE: edge_index}
-        self._fanouts = _checked_fanouts(num_neighbors, list(graph))
-        self._edges = {kind: _Edges(edges) for kind, edges in graph.items()}
+        kinds = list(edge_index) if self._typed else [ONLY_TYPE]
+        if not (kinds or _more_node_types) or not all(map(_is_edge_type, kinds)):
+            raise ValueError(
+                f"edge types must be (source, relation, target), but these are {kinds}"
+            )
+        if temporal_strategy not in ("uniform", "last"):
+            raise ValueError(
+                f"temporal_strategy must be 'uniform' or 'last', not {temporal_strategy!r}"
+            )
+        if edge_time is not None and node_time is not None:
+            raise ValueError("give either edge_time or node_time, not both")
+        self._fanouts = _checked_fanouts(num_neighbors, kinds)
+        self._node_types = sorted(
+            {*_more_node_types, *(kind[end] for kind in kinds for end in (0, 2))}
+        )
+        by_type = self._by_type(node_time, "node_time", self._node_types)
+        self._node_times = {name: NodeTimes.of(each) for name, each in by_type.items()}
         self._seed = None if seed is None else operator.index(seed)
-        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        self._epoch = None if seed is None else Epoch()
+        edges = self._read_edges(edge_index, edge_weight, edge_time)
+        self._build(list(edges.values()))
+        self._replace, self._last = bool(replace), temporal_strategy == "last"
+        self._disjoint = bool(disjoint or self._timed or self._node_times)
+
+    def _by_type(self, value: Any, name: str, types: Sequence[Any]) -> Mapping[Any, Any]:
+        if value is None:
+            return {}
+        if isinstance(value, Mapping) != self._typed:
+            form = "a dict by type" if self._typed else "no dict, as the graph has no types"
+            raise TypeError(f"{name} must be {form}")
+        if not self._typed:
+            return {types[0]: value}
+        if unknown := [each for each in value if each not in types]:
+            raise ValueError(
+                f"{name} has the type {unknown[0]!r}, which is not one of {list(types)}"
+            )
+        return {each: column for each, column in value.items() if column is not None}
+
+    def _read_edges(self, edge_index: Any, weight: Any, time: Any) -> dict[EdgeType, Edges]:
+        graph = self._by_type(edge_index, "edge_index", list(self._fanouts))
+        weights = self._by_type(weight, "edge_weight", list(graph) or [ONLY_TYPE])
+        times = self._by_type(time, "edge_time", list(graph) or [ONLY_TYPE])
+        if edge_index is None or (self._typed and len(graph) < len(edge_index)):
+            raise TypeError("edge_index must hold sources and targets, not None")
+        if times and self._node_times:
+            raise ValueError("edge_time cannot be used, as the sampler was made with node_time")
+        edges = {}
+        for kind, ends in graph.items():
+            sources, targets = read_ends(ends)
+            weight, time = (
+                on_cpu(each[kind]) if kind in each else None for each in (weights, times)
+            )
+            if kind[0] in self._node_times:
+                time = self._node_times[kind[0]].at(sources)
+            edges[kind] = sources, targets, weight, time
+        return edges
+
+    def _end_types(self) -> list[tuple[int, int]]:
+        index = self._node_types.index
+        return [(index(source), index(target)) for source, _, target in self._fanouts]
+
+    def _build(self, edges: list[Edges]) -> None:
+        types = [
+            (f" of {kind}" * self._typed, *ends, weight is not None, time is not None)
+            for kind, ends, (*_, weight, time) in zip(
+                self._fanouts, self._end_types(), edges, strict=True
+            )
+        ]
+        self._timed = any(timed for *_, timed in types)
+        self._core = _C.create_graph(len(self._node_types), types)
+        _C.add_edges(self._core, [(index, *each) for index, each in enumerate(edges)])
+
+    @_compat.never_traced
+    def add_edges(self, edge_index: Any, edge_weight: Any = None, edge_time: Any = None) -> None:
+        """Adds edges, and their nodes if those are new. Their ids follow the earlier edges'.
+
+        The arguments are as for the constructor. Workers that are running do not see the change.
+        """
+        kinds = list(self._fanouts)
+        edges = self._read_edges(edge_index, edge_weight, edge_time)
+        _C.add_edges(self._core, [(kinds.index(kind), *each) for kind, each in edges.items()])
 
     def set_epoch(self, epoch: int) -> None:
         """With a `seed`, gives other samples from now on, in workers that are running too."""
-        self._epoch.fill_(operator.index(epoch))
+        epoch = operator.index(epoch)
+        if self._epoch is not None:
+            self._epoch.set(epoch)
 
-    def sample(self, seeds: Any, node_type: str | None = None) -> Subgraph:
-        """`node_type` is that of the seeds, in a graph with types."""
-        types = {name for source, _, target in self._edges for name in (source, target)}
+    @_compat.never_traced
+    def sample(self, seeds: Any, node_type: str | None = None, *, time: Any = None) -> Subgraph:
+        """`node_type` is that of the seeds, in a graph with types. `time` has one for each seed."""
+        types = self._node_types
         if (node_type not in types) if self._typed else (node_type is not None):
-            known = f"one of {sorted(types)}" if self._typed else "None in a graph without types"
+            known = f"one of {types}" if self._typed else "None in a graph without types"
             raise ValueError(f"sample: node_type must be {known}, not {node_type!r}")
-        seeds = _checked_ids("the seeds", seeds, dims=1)
-        found = {name: _Nodes(seeds[: None if name == (node_type or "") else 0]) for name in types}
-        draws = torch.randint(2**63 - 1, (len(self._edges),), generator=self._generator(seeds))
+        times = None if time is None else on_cpu(time)
+        *fields, batch = self._sample({node_type or "": (on_cpu(seeds), times)})
+        if not self._disjoint:
+            return Subgraph(*fields)
+        found = DisjointSubgraph(*fields)
+        vars(found)["batch"] = batch
+        return found
 
-        pairs, edge_ids = defaultdict(list), defaultdict(list)
-        for hop, fanouts in enumerate(zip(*self._fanouts.values(), strict=True)):
-            for (kind, edges), fanout, draw in zip(
-                self._edges.items(), fanouts, draws.tolist(), strict=True
-            ):
-                targets, first = found[kind[2]].frontier
-                sources, owners, ids = edges.sample(targets, fanout, draw + hop)
-                pairs[kind].append(torch.stack([found[kind[0]].add(sources), owners + first]))
-                edge_ids[kind].append(ids)
-            for nodes in found.values():
-                nodes.end_hop()
+    def _sample(self, seeds: Seeds, induced: bool = False) -> list[Any]:
+        """The fields of a `Subgraph`, and then `batch`."""
+        given = []
+        for name, (ids, times) in seeds.items():
+            if times is None and name in self._node_times:
+                times = self._node_times[name].at(ids)
+            is_idle = self._node_times and not self._timed  # no source has a time
+            given.append((self._node_types.index(name), ids, None if is_idle else times))
+        generator = self._generator(column for each in seeds.values() for column in each)
+        draws = torch.randint(2**63 - 1, (len(self._fanouts),), generator=generator, device="cpu")
+        rules = self._replace, self._disjoint, self._last, induced
+        nodes, edges = _C.sample(
+            self._core, given, list(self._fanouts.values()), draws.tolist(), rules
+        )
 
-        none = seeds.new_empty(2, 0)
-        parts: list[dict[Any, Any]] = [
-            {name: torch.cat(found[name].hops) for name in sorted(types)},
-            {kind: torch.cat([none, *pairs[kind]], dim=1) for kind in self._edges},
-            {kind: torch.cat([none[0], *edge_ids[kind]]) for kind in self._edges},
-            {name: [len(hop) for hop in found[name].hops] for name in sorted(types)},
-            {kind: [len(hop) for hop in edge_ids[kind]] for kind in self._edges},
+        keys = [KeyType(kind).decode(Encoded(*encoded)) for (encoded, kind), _, _ in nodes]
+        fields: list[tuple[Iterable[Any], list[Any]]] = [
+            (self._node_types, keys),
+            (self._fanouts, [edge_index for edge_index, _, _ in edges]),
+            (self._fanouts, [ids for _, ids, _ in edges]),
+            (self._node_types, [counts for _, _, counts in nodes]),
+            (self._fanouts, [counts for _, _, counts in edges]),
+            (self._node_types, [batch for _, batch, _ in nodes]),
         ]
-        return Subgraph(*(part if self._typed else part.popitem()[1] for part in parts))
+        return [dict(zip(*field, strict=True)) if self._typed else field[1][0] for field in fields]
 
-    def _generator(self, seeds: Tensor) -> torch.Generator | None:
-        if self._seed is None:
+    def _generator(self, columns: Iterable[Column | None] = ()) -> torch.Generator | None:
+        if self._epoch is None:
             return None
-        # Python's hash of integers is the same in every process.
-        state = hash((self._seed, int(self._epoch), *seeds.tolist()))
-        return torch.Generator().manual_seed(state % 2**63)
+        numbers = (number for each in columns if each is not None for number in digest(each))
+        return torch.Generator().manual_seed(
+            hash((self._seed, self._epoch.get(), *numbers)) % 2**63
+        )
+
+    def _nodes(self, node_type: str) -> Column:
+        """Those that edges name."""
+        (items, text, _), kind = _C.graph_nodes(self._core, self._node_types.index(node_type))
+        return column_of(items, kind, text)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {
+            "_core": _saved_graph.saved(self._core),
+            "_epoch": None if self._epoch is None else self._epoch.get(),
+            "_node_times": {name: tuple(each) for name, each in self._node_times.items()},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_edges" in state:  # format version 1
+            graph = {kind: each.edge_index() for kind, each in vars(self).pop("_edges").items()}
+            edge_index = graph if self._typed else graph[ONLY_TYPE]
+            NeighborSampler.__init__(self, edge_index, self._fanouts, seed=self._seed)
+            self.set_epoch(int(state["_epoch"]))
+        elif isinstance(state["_core"], dict):
+            self._build(_saved_graph.edges_in(state["_core"], self._end_types()))
+            self._epoch = None if self._seed is None else Epoch(state["_epoch"])
+            self._node_times = {name: NodeTimes(*each) for name, each in self._node_times.items()}
+        else:
+            self._core = _C.receive_graph(state["_core"])
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _send)
 
 
-class _Edges:
-    """The edges of one type, grouped by target."""
-
-    def __init__(self, edge_index: Any) -> None:
-        edge_index = _checked_ids("edge_index", edge_index, dims=2)
-        if len(edge_index) != 2:
-            raise ValueError(
-                f"edge_index must have 2 rows, not the shape {tuple(edge_index.shape)}"
-            )
-        targets, groups = unique(edge_index[1])
-        self._targets = HashMap(targets)
-        self._starts = torch.cat([groups.new_zeros(1), groups.bincount().cumsum(0)])
-        order = groups.argsort(stable=True)
-        # Side by side, so that an edge costs one visit to memory.
-        self._sources_and_ids = torch.stack([edge_index[0, order], order], dim=1)
-
-    def sample(self, targets: Tensor, fanout: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each sampled edge's source, its target's position in `targets`, and its id."""
-        picks, owners = _C.sample_edges(self._starts, self._targets.find(targets), fanout, seed)
-        sources, ids = self._sources_and_ids.index_select(0, picks).unbind(1)
-        return sources, owners, ids
+def _send(sampler: NeighborSampler) -> tuple[Any, ...]:
+    state = vars(sampler) | {"_core": _C.send_graph(sampler._core, share)}
+    return copyreg.__newobj__, (type(sampler),), state  # type: ignore[attr-defined]
 
 
-class _Nodes:
-    """The nodes of one type that a sample has reached, hop by hop."""
-
-    def __init__(self, seeds: Tensor) -> None:
-        self.hops = [seeds]
-        self._new: list[Tensor] = []
-        self._rows = HashMap(dtype=torch.int64, device="cpu")
-        rows = self._rows.insert(seeds)
-        # A repeated seed keeps its place, and an edge from it names its first.
-        self._repeats = len(seeds) - len(self._rows)
-        self._firsts = _first_positions(rows, len(self._rows)) if self._repeats else rows
-
-    @property
-    def frontier(self) -> tuple[Tensor, int]:
-        """The last hop's ids, and the position of the first."""
-        return self.hops[-1], sum(map(len, self.hops[:-1]))
-
-    def add(self, ids: Tensor) -> Tensor:
-        """Returns their positions."""
-        known = len(self._rows)
-        rows = self._rows.insert(ids)
-        self._new.append(self._rows._table.keys[known : len(self._rows)])
-        if not self._repeats:
-            return rows
-        seeds = len(self._firsts)
-        return self._firsts[rows.clamp(max=seeds - 1)].where(rows < seeds, rows + self._repeats)
-
-    def end_hop(self) -> None:
-        self.hops.append(torch.cat([self.hops[0][:0], *self._new]))
-        self._new = []
+ForkingPickler.register(NeighborSampler, _send)
 
 
-def _first_positions(rows: Tensor, count: int) -> Tensor:
-    positions = torch.arange(len(rows), device="cpu")
-    return rows.new_empty(count).scatter_reduce_(0, rows, positions, "amin", include_self=False)
-
-
-def _checked_ids(name: str, ids: Any, dims: int) -> Tensor:
-    keys, key_type = as_keys(ids)
-    tensor = keys.items.cpu().as_subclass(Tensor)
-    inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
-    if tensor.numel() > 0 and (inexact or key_type.kind != NUMBER):
-        raise TypeError(f"{name} must hold integer ids, not {key_type}")
-    if tensor.dim() != dims:
-        raise ValueError(f"{name} must have {dims} dimension(s), not {tensor.dim()}")
-    wide = tensor.to(torch.int64)
-    if tensor.dtype == torch.uint64 and bool((wide < 0).any()):
-        raise ValueError(f"{name} must fit int64; use .view(torch.int64) on all ids")
-    return wide
+def _is_edge_type(kind: Any) -> bool:
+    return isinstance(kind, tuple) and len(kind) == 3
 
 
 def _checked_fanouts(
     num_neighbors: Sequence[int] | Mapping[EdgeType, Sequence[int]], kinds: list[EdgeType]
 ) -> dict[EdgeType, list[int]]:
-    if not kinds or not all(isinstance(kind, tuple) and len(kind) == 3 for kind in kinds):
-        raise ValueError(f"edge types must be (source, relation, target), but these are {kinds}")
     if not isinstance(num_neighbors, Mapping):
         num_neighbors = dict.fromkeys(kinds, num_neighbors)
     if set(num_neighbors) != set(kinds):
         raise ValueError(f"num_neighbors must name the edge types {kinds}, and no others")
-    fanouts = {kind: [operator.index(n) for n in num_neighbors[kind]] for kind in kinds}
+    fanouts = {kind: [min(operator.index(n), 2**62) for n in num_neighbors[kind]] for kind in kinds}
     if len({len(hops) for hops in fanouts.values()}) > 1:
         raise ValueError("num_neighbors must have as many hops for every edge type")
     if any(fanout < -1 for hops in fanouts.values() for fanout in hops):

@@ -2,9 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ._embeddings import ShardedHashEmbedding, ShardedHashEmbeddingBag, exclude_shards
 from ._sharded import ShardedHashTensor
 
-__all__ = ["LoadPlanner", "ShardedHashTensor"]
+__all__ = [
+    "LoadPlanner",
+    "ShardedHashEmbedding",
+    "ShardedHashEmbeddingBag",
+    "ShardedHashTensor",
+    "exclude_shards",
+]
 
 if TYPE_CHECKING:
     from ._planner import LoadPlanner

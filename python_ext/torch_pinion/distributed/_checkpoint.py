@@ -26,10 +26,20 @@ def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
         columns |= {"keys": lengths_of(keys.items), "text": keys.text}
     state: State = {"version": VERSION, "kind": kind}
     for name, rows in columns.items():
-        total = sum(peers.gather(len(rows)))
-        share = peers.resplit(rows.to(peers.wire), _share(peers, total))
-        state[name] = _as_column(peers, share, total)
+        state[name] = joined(peers, rows)
     return state
+
+
+def joined(peers: Peers, rows: Tensor) -> DTensor:
+    """A copy of the ranks' rows, end to end."""
+    total = sum(peers.gather(len(rows)))
+    return _as_column(peers, peers.resplit(rows.to(peers.wire), _share(peers, total)), total)
+
+
+def empty_column(peers: Peers, saved: TensorStorageMetadata) -> DTensor:
+    shape = _share(peers, saved.size[0]), *saved.size[1:]
+    share = torch.empty(shape, dtype=saved.properties.dtype, device=peers.wire)
+    return _as_column(peers, share, saved.size[0])
 
 
 def read_state(peers: Peers, path: Any, name: str) -> State:
@@ -42,12 +52,7 @@ def read_state(peers: Peers, path: Any, name: str) -> State:
             raise KeyError(f"{path} has no table {name!r}; it has {found}")
     for column in ("keys", "text", "values"):
         if isinstance(entry := saved.get(f"{name}.{column}"), TensorStorageMetadata):
-            share = torch.empty(
-                (_share(peers, entry.size[0]), *entry.size[1:]),
-                dtype=entry.properties.dtype,
-                device=peers.wire,
-            )
-            state[column] = _as_column(peers, share, entry.size[0])
+            state[column] = empty_column(peers, entry)
     load({name: state}, storage_reader=reader, process_group=peers.group)
     return state
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -22,16 +23,21 @@ class Route(NamedTuple):
         return Route(self.received, self.sent)
 
 
+def checked_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """The group, or the default one, provided that this process is in it."""
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group() first")
+    if dist.get_rank(group) < 0:
+        raise ValueError("this process is not a member of the group")
+    return group or cast(dist.ProcessGroup, dist.group.WORLD)
+
+
 class Peers:
     """A process group. Every rank must make the same calls in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        if not dist.is_initialized():
-            raise RuntimeError("call torch.distributed.init_process_group() first")
-        self.group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+        self.group = checked_group(group)
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if self.rank < 0:
-            raise ValueError("this process is not a member of the group")
         pairs = dist.get_backend_config(group).split(",")
         self._backends = dict(pair.split(":") for pair in pairs)
         # Where tensors must be for the group to send them. It chooses the backend, so it never
@@ -57,14 +63,44 @@ class Peers:
         try:
             yield
         except Exception as error:
-            kinds = (TypeError, ValueError, KeyError)
-            self.gather(
-                (next((k for k in kinds if isinstance(error, k)), RuntimeError), str(error))
-            )
-            raise
-        for rank, failure in enumerate(self.gather(None)):
+            self.share_failure(error)
+        else:
+            self.share_failure(None)
+
+    def share_failure(self, error: Exception | None) -> None:
+        """Raises on every rank if any has an error."""
+        kinds = (TypeError, ValueError, KeyError, torch.OutOfMemoryError)
+        kind = next((each for each in kinds if isinstance(error, each)), RuntimeError)
+        failures = self.gather(None if error is None else (kind, str(error)))
+        if error is not None:
+            raise error
+        for rank, failure in enumerate(failures):
             if failure is not None:
                 raise failure[0](f"on rank {rank}: {failure[1]}")
+
+    def confer(
+        self, call: int, error: Exception | None, notes: Sequence[bytes] = ()
+    ) -> list[bytes]:
+        """One small exchange, which raises on every rank if any has an error or another `call`.
+
+        `notes` has one for each rank, all of one length. Returns those meant for this one.
+        """
+        head = struct.pack("<?q", error is not None, call)
+        own = bytearray().join(head + note for note in notes or [b""] * self.size)
+        sent, received = torch.frombuffer(own, dtype=torch.uint8), bytearray(len(own))
+        dist.all_to_all_single(
+            torch.frombuffer(received, dtype=torch.uint8), sent, group=self.group
+        )
+        step = len(own) // self.size
+        parts = [bytes(received[start : start + step]) for start in range(0, len(own), step)]
+        if any(part[0] for part in parts):
+            self.share_failure(error)
+        if not all(part.startswith(head) for part in parts):
+            raise RuntimeError(
+                "the ranks have made different calls to sharded embeddings. Each must make the "
+                "same ones in the same order and mode, and backpropagate through each result"
+            )
+        return [part[len(head) :] for part in parts]
 
     def tell(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
         """Each sequence has a number for each rank. Returns, for each, those meant for this one."""
@@ -73,6 +109,11 @@ class Peers:
 
     def send(self, rows: Tensor, route: Route) -> Tensor:
         result = rows.new_empty((sum(route.received), *rows.shape[1:]), device=self.wire)
+        self.send_into(result, rows, route)
+        return result.to(rows.device)
+
+    def send_into(self, result: Tensor, rows: Tensor, route: Route) -> None:
+        """`result` is contiguous, and on the wire's device."""
         width = rows.shape[1:].numel() * rows.itemsize
         dist.all_to_all_single(  # as bytes, since backends take only some dtypes
             _bytes(result),
@@ -81,7 +122,6 @@ class Peers:
             [count * width for count in route.sent],
             self.group,
         )
-        return result.to(rows.device)
 
     def send_keys(self, keys: Encoded, route: Route) -> Encoded:
         if keys.text is None:

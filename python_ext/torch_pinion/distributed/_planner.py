@@ -8,15 +8,19 @@ from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.tensor import DTensor
 
 from ..nn import _followers, _registry
 from ..nn._ids import ENTRIES, OPTION_ENTRIES
+from ._checkpoint import empty_column
+from ._saved_shards import ID_ENTRIES, lender_of
 
 
 class LoadPlanner(DefaultLoadPlanner):
     """For `torch.distributed.checkpoint.load`, which otherwise needs each size to match already.
 
-    It fits the entries of Pinion's embeddings, and of their optimizer state, to the saved sizes.
+    It fits the entries of Pinion's embeddings, local or sharded, and of their optimizer state, to
+    the saved sizes.
     It takes the arguments of `DefaultLoadPlanner`.
     """
 
@@ -30,9 +34,18 @@ class LoadPlanner(DefaultLoadPlanner):
         self._saved = metadata.state_dict_metadata if metadata is not None else {}
         self._loans: list[tuple[Any, dict[str, Tensor]]] = []
         self._replacements: list[tuple[Any, Any, Tensor]] = []
-        for name in list(self.state_dict):
-            if name.rpartition(".")[2] == "key_kind" and name in self._saved:
-                self._fit_embedding(name.removesuffix("key_kind"))
+        self._shards: dict[tuple[Any, Any], dict[str, Any]] = {}  # by module and optimizer
+        prefixes = [
+            name.removesuffix("key_kind")
+            for name in self.state_dict
+            if name.rpartition(".")[2] == "key_kind"
+        ]
+        lenders = {prefix: lender_of(self.state_dict[prefix + "key_kind"]) for prefix in prefixes}
+        for prefix in sorted(prefixes, key=lambda each: lenders[each][1] is not None):
+            if lenders[prefix][0] is not None:
+                self._fit_shard(prefix, *lenders[prefix])
+            elif prefix + "key_kind" in self._saved:
+                self._fit_embedding(prefix)
         states = {
             id(value)
             for module in _registry.modules()
@@ -55,11 +68,36 @@ class LoadPlanner(DefaultLoadPlanner):
                 dtype = self.state_dict[full_name].dtype if name == "weight" else None
                 entries[name] = self._replace(full_name, dtype)
             elif full_name in self.state_dict and name in OPTION_ENTRIES:  # saved without options
-                parent, key = self._place_of(full_name)
-                del self.state_dict[full_name]
-                parent.pop(key, None)
+                self._drop(full_name)
         if module is not None:
             self._loans.append((module, entries))
+
+    def _fit_shard(self, prefix: str, module: Any, optimizer: Any) -> None:
+        """Each rank reads an even part of every column. `load_state_dict` sends rows to owners."""
+        if prefix + "key_kind" not in self._saved and optimizer is None:
+            return
+        entries, of_module = {}, self._shards.get((module, None), {})
+        for full_name in [each for each in self.state_dict if each.startswith(prefix)]:
+            name, value = full_name.removeprefix(prefix), self.state_dict[full_name]
+            if full_name in self._saved and (
+                isinstance(value, DTensor) or name in ("key_kind", "seed")
+            ):
+                entries[name] = self._replace(full_name, None, module._channel.ids())
+            elif full_name in self._saved:
+                continue
+            elif name in ID_ENTRIES and name in of_module:  # a local module's state has its order
+                entries[name] = of_module[name]
+                self._replacements.append((*self._drop(full_name), of_module[name]))
+            elif name in OPTION_ENTRIES:
+                self._drop(full_name)
+        if entries.keys() >= {*ID_ENTRIES}:
+            self._shards[module, optimizer] = entries
+
+    def _drop(self, name: str) -> tuple[Any, Any]:
+        parent, key = self._place_of(name)
+        del self.state_dict[name]
+        parent.pop(key, None)
+        return parent, key
 
     def _fits(self, name: str) -> bool:
         saved = self._saved.get(name)
@@ -68,12 +106,16 @@ class LoadPlanner(DefaultLoadPlanner):
             or saved.size == self.state_dict[name].shape
         )
 
-    def _replace(self, name: str, dtype: torch.dtype | None) -> Tensor:
+    def _replace(self, name: str, dtype: torch.dtype | None, peers: Any = None) -> Tensor:
         saved = self._saved[name]
         if not isinstance(saved, TensorStorageMetadata):
             raise ValueError(f"the checkpoint is damaged: {name!r} is not a tensor")
-        device = self.state_dict[name].device
-        tensor = torch.empty(saved.size, dtype=dtype or saved.properties.dtype, device=device)
+        if isinstance(old := self.state_dict[name], DTensor):
+            tensor: Tensor = empty_column(peers, saved)
+        else:
+            tensor = torch.empty(
+                saved.size, dtype=dtype or saved.properties.dtype, device=old.device
+            )
         parent, key = self._place_of(name)
         self.state_dict[name] = tensor
         self._replacements.append((parent, key, tensor))
@@ -110,3 +152,5 @@ class LoadPlanner(DefaultLoadPlanner):
                 parent[key] = tensor
             for module, entries in self._loans:
                 module._ids.load(module.weight, entries)
+            for (module, optimizer), entries in self._shards.items():
+                module._saver.read[optimizer] = entries

@@ -58,7 +58,7 @@ class ShardedHashTensor:
     def _spread(self, keys: Encoded, key_type: KeyType, values: Tensor) -> tuple[Table, Tensor]:
         """Sends each row to its owner, and returns this rank's."""
         peers, device = self._peers, values.device
-        keys, order, counts = _group_by_owner(keys, key_type.kind, peers.size)
+        keys, order, counts = group_by_owner(keys, key_type.kind, peers.size)
         route = Route(counts, *peers.tell([counts]))
         keys = peers.send_keys(keys, route)
         rows = peers.send(values.detach()[order.to(device)], route)
@@ -157,7 +157,7 @@ class ShardedHashTensor:
         if table.kind == NUMBER:  # every rank must send keys of the same dtype
             keys = Encoded(*_C.cast_exactly(keys, table.keys.dtype))
         distinct, inverse = _C.unique(keys)
-        grouped, order, counts = _group_by_owner(Encoded(*distinct), table.kind, self._peers.size)
+        grouped, order, counts = group_by_owner(Encoded(*distinct), table.kind, self._peers.size)
         places = torch.empty_like(order)
         places[order] = torch.arange(len(order), device=order.device)
         picks = places[inverse.view(-1)].view(inverse.shape)
@@ -207,7 +207,7 @@ class ShardedHashTensor:
         return result
 
 
-def _group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tensor, list[int]]:
+def group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tensor, list[int]]:
     """A vector of keys sorted by owner, their former positions, and each rank's count."""
     owners = _C.owners(keys, kind, ranks)
     order = owners.to(torch.int32).argsort(stable=True)

@@ -59,6 +59,9 @@ class HashEmbeddingBag(EmbeddingModule):
 
     @_compat.never_traced
     def _pool(self, ids: Any, offsets: Any, weights: Any) -> Tensor:
+        return self._embed(*self._read_bags(ids, offsets, weights))
+
+    def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, BagInput]:
         has_end = self.include_last_offset
         ragged = None
         if offsets is None:
@@ -68,7 +71,7 @@ class HashEmbeddingBag(EmbeddingModule):
             offsets = read_indices(offsets)
         if weights is not None:
             weights = read_weights(weights, ragged)
-        return self._embed(ids, BagInput(offsets, has_end, weights, self._is_mean()))
+        return ids, BagInput(offsets, has_end, weights, self._is_mean())
 
     def _is_mean(self) -> bool:
         if self.mode not in ("sum", "mean"):

@@ -47,6 +47,10 @@ def optimizers_of(weight: Tensor) -> list[tuple[Optimizer, _Notes]]:
     return [(each, _known[each]) for each in known if weight in vars(each).get("state", ())]
 
 
+def row_state(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    return _by_row(optimizer, _known.setdefault(optimizer, _Notes()), weight, len(weight))
+
+
 def state_by_row(weight: Tensor) -> list[tuple[Tensor, float]]:
     """Each tensor, and the value of a row that starts afresh."""
     found = {}
@@ -54,7 +58,7 @@ def state_by_row(weight: Tensor) -> list[tuple[Tensor, float]]:
         notes.loaded = False
         notes.write_counts.pop(id(weight), None)
         for name, value in _by_row(optimizer, notes, weight, len(weight)).items():
-            found[id(value)] = value, _first_value(optimizer, weight, name)
+            found[id(value)] = value, first_value(optimizer, weight, name)
     return list(found.values())
 
 
@@ -72,7 +76,7 @@ def follow_loaded_ids(weight: Tensor, old_rows: Tensor, old_count: int) -> None:
             continue
         # A new dict and new tensors, as a state_dict that is about to be loaded may have the old.
         optimizer.state[weight] = state | {
-            name: _C.reordered(value, old_rows, _first_value(optimizer, weight, name))
+            name: _C.reordered(value, old_rows, first_value(optimizer, weight, name))
             for name, value in _by_row(optimizer, notes, weight, old_count).items()
         }
 
@@ -95,7 +99,7 @@ def _by_row(optimizer: Optimizer, notes: _Notes, weight: Tensor, rows: int) -> d
     return found
 
 
-def _first_value(optimizer: Optimizer, weight: Tensor, name: str) -> float:
+def first_value(optimizer: Optimizer, weight: Tensor, name: str) -> float:
     if name in _STARTS_AT:
         for group in optimizer.param_groups:
             if id(weight) in map(id, group["params"]):
@@ -149,6 +153,6 @@ def _fit_loaded_state(optimizer: Optimizer, notes: _Notes, weight: Tensor) -> No
         is_matrix = isinstance(value, Tensor) and value.dim() == 2 and name != "col_var"
         if is_matrix and len(value) != len(weight):
             rows = torch.arange(len(weight), device="cpu")
-            first = _first_value(optimizer, weight, name)
+            first = first_value(optimizer, weight, name)
             state[name] = _C.reordered(value, rows.where(rows < len(value), -1), first)
             notes.fixed.discard((id(weight), name))

@@ -32,6 +32,8 @@ class EmbeddingModule(torch.nn.Module):
 
     _version = 1  # of the entries in `state_dict`
 
+    _is_shard = False
+
     growing: bool = True
     """If false, training trains the known ids, and admits and counts no others."""
 
@@ -155,9 +157,9 @@ class EmbeddingModule(torch.nn.Module):
         )
 
     @_compat.never_traced
-    def _embed(self, ids: Any, bags: BagInput | None) -> Tensor:
+    def _embed(self, ids: Any, bags: BagInput | None, request: Any = None) -> Tensor:
         mode = self.training, self.growing, self.sparse
-        out, retyped = _C.embed(self._ids.core, self.weight, self._read(ids), bags, mode)
+        out, retyped = _C.embed(self._ids.core, self.weight, self._read(ids), bags, mode, request)
         if retyped:
             self._ids.note_type()
         return out

@@ -20,7 +20,7 @@ _wrappers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictio
 
 _PREFILL = (
     "Give every rank the same ids before wrapping the model, with from_pretrained(), a checkpoint "
-    "or one training call, and set `growing = False`"
+    "or one training call, and set `growing = False`; or use a ShardedHashEmbedding"
 )
 
 
@@ -31,10 +31,28 @@ def watch_ddp() -> None:
 
 def _on_ddp(wrapper: Any, is_new: bool) -> set[int]:
     modules = _synchronised(wrapper)
+    if any(module._is_shard for module in modules):
+        raise RuntimeError(
+            "DistributedDataParallel would overwrite each rank's shard with rank 0's. Call "
+            "torch_pinion.distributed.exclude_shards(model) before wrapping the model"
+        )
     for module in modules if is_new else ():
         _check_same_ids(module, wrapper.process_group)
+    if is_new and _registry.owners_of(wrapper.module.parameters()):
+        wrapper.register_load_state_dict_pre_hook(_prefix_ids)
     _wrappers[id(wrapper)] = wrapper
     return {id(module.weight) for module in modules if module.sparse}
+
+
+def _prefix_ids(wrapper: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """`set_state_dict` gives DDP's prefix only to parameters and buffers. Pickles name this."""
+    for path, module in wrapper.module.named_modules():
+        own = f"{prefix}module.{path}." if path else f"{prefix}module."
+        bare = prefix + own.removeprefix(f"{prefix}module.")
+        if hasattr(module, "key_kind") and own + "weight" in state_dict:
+            for name in [each.removeprefix(bare) for each in state_dict if each.startswith(bare)]:
+                if "." not in name:
+                    state_dict.setdefault(own + name, state_dict.pop(bare + name))
 
 
 def _synchronised(wrapper: Any) -> list[Any]:

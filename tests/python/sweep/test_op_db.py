@@ -35,7 +35,8 @@ def check_op(check, name, run, dtype=torch.float32, requires_grad=False, applies
             return [tensor.zero_() for tensor in tensors_in(result)]
         return result
 
-    samples = op.sample_inputs("cpu", dtype, requires_grad=requires_grad)
+    # op.sample_inputs() would inspect the whole call stack, which takes most of the time.
+    samples = op.sample_inputs_func(op, "cpu", dtype, requires_grad)
     check(on, filter(applies, samples), anywhere=name == "to")
 
 

@@ -3,7 +3,9 @@
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch_pinion._check import twins
+from torch_pinion._check.twins import tensors_in
 
 
 def seed(number):
@@ -13,34 +15,9 @@ def seed(number):
 
 
 def twin(tree, device):
-    """A copy on `device` with the same strides, offsets and shared storages."""
-    storages, tensors = {}, {}
-
-    def copy(value):
-        if isinstance(value, torch.device | str) and str(value) == "cpu":
-            return device
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in tensors:
-            tensors[id(value)] = copy_tensor(value.detach()).requires_grad_(value.requires_grad)
-        return tensors[id(value)]
-
-    def copy_tensor(tensor):
-        if tensor.layout != torch.strided or tensor.is_conj():
-            return tensor.to(device, copy=True)
-        storage = tensor.untyped_storage()
-        if id(storage) not in storages:
-            whole = torch.empty(0, dtype=torch.uint8).set_(storage)
-            storages[id(storage)] = storage, whole.to(device, copy=True).untyped_storage()
-        return torch.empty(0, dtype=tensor.dtype, device=device).set_(
-            storages[id(storage)][1], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-
-    return tree_map(copy, tree)
-
-
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """The device's name is replaced too."""
+    named = tree_map_only((torch.device, str), lambda x: device if str(x) == "cpu" else x, tree)
+    return twins.twin(named, device)
 
 
 def gradients(outputs, inputs):

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, c_int32, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from torch_pinion import _C
 
@@ -32,19 +34,19 @@ class Extension(ctypes.Structure):
     )
 
 
-def _extension():
+def _extension() -> Extension:
     return Extension.from_address(_C.extension_address("pinion.sim"))
 
 
-def counts():
+def counts() -> Counts:
     result = Counts(ctypes.sizeof(Counts))
     _extension().get_counts(result)
     return result
 
 
 @contextlib.contextmanager
-def held(stream):
-    handle = _C.stream_handle(stream.device_index, stream.stream_id)
+def held(stream: Any) -> Iterator[None]:
+    handle = stream.native_handle
     _extension().hold(handle)
     try:
         yield
@@ -53,7 +55,7 @@ def held(stream):
 
 
 @contextlib.contextmanager
-def failing(call, persistent=False, status=ERROR):
+def failing(call: int, persistent: bool = False, status: int = ERROR) -> Iterator[None]:
     _extension().fail_call(call, persistent, status)
     try:
         yield

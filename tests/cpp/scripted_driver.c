@@ -1,0 +1,18 @@
+/* The example driver, with operators that a Python test fills in through ctypes. */
+#include <pinion/operator_extension.h>
+#include <string.h>
+
+const PinionDriver* example_driver(void);
+
+PinionOperatorExtension scripted_operators; /* NOLINT(misc-use-internal-linkage) */
+
+static const void* get_extension(const char* name) {
+  return strcmp(name, PINION_OPERATOR_EXTENSION) == 0 ? &scripted_operators : NULL;
+}
+
+const PinionDriver* pinion_driver(void) {
+  static PinionDriver driver;
+  driver = *example_driver();
+  driver.get_extension = get_extension;
+  return &driver;
+}

@@ -1,0 +1,25 @@
+// Makes the installed OpenCL look like another. The test program defines some of OpenCL's functions
+// itself, so the driver calls those, and they call the real ones.
+#pragma once
+
+#include <CL/cl.h>
+
+namespace pinion::opencl_test {
+
+// A field that is zero changes nothing.
+struct Disguise {
+  cl_device_type type = 0;
+  size_t max_group_size = 0;
+  cl_ulong max_buffer_bytes = 0;
+  cl_ulong memory_bytes = 0;
+  bool no_platform = false;
+  bool no_compiler = false;
+  bool no_extensions = false;  // and a program that uses doubles or 64-bit atomics does not build
+  bool faulty_sources = false;
+  bool lazy_and_full = false;  // making a buffer works, but reading it does not
+};
+
+// Change it only while no other thread calls OpenCL.
+inline Disguise disguise;
+
+}  // namespace pinion::opencl_test
