@@ -1,0 +1,393 @@
+"""The opencl driver's operators against the CPU's, where PyTorch's small samples do not reach."""
+
+import copy
+import ctypes
+import math
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import torch_pinion as pinion
+from pyg_peer import import_pyg
+from support import ROOT, assert_same, path_with, run_command
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+from torch_pinion._demo import graphs, ratings, recommend, train
+
+pytestmark = pytest.mark.setups("opencl")
+
+CORA = ROOT.parent / "shared" / "data" / "cora.zip"
+aten = torch.ops.aten
+EDGES = torch.tensor([math.nan, -math.inf, -3e38, -1.5, -0.0, 0.0, 1e-30, 0.5, 2.0, 90.0, math.inf])
+
+
+def staged():
+    return Counter(pinion.fallback_counts())
+
+
+def calls_run():
+    return sum(operator[-1] for operator in pinion._C.listed_operators())
+
+
+def both(function, *arguments):
+    """The device's result, for which no call may be staged, and the CPU's."""
+    moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to("pinion"), arguments)
+    before = staged()
+    actual = function(*moved)
+    assert staged() == before
+    return actual, function(*arguments)
+
+
+def check_equal(function, *arguments):
+    assert_same(*both(function, *arguments))
+
+
+def check_close(function, *arguments, **tolerances):
+    actual, expected = both(function, *arguments)
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, **tolerances)
+
+
+def whole(*sizes, dtype=torch.float32):
+    """Sums of these are exact in any order."""
+    return torch.randint(-9, 10, sizes).to(dtype)
+
+
+@pytest.fixture
+def clblast():
+    before = staged()
+    torch.ones(1, 1, device="pinion").mm(torch.ones(1, 1, device="pinion"))
+    if "aten::mm" in staged() - before:
+        pytest.skip("the driver was built without CLBlast")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(torch.neg, torch.abs, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.exp, torch.log),
+        *(torch.relu, functional.leaky_relu, torch.sigmoid, torch.tanh, torch.logical_not),
+        lambda x: [x**exponent for exponent in (2, 3, 0.5, -0.5, -1, 0, 1.5)],
+        lambda x: [x.clamp(-1, 1), x.clamp(min=0), x.clamp(max=0), x.clamp(1, -1)],
+        lambda x: [x.clamp_min(0), x.clamp_max(0), x.masked_fill(x > 1, math.nan)],
+    ],
+)
+def test_unary_operators_treat_nan_and_infinity_as_the_cpu_does(function):
+    check_close(function, EDGES.repeat(3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum),
+        *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.logical_and),
+        lambda x, y: aten.threshold_backward(x, y, 0),
+        lambda x, y: torch.where(x > y, x, y),
+    ],
+)
+def test_binary_operators_treat_nan_and_infinity_as_the_cpu_does(function):
+    check_close(function, EDGES[:, None], EDGES.repeat(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 4097, 70_001])
+def test_elementwise_operators_write_their_view_and_nothing_beside_it(dtype, length):
+    def function(x, y):
+        x[1, 1:-1].add_(y[0, 2:])
+        x[:, 1::2].mul_(y[:, 1::2])
+        return x, y[:, 0] == x.T, torch.cat([x[:, 1:], y], dim=1)
+
+    check_equal(function, whole(3, length + 2, dtype=dtype), whole(3, length + 2, dtype=dtype))
+
+
+def test_eight_dimensions_that_cannot_be_merged():
+    def function(x, y):
+        reversed_ = y.permute(*reversed(range(8)))
+        return x + reversed_, reversed_.sum((0, 2, 4, 6)), reversed_.argmax()
+
+    check_equal(function, whole(*[3] * 8), whole(*[3] * 8))
+
+
+def test_integers_keep_all_their_bits():
+    large = 2**62 + torch.arange(40)
+    check_equal(lambda x: [x + 1, x - 2**62 + 1, x == 2**62 + 1, x.argmax(), x.amin()], large)
+
+
+def test_a_range_of_floats_is_as_exact_as_the_cpus():
+    def function(x):
+        return torch.arange(-1000, 1000, 0.1, device=x.device)
+
+    check_close(function, torch.ones(1), rtol=2e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    ("sizes", "dims"),
+    [((70_001,), (0,)), ((3, 5000), (1,)), ((5000, 3), (0,)), ((40, 300, 9), (0, 2))],
+)
+def test_long_reductions(dtype, sizes, dims):
+    def function(x):
+        return x.sum(dims), x.amax(dims), x.max(dims[0]), x.min(dims[0]), x.argmax(), x.min()
+
+    check_equal(function, whole(*sizes, dtype=dtype))
+
+
+def test_a_long_sum_loses_no_more_than_a_few_digits():
+    x = torch.rand(1 << 21)
+    actual, _ = both(lambda x: [x.sum(), x.mean(), x.norm(), x.dot(x)], x)
+    x = x.double()
+    exact = torch.stack([x.sum(), x.mean(), x.norm(), x.dot(x)])
+    torch.testing.assert_close(torch.stack(actual).cpu().double(), exact, rtol=2e-6, atol=0)
+
+
+def test_the_first_nan_wins_a_long_reduction():
+    x = torch.randn(3, 3000)
+    x[0, [700, 2999]], x[1] = math.nan, -math.inf
+    check_equal(lambda x: [x.max(1), x.min(1), x.argmax(1), x.argmin(), x.amax(1), x.max()], x)
+
+
+def test_any_and_all_see_one_element_of_many():
+    mask = torch.arange(70_000).view(2, -1) == 69_999
+    check_equal(lambda m: [m.any(), m.any(1), (~m).all(), (~m).all(1), m.sum()], mask)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_softmax_of_long_and_masked_rows(softmax, dim):
+    def function(x, gradient):
+        result = softmax(x.requires_grad_(), dim)
+        return result, torch.autograd.grad(result, x, gradient)
+
+    x = torch.randn(5, 2000) + 1000
+    x[0, ::2], x[1], x[2, 7], x[3, 9] = -math.inf, -math.inf, math.nan, math.inf
+    check_close(function, x, torch.randn(5, 2000))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_losses_of_many_samples(reduction):
+    def function(x, labels, weight):
+        x.requires_grad_()
+        losses = [
+            functional.nll_loss(x, labels, weight, ignore_index=-5, reduction=reduction),
+            functional.mse_loss(x, weight.expand_as(x), reduction=reduction),
+        ]
+        return losses, [torch.autograd.grad(loss.sum(), x) for loss in losses]
+
+    labels = torch.randint(7, (3000,))
+    labels[::10] = -5
+    check_close(function, whole(3000, 7), labels, torch.arange(7.0))
+
+
+@pytest.mark.parametrize("count", [1, 16, 17, 100, 5000])
+@pytest.mark.parametrize("width", [1, 33, 1100])
+def test_repeated_indices_are_added_in_the_cpus_order(count, width):
+    def function(x, index, source):
+        expanded = index[:, None].expand_as(source)
+        return (
+            x.index_add(0, index, source),
+            x.scatter_add(0, expanded, source),
+            aten.embedding_dense_backward(source, index, 40, 3, False),
+            index.bincount(source[:, 0]),
+            index.bincount(),
+        )
+
+    index = torch.randint(40, (min(count, 200_000 // width),))
+    check_equal(function, torch.randn(40, width), index, torch.randn(len(index), width))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_scatters_and_gathers_along_each_dimension(dtype, dim):
+    def function(x, index, source):
+        flat = index[0, 0].repeat(40)
+        selected = x.index_select(dim, flat)
+        added = x.scatter_add(dim, index, source), x.index_add(dim, flat, selected, alpha=3)
+        return x.gather(dim, index), selected, added
+
+    index = torch.randint(9, (9, 11, 12))
+    check_equal(function, whole(9, 20, 30, dtype=dtype), index, whole(9, 12, 13, dtype=dtype))
+
+
+def test_indexing_by_tensors_and_masks():
+    def function(x, i):
+        mask = x > 5
+        return x[i], x[:, i], x[i, :, i], x[:, i, i], x[mask], x[:, mask[0]], mask.nonzero()
+
+    check_equal(function, whole(20, 30, 40), torch.randint(-20, 20, (7, 50)))
+
+
+@pytest.mark.parametrize("bad", [5, -6, 2**32 + 1, -(2**63)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i, source: x.index_add_(0, i, source),
+        lambda x, i, source: x.scatter_add_(0, i[:, None].expand_as(source), source),
+        lambda x, i, source: x.index_select(0, i),
+        lambda x, i, source: x.gather(0, i[:, None]),
+        lambda x, i, source: x[i],
+        lambda x, i, source: functional.nll_loss(source, i),
+    ],
+)
+def test_an_index_out_of_range_raises_and_changes_nothing(function, bad):
+    index = torch.randint(5, (1000,))
+    index[777] = bad
+    x = torch.ones(5, 5, device="pinion")
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+        function(x, index.to("pinion"), torch.ones(1000, 5, device="pinion"))
+    assert_same(x, torch.ones(5, 5))
+
+
+@pytest.mark.usefixtures("clblast")
+def test_products_of_views():
+    def function(a, b):
+        out = torch.empty_like(b[:, :70]).T
+        return (
+            a @ b,
+            b.T @ a.T,
+            a[1:, 3:40] @ b[3:40, 5:],
+            a[::2, ::2] @ b[::2, :1],
+            a[:1].expand(9, -1) @ b,
+            torch.mm(a, b[:, :50], out=out),
+            torch.addmm(b[0], a, b, beta=2, alpha=-3),
+            b.clone().addmm_(a[:50], b),
+        )
+
+    check_equal(function, whole(70, 50), whole(50, 90))
+
+
+@pytest.mark.usefixtures("clblast")
+def test_a_product_ignores_nan_that_it_does_not_add():
+    def function(nan, a):
+        return torch.addmm(nan, a, a, beta=0), torch.mm(a, a, out=nan)
+
+    check_equal(function, torch.full((40, 40), math.nan), whole(40, 40))
+
+
+def make_problem(name):
+    """A model, its inputs, and its loss."""
+    x, labels = torch.randn(300, 20), torch.randint(4, (300,))
+    if name in ("classifier", "regressor"):
+        model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.GELU())
+        model.extend([nn.Dropout(0.2), nn.Linear(32, 4)])
+        if name == "regressor":
+            return model, [x], lambda scores: functional.mse_loss(scores, x[:, :4].to(scores))
+        inputs = [x]
+    else:
+        model = getattr(import_pyg().nn, name)(20, 32, num_layers=2, out_channels=4, dropout=0.2)
+        inputs = [x, torch.randint(300, (2, 1500))]
+    return model, inputs, lambda scores: functional.cross_entropy(scores, labels.to(scores.device))
+
+
+@pytest.mark.usefixtures("clblast")
+@pytest.mark.parametrize(
+    ("optimizer_class", "options"),
+    [(torch.optim.SGD, {"lr": 0.1, "momentum": 0.9}), (torch.optim.Adam, {"lr": 0.01})],
+    ids=["SGD", "Adam"],
+)
+@pytest.mark.parametrize("name", ["classifier", "regressor", "GCN", "GraphSAGE"])
+def test_models_train_as_on_the_cpu_with_only_random_numbers_staged(name, optimizer_class, options):
+    model, inputs, loss_of = make_problem(name)
+
+    def fit(device):
+        trained, losses = copy.deepcopy(model).to(device), []
+        optimizer = optimizer_class(trained.parameters(), weight_decay=1e-3, **options)
+        moved = [tensor.to(device) for tensor in inputs]
+        torch.manual_seed(1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            losses.append(loss_of(trained(*moved)))
+            losses[-1].backward()
+            nn.utils.clip_grad_norm_(trained.parameters(), 0.5)
+            optimizer.step()
+        return losses, trained.state_dict()
+
+    before = staged()
+    actual = fit("pinion")
+    added = staged() - before
+    torch.testing.assert_close(actual, fit("cpu"), check_device=False, rtol=1e-4, atol=1e-4)
+    assert all("bernoulli" in operator for operator in added), added
+
+
+def train_graph_demo(device):
+    graph = graphs.read_cora(CORA) if CORA.exists() else graphs.generate(nodes=2000)
+    return train.run(graph, *train.split(graph, 0), torch.device(device), 10, 0).accuracy
+
+
+def train_rating_demo(device):
+    data = ratings.generate()
+    return recommend.run(data, *recommend.split(data, 0), torch.device(device), 1, 0).rmse
+
+
+@pytest.mark.usefixtures("clblast")
+@pytest.mark.parametrize("demo", [train_graph_demo, train_rating_demo])
+def test_the_demos_reach_the_cpus_quality_with_few_calls_staged(demo):
+    before, run = staged(), calls_run()
+    quality = demo("pinion")
+    added = staged() - before
+    assert added.total() < 0.02 * (calls_run() - run + added.total()), added
+    assert quality == pytest.approx(demo("cpu"), abs=0.005)
+
+
+def test_the_race_checker_sees_the_drivers_operators():
+    x, side = torch.ones(4, device="pinion"), torch.Stream("pinion")
+    torch.pinion.synchronize()
+
+    def program(waits):
+        with pinion.check_races():
+            with side:
+                x.add_(1)
+            if waits:
+                torch.pinion.current_stream().wait_stream(side)
+            x.relu()
+
+    program(waits=True)
+    torch.pinion.synchronize()
+    with pytest.raises(pinion.RaceError, match=r"(?s)aten::add_ writes.*aten::relu reads"):
+        program(waits=False)
+
+
+def test_native_handle_is_the_streams_command_queue():
+    finish = ctypes.CDLL("libOpenCL.so.1").clFinish
+    x, side = torch.ones(1 << 22, device="pinion"), torch.Stream("pinion")
+    torch.pinion.synchronize()
+    with side:
+        for _ in range(20):
+            x.exp()
+    done = side.record_event()
+    assert side.native_handle != torch.pinion.current_stream().native_handle
+    assert finish(ctypes.c_void_p(side.native_handle)) == 0
+    assert done.query()
+
+
+def launch_each_kernel():
+    """In both of the driver's programs, with sizes that need several passes and leave a tail."""
+
+    def function(x, index):
+        strided = x.T[:, ::2] * x[::2, 0] + 1
+        reductions = x.sum(0), x.max(0), x.argmin(), (x > 0).any(1)
+        added = x.index_add(0, index, x[index]), x.scatter_add(0, index.view(-1, 5), x)
+        return x + x, strided, reductions, added, (x > 0)[index], x.nonzero()
+
+    def loss(x, labels, weight):
+        value = functional.cross_entropy(x.requires_grad_(), labels, weight, ignore_index=2)
+        return value, torch.autograd.grad(value, x)
+
+    torch.manual_seed(0)
+    for dtype in (torch.float32, torch.int64):
+        check_equal(function, whole(37, 6, dtype=dtype), torch.randint(37, (70,)))
+    check_close(loss, torch.randn(37, 6), torch.randint(6, (37,)), torch.rand(6))
+
+
+def test_oclgrind_finds_no_race_or_bad_access(tmp_path):
+    """Its device is no CPU, so this also runs the kernels as a GPU would."""
+    if (oclgrind := shutil.which("oclgrind")) is None:
+        pytest.skip("needs oclgrind")
+    log = tmp_path / "reports"
+    # It loses track of uninitialised bytes when parts of a buffer are written, as in a pool.
+    checks = ["--check-api", "--data-races", "--log", str(log)]
+    code = f"from {Path(__file__).stem} import *; pinion.register('opencl'); launch_each_kernel()"
+    folders = f"{Path(__file__).parent}:{Path(__file__).parents[2] / 'benchmarks'}"
+    run_command(oclgrind, *checks, sys.executable, "-c", code, PYTHONPATH=path_with(folders))
+    assert log.read_text() == ""
