@@ -8,10 +8,6 @@
 namespace pinion::drivers::opencl {
 namespace {
 
-size_t group_size_on(const Device& device) {
-  return std::bit_floor(std::min(kGroupSize, device.max_group_size));
-}
-
 std::string options_for(const Device& device) {
   const auto define = [](const char* name, size_t value) {
     return std::string(" -D") + name + "=" + std::to_string(value);
@@ -19,8 +15,7 @@ std::string options_for(const Device& device) {
   // Without -w, some implementations print their compiler's warnings on the application's stderr.
   return std::string("-cl-std=CL1.2 -w") +
          (device.has_exact_division ? " -cl-fp32-correctly-rounded-divide-sqrt" : "") +
-         define("MAX_GROUP_SIZE", group_size_on(device)) + define("IS_CPU", device.is_cpu) +
-         define("HAS_DOUBLES", device.has_doubles);
+         define("IS_CPU", device.is_cpu) + define("HAS_DOUBLES", device.has_doubles);
 }
 
 }  // namespace
@@ -37,7 +32,7 @@ void Kernel::enqueue(const Queue& queue, Grid grid, std::span<const Argument> ar
       fail(error, "setting argument " + std::to_string(index) + " of the kernel '" + name_ + "'");
     }
   }
-  const uint64_t wanted = grid.of_groups ? grid.count : ((grid.count - 1) / group_size) + 1;
+  const uint64_t wanted = ((grid.count - 1) / group_size) + 1;
   const size_t global_size = std::min(wanted, kMaxGroups) * group_size;
   const cl_int error = clEnqueueNDRangeKernel(queue.handle, kernel.get(), 1, nullptr, &global_size,
                                               &group_size, 0, nullptr, nullptr);
@@ -56,7 +51,7 @@ const Kernel::Built& Kernel::built_for(const Device& device) {
   const auto limit =
       info<size_t>(clGetKernelWorkGroupInfo, kernel.get(), device.id, CL_KERNEL_WORK_GROUP_SIZE);
   return built_[&device] = {std::move(kernel),
-                            std::min(group_size_on(device), std::bit_floor(limit))};
+                            std::bit_floor(std::min({kGroupSize, device.max_group_size, limit}))};
 }
 
 Kernel& Program::kernel(std::string_view name) {

@@ -41,15 +41,11 @@ inline constexpr uint64_t kMaxGroups = uint64_t{1} << 22U;
 // The size of a launch, which has one dimension.
 struct Grid {
   uint64_t count;
-  bool of_groups;
 };
 
-// For a kernel that uses FOR_EACH, and for one that uses FOR_EACH_GROUP.
+// For a kernel that uses FOR_EACH.
 inline Grid items(uint64_t count) {
-  return {count, false};
-}
-inline Grid groups(uint64_t count) {
-  return {count, true};
+  return {count};
 }
 
 class Program;

@@ -142,7 +142,6 @@ Device make_device(cl_context context, cl_device_id id) {
       .name = info<std::string>(clGetDeviceInfo, id, CL_DEVICE_NAME),
       .memory_bytes = info<cl_ulong>(clGetDeviceInfo, id, CL_DEVICE_GLOBAL_MEM_SIZE),
       .max_buffer_bytes = info<cl_ulong>(clGetDeviceInfo, id, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
-      .compute_units = info<cl_uint>(clGetDeviceInfo, id, CL_DEVICE_MAX_COMPUTE_UNITS),
       .max_group_size = info<size_t>(clGetDeviceInfo, id, CL_DEVICE_MAX_WORK_GROUP_SIZE),
       .is_cpu = is_a(CL_DEVICE_TYPE_CPU, id) && !is_a(CL_DEVICE_TYPE_GPU, id),
       .has_doubles = has_extension(id, "cl_khr_fp64"),

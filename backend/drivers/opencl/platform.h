@@ -20,7 +20,6 @@ struct Device {
 
   uint64_t memory_bytes = 0;
   uint64_t max_buffer_bytes = 0;
-  uint32_t compute_units = 0;
   size_t max_group_size = 0;
 
   // Kernels see these two as the macros IS_CPU and HAS_DOUBLES, each 0 or 1.

@@ -1,5 +1,5 @@
 // The start of every program. The driver defines IS_CPU and HAS_DOUBLES as 0 or 1.
-// get_local_size(0) is a power of two, and at most MAX_GROUP_SIZE.
+// get_local_size(0) is a power of two.
 
 #if HAS_DOUBLES
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -10,7 +10,5 @@
 #define AT(type, name) ((global type*)(name##_buffer + name##_offset))
 #define IS_NULL(name) (name##_buffer == 0)
 
-// These share the indices below `count` among a launch's work-items, or among its work-groups.
+// Shares the indices below `count` among a launch's work-items.
 #define FOR_EACH(i, count) for (ulong i = get_global_id(0); i < (count); i += get_global_size(0))
-#define FOR_EACH_GROUP(i, count) \
-  for (ulong i = get_group_id(0); i < (count); i += get_num_groups(0))

@@ -26,6 +26,15 @@ constexpr KnownError kKnownErrors[] = {
     {CL_INVALID_VALUE, PINION_INVALID_ARGUMENT, "CL_INVALID_VALUE"},
 };
 
+PinionStatus report(PinionStatus status, const char* message) noexcept {
+  try {
+    last_message = message;
+  } catch (const std::bad_alloc&) {
+    last_message.clear();
+  }
+  return status;
+}
+
 }  // namespace
 
 void fail(cl_int error, const std::string& call) {
@@ -36,15 +45,6 @@ void fail(cl_int error, const std::string& call) {
     }
   }
   throw Failure(PINION_ERROR, call + ": " + number);
-}
-
-PinionStatus report(PinionStatus status, const char* message) noexcept {
-  try {
-    last_message = message;
-  } catch (const std::bad_alloc&) {
-    last_message.clear();
-  }
-  return status;
 }
 
 PinionStatus report_exception() noexcept {

@@ -38,11 +38,7 @@ auto create(const char* call, Function* function, Arguments... arguments) {
   return object;
 }
 
-// Leaves the message for last_error(), and returns the status. Returning PINION_UNSUPPORTED this
-// way declines a call without the cost of an exception.
-PinionStatus report(PinionStatus status, const char* message) noexcept;
-
-// The same for the exception that is being handled.
+// Leaves the message of the exception that is being handled for last_error(). Returns its status.
 PinionStatus report_exception() noexcept;
 
 const char* last_error();
