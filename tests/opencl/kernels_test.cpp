@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/embedding/cpu_kernels.h"
+#include "backend/embedding/cpu_quantized.h"
 #include "backend/embedding/rules.h"
 #include "tests/opencl/fixture.h"
 
@@ -297,6 +298,42 @@ TEST_P(UnderOclgrind, StepsToTheCpusBits) {
       embedding::cpu_step(step, kCallingThread);
       EXPECT_EQ(new_weight, weight) << "rule " << rule;
       EXPECT_EQ(new_squares, squares) << "rule " << rule;
+    }
+  }
+}
+
+TEST_P(UnderOclgrind, ExpandsToTheCpusBits) {
+  constexpr uint64_t kWidth = 19;
+  constexpr uint64_t kStored = 5;
+  const Rows rows{4, -1, 0, kStored, 4, 2};
+  std::vector<float> numbers(kStored * kWidth);
+  std::ranges::copy(random_values<uint16_t>(numbers.size(), 1), numbers.begin());
+  for (const uint32_t bits : {8, 4}) {
+    Bytes table(kStored * PINION_QUANTIZED_ROW_BYTES(kWidth, bits));
+    ASSERT_EQ(embedding::cpu_quantize({numbers.data(), kStored, kWidth, bits, table.data()},
+                                      kCallingThread),
+              -1);
+    for (const PinionType type : {PINION_TYPE_FLOAT32, PINION_TYPE_FLOAT16, PINION_TYPE_BFLOAT16}) {
+      for (const bool has_rows : {true, false}) {
+        const uint64_t count = has_rows ? rows.size() : kStored;
+        Bytes out = random_elements(type, count * kWidth, 2);
+        PinionEmbeddingExpand expand{.struct_size = sizeof(expand),
+                                     .type = type,
+                                     .bits = bits,
+                                     .width = kWidth,
+                                     .table = table.data(),
+                                     .row_count = kStored,
+                                     .rows = has_rows ? rows.data() : nullptr,
+                                     .count = count,
+                                     .fill = -2.7F,
+                                     .out = out.data()};
+        embedding::cpu_expand(expand, kCallingThread);
+        expand.table = upload(table);
+        expand.rows = has_rows ? upload(rows) : nullptr;
+        expand.out = allocate<uint8_t>(out.size());
+        ok(embeddings().expand(0, nullptr, &expand));
+        EXPECT_EQ(download(static_cast<uint8_t*>(expand.out), out.size()), out) << bits << " bits";
+      }
     }
   }
 }
