@@ -20,7 +20,7 @@ TEST_P(Copies, MoveExactlyTheirRange) {
   if (way == Way::kOnAStream && !driver().asynchronous()) {
     GTEST_SKIP() << "the driver has no streams";
   }
-  constexpr size_t kSize = kMiB + 8192;
+  constexpr size_t kSize = (2 * kMiB) + 8192;
   const Bytes source = random_bytes(kSize, 1);
   const Bytes before = random_bytes(kSize, 2);
   const PinionMemoryKind to_kind =
@@ -32,7 +32,7 @@ TEST_P(Copies, MoveExactlyTheirRange) {
   const bool pageable_source = way == Way::kPageable && kind == PINION_COPY_TO_DEVICE;
   const bool pageable_target = way == Way::kPageable && kind == PINION_COPY_TO_HOST;
 
-  for (const size_t bytes : {1UL, 3UL, 64UL, 255UL, 4096UL, 65537UL, kMiB + 5}) {
+  for (const size_t bytes : {1UL, 3UL, 64UL, 255UL, 4096UL, 65537UL, (2 * kMiB) + 5}) {
     for (const auto& [from_offset, to_offset] : {std::pair{0, 0}, {1, 256}, {4095, 7}}) {
       SCOPED_TRACE(testing::Message()
                    << bytes << " bytes from offset " << from_offset << " to " << to_offset);

@@ -36,7 +36,7 @@ void check_fill(Setting setting, size_t offset, size_t bytes, const Pattern& pat
 }
 
 TEST(Optional, FillOfAnyRange) {
-  for (const size_t bytes : {1, 15, 16, 17, 4096, 10001}) {
+  for (const size_t bytes : {1, 15, 16, 17, 4096, 10001, 100001}) {
     for (const size_t offset : {0, 3, 8}) {
       check_fill(Setting::kAligned, offset, bytes, pattern_of_period(16));
     }

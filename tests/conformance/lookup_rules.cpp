@@ -124,7 +124,7 @@ void check_all_strings(Setting setting) {
 }
 
 TEST(Hash, LookupFindsRows) {
-  for (const size_t count : {1, 20, 3001}) {
+  for (const size_t count : {1, 20, 3001, 30001}) {
     check_lookup(Setting::kUnaligned, count, {1, 0, 0}, true, false);
   }
   check_lookup(Setting::kAligned, 500, {1, 0, 0}, true, true);

@@ -13,7 +13,7 @@ using Words = std::vector<uint64_t>;
 using Rows = std::vector<int64_t>;
 
 inline constexpr uint64_t kTableSeed = 0xA5F152AB6E0C4D37;
-inline constexpr size_t kKeyCount = 3001;
+inline constexpr size_t kKeyCount = 20001;
 
 // kKeyCount distinct keys. They include the extremes, some that differ in their high half only, and
 // a run that wraps round the end of any table.
