@@ -160,7 +160,7 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing,
   const int64_t needed = index.roster_.entries() + distinct_.count();
   if (const int64_t capacity = table_.table.capacity();
       !table_.table.device().is_cpu() && needed > capacity) {
-    hash::reserve(table_.table, std::max(needed, std::min<int64_t>(2 * capacity, hash::kMaxKeys)));
+    hash::reserve(table_.table, hash::grown(capacity, needed, hash::kMaxKeys));
   }
 }
 

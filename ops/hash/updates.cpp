@@ -89,11 +89,6 @@ at::Tensor insert_in_one_pass(const Table& table, const Keys& keys, uint64_t use
   return rows;
 }
 
-// Doubling keeps the cost of growth to a constant for each key.
-int64_t grown(int64_t capacity, int64_t needed, int64_t limit) {
-  return needed <= capacity ? capacity : std::max(needed, std::min(2 * capacity, limit));
-}
-
 // Whether the first few keys already prove that more than `room` are new.
 bool prefix_overflows(const Table& table, const Keys& keys, int64_t room) {
   const int64_t length = room + (room / 4) + 1024;
@@ -131,6 +126,10 @@ at::Tensor insert_directly(Table& table, const Keys& keys, Growth growth) {
 }
 
 }  // namespace
+
+int64_t grown(int64_t capacity, int64_t needed, int64_t limit) {
+  return needed <= capacity ? capacity : std::max(needed, std::min(2 * capacity, limit));
+}
 
 at::Tensor insert(Table& table, const Keys& keys, Growth growth) {
   // Callers hand over plain values, and a table from inference mode may change too.

@@ -14,6 +14,9 @@ namespace pinion::hash {
 
 enum class Growth : uint8_t { kAllowed, kRefused };
 
+// The capacity to grow to. Doubling keeps the cost of growth to a constant for each key.
+int64_t grown(int64_t capacity, int64_t needed, int64_t limit);
+
 // Adds the keys that are new, which must fit the table's dtype exactly. Returns every key's row.
 at::Tensor insert(Table& table, const Keys& keys, Growth growth);
 
