@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compat import op_db
-from .twins import tensors_in, twin
+from .twins import CPU, tensors_in, twin
 
 # An operator's samples come from the entries with its name, and from this many that use it.
 OTHER_ENTRIES = 2
@@ -119,7 +119,7 @@ class Finder:
                 given = {key: kwargs[key] for key in names if key in kwargs}
                 inputs = given | dict(zip(names, args, strict=False))
                 if all(t.layout == torch.strided and t.is_cpu for t in tensors_in(inputs)):
-                    kept = twin(_compat.replace_tensors(Tensor, Tensor.detach, inputs), _CPU)
+                    kept = twin(_compat.replace_tensors(Tensor, Tensor.detach, inputs), CPU)
                     calls.append(Call(self._by_form[name], kept, dtype))
 
         # Some samples, and many with a number in place of a tensor, are refused by the CPU.
@@ -127,6 +127,3 @@ class Finder:
             results = [tensor for tensor in tensors_in(sample()) if tensor.requires_grad]
             torch.autograd.backward(results, [torch.rand_like(tensor) for tensor in results])
         return calls, next(count)
-
-
-_CPU = torch.device("cpu")

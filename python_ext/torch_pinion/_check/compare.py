@@ -12,13 +12,12 @@ from torch import Tensor
 from .. import _compat
 from .._compat import op_db
 from .calls import Call, calls_run, describe
-from .twins import spread, tensors_in, twin
+from .twins import CPU, spread, tensors_in, twin
 
 # Both relative and absolute. Sums may be taken in any order.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0)
 INDEX_NAMES = ("index", "indices", "target")
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)

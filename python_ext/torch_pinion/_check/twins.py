@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .. import _compat
 
+CPU = torch.device("cpu")
+
 
 def twin(tree: Any, device: torch.device) -> Any:
     """A copy on `device` with the same strides, offsets and shared storages."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, HeteroData
 
 from .._tables.hash_tensor import HashTensor
-from ..data._columns import NodeTimes, on_cpu, read_ends, read_times
+from ..data._columns import NodeTimes, read_ends, read_times
 from ..data._subgraph import ONLY_TYPE, EdgeType
 from ._nodes import Keyed, Nodes
 from ._store import HashFeatureStore
@@ -172,7 +172,7 @@ class Source:
 def _node_times(name: str, value: Any, nodes: Nodes) -> NodeTimes:
     if isinstance(value, HashTensor):
         return NodeTimes.of(value)
-    times, kind = read_times(on_cpu(value), repr(name))
+    times, kind = read_times(value, repr(name))
     if len(times) != len(nodes):
         raise ValueError(
             f"time_attr: {name!r} has {len(times)} times, but {nodes.label} number {len(nodes)}"
