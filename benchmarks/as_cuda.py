@@ -2,12 +2,11 @@
 
 import argparse
 import contextlib
-import statistics
 import sys
 
 import torch
 import torch_pinion as pinion
-from embedding_workload import take_turns, time_steps
+from embedding_workload import median_times, time_steps
 from peer_process import Peer, serve
 from report import compare, show
 from torch import Tensor, nn
@@ -57,9 +56,8 @@ def main() -> None:
         for label, size in SIZES.items():
             for peer, device in zip(peers.values(), ("cuda", "pinion"), strict=True):
                 peer.call("load", device, *size, args.steps)
-            times = take_turns({name: peer.turn for name, peer in peers.items()}, args.rounds)
-            medians = {name: statistics.median(each) for name, each in times.items()}
-            compare(label, medians, "For pinion", within=1.1)
+            times = median_times({name: peer.turn for name, peer in peers.items()}, args.rounds)
+            compare(label, times, "For pinion", within=1.1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The training step, with Pinion's embeddings and with PyTorch's."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from embedding_workload import (
     WIDTH,
     Turn,
     Workload,
+    median_times,
     random_ids,
     take_turns,
     time_steps,
@@ -110,4 +110,4 @@ def stock_trainer(workload: Workload, rows: Tensor, gradient: Tensor) -> Trainer
 
 def median_steps(turns: Mapping[str, Turn], rounds: int) -> dict[str, float]:
     take_turns(turns, 1)  # warms up
-    return {name: statistics.median(times) for name, times in take_turns(turns, rounds).items()}
+    return median_times(turns, rounds)

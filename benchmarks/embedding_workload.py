@@ -1,5 +1,6 @@
 """The batches that every embedding trains on. FBGEMM's process imports this, and has no Pinion."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -62,3 +63,7 @@ def take_turns(turns: Mapping[str, Turn], rounds: int) -> dict[str, list[float]]
         for name, turn in turns.items():
             times[name] += turn()
     return times
+
+
+def median_times(turns: Mapping[str, Turn], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in take_turns(turns, rounds).items()}

@@ -3,16 +3,14 @@
 import argparse
 import contextlib
 import functools
-import statistics
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import graph_peers
 import torch
 import torch_pinion as pinion
-from embedding_workload import Turn, random_ids, take_turns
+from embedding_workload import Turn, median_times, random_ids
 from graph_peers import FANOUTS, SEEDS, Contender, Shape
 from peer_process import Peer
 from report import compare, peak_resident_bytes, resident_bytes, show, verdict
@@ -48,10 +46,6 @@ class Pinion(Contender):
         return [time.perf_counter_ns() - start]
 
 
-def medians(turns: Mapping[str, Turn], rounds: int) -> dict[str, float]:
-    return {name: statistics.median(each) for name, each in take_turns(turns, rounds).items()}
-
-
 def measure_memory(label: str, ours: Pinion) -> None:
     ours.graph = None
     before = resident_bytes()
@@ -80,14 +74,14 @@ def measure(shape: Shape, peers: dict[str, Peer], rounds: int) -> None:
 
     turns: dict[str, Turn] = {} if shape.timed else {"stream": ours.stream}
     turns |= {name: functools.partial(peer.turn, "build") for name, peer in peers.items()}
-    times = medians(turns | {"Pinion": ours.build}, rounds)
+    times = median_times(turns | {"Pinion": ours.build}, rounds)
     for name in names:
         compare(f"{label}: build", times, name, faster=1)
     if not shape.timed:
         streamed = {"Pinion": times["stream"], "One build": times["Pinion"]}
         compare(f"{label}: {STREAM:,} batches", streamed, "One build", within=3)
 
-    times = medians(
+    times = median_times(
         {"Pinion": ours.turn} | {name: peer.turn for name, peer in peers.items()}, rounds
     )
     for name in names:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,15 @@ from typing import Any
 import sim_control
 import torch
 import torch_pinion as pinion
-from embedding_workload import WIDTH, ZIPF, Workload, draw_rows, random_ids, take_turns, time_steps
+from embedding_workload import (
+    WIDTH,
+    ZIPF,
+    Workload,
+    draw_rows,
+    median_times,
+    random_ids,
+    time_steps,
+)
 from fbgemm_peer import Fbgemm, start_fbgemm
 from report import anonymous_bytes, at_most, compare, mib, race, show, verdict
 
@@ -51,10 +58,6 @@ def measure_opening(folder: Path, count: int, rounds: int) -> None:
     compare("Mapped, find", times, "In RAM", within=1.5)
 
 
-def lookups_in_turns(turns: dict[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
-    return {name: statistics.median(each) for name, each in take_turns(turns, rounds).items()}
-
-
 def measure_rows(folder: Path, count: int, fbgemm: Fbgemm | None, rounds: int) -> None:
     keys, path = random_ids(count), folder / "rows"
     table: Any = pinion.HashTensor(keys, torch.randn(count, WIDTH)).clone()  # on huge pages
@@ -70,7 +73,7 @@ def measure_rows(folder: Path, count: int, fbgemm: Fbgemm | None, rounds: int) -
     turn_of(mapped)()
     size, added = path.stat().st_size, max(anonymous_bytes() - before, 0)
     at_most("Mapped, anonymous memory", mib(added), f"The file: {mib(size)}", added / size, 0.05)
-    times = lookups_in_turns({"Pinion": turn_of(mapped), "In RAM": turn_of(table)}, rounds)
+    times = median_times({"Pinion": turn_of(mapped), "In RAM": turn_of(table)}, rounds)
     compare("Mapped, rows", times, "In RAM", within=1.5)
 
     for bits in (8, 4):
@@ -79,7 +82,7 @@ def measure_rows(folder: Path, count: int, fbgemm: Fbgemm | None, rounds: int) -
         if fbgemm:
             fbgemm.load_quantized(count, bits, rows)
             turns["FBGEMM"] = fbgemm.turn
-        times = lookups_in_turns(turns, rounds)
+        times = median_times(turns, rounds)
         compare(f"{bits}-bit rows", times, "float32", faster=1)
         compare(f"{bits}-bit rows", times, "FBGEMM", faster=1)
 

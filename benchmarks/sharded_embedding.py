@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import statistics
 import sys
 import tempfile
 import time
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 
 import rank_peers
 import torch
-from embedding_workload import WIDTH, Workload, draw_rows, take_turns
+from embedding_workload import WIDTH, Workload, draw_rows, median_times
 from peer_process import SPIN_SECONDS, Peer, call_all
 from report import at_most, compare, mib, show, verdict
 from torch import Tensor
@@ -46,8 +45,7 @@ def race(jobs: list[Job], workload: Workload, rows: Tensor, rounds: int) -> dict
     for peers in jobs:
         load(peers, workload, rows)
         turn(peers)
-    times = take_turns({peers[0].name: functools.partial(turn, peers) for peers in jobs}, rounds)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return median_times({peers[0].name: functools.partial(turn, peers) for peers in jobs}, rounds)
 
 
 def main() -> None:
