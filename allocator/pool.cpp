@@ -70,7 +70,7 @@ void* Pool::allocate(size_t bytes, StreamId stream) {
 void Pool::charge(size_t requested, size_t reserved) {
   with_retries(reserved, {}, [&] {
     const std::scoped_lock lock(mutex_);
-    if (reserved > room()) {
+    if (reserved > free_capacity()) {
       return false;
     }
     stats_.requested_bytes.add(requested);
@@ -89,14 +89,14 @@ void Pool::refund(size_t requested, size_t reserved) noexcept {
   }
 }
 
-size_t Pool::room() const {
+size_t Pool::free_capacity() const {
   return limit_ - stats_.reserved_bytes.current - promised_;
 }
 
 void Pool::set_limit(size_t limit) {
   trim();
   const std::scoped_lock lock(mutex_);
-  if (const size_t held = limit_ - room(); held > limit) {
+  if (const size_t held = limit_ - free_capacity(); held > limit) {
     throw OutOfMemory(name_ + " cannot be limited to " + format_bytes(limit) + ": it holds " +
                       format_bytes(held) + " that is in use. Free that first.");
   }
@@ -151,12 +151,12 @@ void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
 void* Pool::grow(size_t bytes, size_t size, StreamId stream, std::string& refusal) {
   release_outgrown(size);
   std::unique_lock lock(mutex_);
-  if (size > room()) {
+  if (size > free_capacity()) {
     return nullptr;
   }
-  // Near the limit, take no spare room that another request may need.
+  // Near the limit, take no spare capacity that another request may need.
   const size_t preferred = is_small(size) ? kSmallSegment : round_up(size, kSegmentStep);
-  const size_t segment_size = preferred <= room() / 2 ? preferred : size;
+  const size_t segment_size = preferred <= free_capacity() / 2 ? preferred : size;
   promised_ += segment_size;
   lock.unlock();
 

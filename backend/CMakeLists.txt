@@ -51,8 +51,8 @@ install(TARGETS ${drivers} LIBRARY DESTINATION lib)
 
 add_library(pinion_runtime STATIC
   runtime/device.cpp runtime/driver.cpp runtime/driver_memory.cpp runtime/hash_tables.cpp
-  runtime/lock_ledger.cpp runtime/numa.cpp runtime/pinned_space.cpp runtime/runtime.cpp
-  runtime/sparse_lookup.cpp runtime/sparse_reader.cpp
+  runtime/locked_memory_tracker.cpp runtime/numa.cpp runtime/pinned_space.cpp runtime/runtime.cpp
+  runtime/partial_lookup.cpp runtime/partial_download.cpp
   runtime/stream.cpp runtime/table_locks.cpp runtime/transfers.cpp runtime/use_lock.cpp)
 target_link_libraries(pinion_runtime
   PUBLIC pinion_allocator pinion_backend_headers pinion_embedding pinion_hash

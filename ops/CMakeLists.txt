@@ -7,8 +7,8 @@ function(add_ops_group group)
 endfunction()
 
 add_ops_group(operators
-  aten/autocast.cpp aten/driver/arguments.cpp aten/driver/family.cpp aten/driver/launch.cpp
-  aten/driver/operators.cpp aten/driver/precedents.cpp aten/driver/shapes.cpp)
+  aten/autocast.cpp aten/driver/arguments.cpp aten/driver/overload_group.cpp aten/driver/launch.cpp
+  aten/driver/operators.cpp aten/driver/shape_cache.cpp aten/driver/shapes.cpp)
 add_ops_group(device
   aten/aliases.cpp aten/attention.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
@@ -32,7 +32,7 @@ add_ops_group(embeddings
 add_ops_group(serving
   cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp)
 add_ops_group(graphs
-  graph/clock.cpp graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp)
+  graph/timestamp_encoding.cpp graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp)
 add_ops_group(modules embedding/modules.cpp embedding/optimizers.cpp)
 if(PINION_WITH_PYTHON)
   add_ops_group(serving ../python_ext/calls.cpp)

@@ -51,7 +51,7 @@ void bind_calls(py::module_& module) {
   python_calls().set_wait_wrapper(wait_without_gil);
   const py::class_<hash::Map, std::shared_ptr<hash::Map>> opaque(module, "Map");
   const py::class_<embedding::Core, std::shared_ptr<embedding::Core>> core(module, "Embedding");
-  const py::class_<UseLock::Hold, std::shared_ptr<UseLock::Hold>> hold(module, "Hold");
+  const py::class_<UseLock::ReadGuard, std::shared_ptr<UseLock::ReadGuard>> hold(module, "Hold");
   const py::class_<cache::Cache, std::shared_ptr<cache::Cache>> cached(module, "Cache");
   const py::class_<graph::Graph, std::shared_ptr<graph::Graph>> edges(module, "Graph");
   auto next = python_calls().addresses.begin();

@@ -114,7 +114,7 @@ void list_quick_calls(const Add& add) {
 
   add("is_kind", Call<hash::is_kind>());
   add("is_time_kind", Call<hash::is_time_kind>());
-  add("describe_family", Call<hash::describe_family>());
+  add("describe_category", Call<hash::describe_category>());
   add("snapshot", [](const hash::Map& map) { return map.snapshot(); });
   add("handle", [](const hash::Map& map) { return map.handle(); });
   add("create_map", Call<hash::Map::create>());
@@ -123,7 +123,7 @@ void list_quick_calls(const Add& add) {
 
   add("is_private_memory", Call<is_private_memory>());
   add("embedding_handle", [](const embedding::Core& core) { return core.handle(); });
-  add("release", [](UseLock::Hold& hold) { hold.release(); });
+  add("release", [](UseLock::ReadGuard& hold) { hold.release(); });
 }
 
 // These release the GIL.
@@ -219,7 +219,7 @@ void list_blocking_calls(const Add& add) {
   });
   add("route", Call<embedding::route>());
   add("check_bags", Call<embedding::check_bags>());
-  add("pool_answers", Call<embedding::pool_answers>());
+  add("pool_received", Call<embedding::pool_received>());
   add("erase_rows", Call<&Core::erase>());
   add("embedding_keys", Call<&Core::keys>());
   add("embedding_type", Call<&Core::key_type>());
@@ -231,7 +231,7 @@ void list_blocking_calls(const Add& add) {
     return embedding::entries_of(weight, keys, kind);
   });
   add("load_embedding", Call<&Core::load>());
-  add("hold", Call<&Core::hold>());
+  add("hold", Call<&Core::read_guard>());
   add("reordered", Call<embedding::reordered>());
   add("initial_state", Call<embedding::initial_state>());
   add("check_step_options", [](const embedding::StepOptions& options) { options.check(); });

@@ -99,13 +99,13 @@ struct Fields<hash::Column> {
   using Tuple = std::tuple<std::optional<std::string>, std::vector<int64_t>, std::vector<Run>,
                            MaybeTensor, MaybeTensor, py::handle>;
   static hash::Column read(const Tuple& fields) {
-    const auto& [family, shape, runs, null, text, objects] = fields;
-    hash::Column column{.family = family.value_or(""),
+    const auto& [category, shape, runs, null, text, objects] = fields;
+    hash::Column column{.category = category.value_or(""),
                         .shape = shape,
                         .null = null.value_or(at::Tensor()),
                         .text = text};
     for (const auto& [values, where, unit, origin] : runs) {
-      const std::string kind = column.family + (unit.empty() ? "" : "[" + unit + "]");
+      const std::string kind = column.category + (unit.empty() ? "" : "[" + unit + "]");
       column.runs.push_back({values,
                              where.value_or(at::Tensor()),
                              {kind, values.scalar_type()},

@@ -91,24 +91,24 @@ void Addition::count(uint64_t share) {
       count += lists[target].pending++ == 0 ? 1 : 0;
     }
   });
-  uint64_t room = 0;
+  uint64_t new_capacity = 0;
   uint64_t longest = 0;
   for (uint64_t i = 0; i < count; ++i) {
     __builtin_prefetch(lists + touched[std::min(i + kListsAhead, count - 1)]);
     const EdgeList& list = lists[touched[i]];
     const uint64_t size = uint64_t{list.count} + list.pending;
-    room += list.pending > list.spare ? size + spare_for(size) : 0;
+    new_capacity += list.pending > list.spare ? size + spare_for(size) : 0;
     longest = std::max(longest, size);
   }
   shares_[share].count = count;
-  shares_[share].room = room;
+  shares_[share].new_capacity = new_capacity;
   shares_[share].longest = longest;
 }
 
 void Addition::reserve() {
   const uint64_t used = end_ = graph_.links.size();
   for (Share& share : shares_) {
-    end_ += std::exchange(share.room, end_);
+    end_ += std::exchange(share.new_capacity, end_);
     share.unsorted.resize(graph_.timed ? share.longest : 0);
   }
   graph_.times.resize(graph_.timed ? end_ : 0);
@@ -125,10 +125,10 @@ void Addition::forget_counts() {
   }
 }
 
-void Addition::make_room(Share& share) {
+void Addition::grow_lists(Share& share) {
   EdgeList* lists = graph_.lists.begin();
   const std::span touched(share.touched.begin(), share.count);
-  uint64_t next = share.room;
+  uint64_t next = share.new_capacity;
   for (uint64_t i = 0; i < touched.size(); ++i) {
     __builtin_prefetch(lists + touched[std::min(i + (2 * kListsAhead), touched.size() - 1)]);
     const EdgeList& later = lists[touched[std::min(i + kListsAhead, touched.size() - 1)]];
@@ -219,7 +219,7 @@ void Addition::commit() noexcept {
   graph_.links.resize(end_);  // within its capacity
   for_shares([&](uint64_t index) {
     Share& share = shares_[index];
-    make_room(share);
+    grow_lists(share);
     place(index);
     for (uint64_t i = 0; i < share.count; ++i) {
       __builtin_prefetch(&graph_.lists[share.touched[std::min(i + kListsAhead, share.count - 1)]],

@@ -1,7 +1,7 @@
 // The edges of one type, grouped by target. Nodes are numbered from 0.
 //
 // Each node's edges lie side by side, in order of time and then of id. The first edges are packed
-// without gaps. A list that outgrows its place later moves to the end, with room for as many again.
+// without gaps. A list that outgrows its place later moves to the end, with twice the capacity.
 #pragma once
 
 #include <pinion/driver.h>
@@ -82,9 +82,9 @@ class Addition {
   // The targets that one thread looks after.
   struct Share {
     Array<uint32_t> touched;
-    uint64_t count = 0;    // of those
-    uint64_t room = 0;     // that they need, and then where it starts
-    uint64_t longest = 0;  // of their lists
+    uint64_t count = 0;         // of those
+    uint64_t new_capacity = 0;  // that they need, and then where it starts
+    uint64_t longest = 0;       // of their lists
     Array<Entry> unsorted;
   };
 
@@ -95,7 +95,7 @@ class Addition {
   [[nodiscard]] uint64_t spare_for(uint64_t count) const;
   void count(uint64_t share);
   void reserve();
-  void make_room(Share& share);
+  void grow_lists(Share& share);
   void place(uint64_t share);
   void finish(const Share& share, EdgeList& list);
   void forget_counts();

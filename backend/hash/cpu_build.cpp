@@ -89,7 +89,7 @@ std::vector<Kind> place_all(const Kind& placer, const Partition& partition, Vect
 }  // namespace
 
 int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads, VectorPath path) {
-  check_room(build.count, build.bucket_count);
+  check_capacity(build.count, build.bucket_count);
   *static_cast<Header*>(build.table) = new_header(build.seed, build.count);
   const Builder builder{
       {buckets_of(build.table), build.bucket_count, build.seed, build.keys, build.count}};
@@ -102,7 +102,7 @@ int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads, Ve
 }
 
 void cpu_append(const PinionHashUpdate& update, const PinionThreads& threads, VectorPath path) {
-  check_room(update.row_end, update.bucket_count);
+  check_capacity(update.row_end, update.bucket_count);
   Header& header = *static_cast<Header*>(update.table);
   const Appender appender{
       {buckets_of(update.table), update.bucket_count, header.seed, update.keys, update.count},

@@ -265,7 +265,7 @@ class Inserter {
 
 uint64_t cpu_insert(const Insert& insert, const PinionThreads& threads, VectorPath path) {
   const Header& header = *static_cast<const Header*>(insert.table);
-  check_room(header.rows + insert.count, insert.bucket_count);
+  check_capacity(header.rows + insert.count, insert.bucket_count);
   if (header.size != header.rows) {
     throw std::invalid_argument("an erased slot would be taken for a claim");
   }

@@ -45,7 +45,7 @@ struct Placer {
   }
 };
 
-inline void check_room(uint64_t rows, uint64_t bucket_count) {
+inline void check_capacity(uint64_t rows, uint64_t bucket_count) {
   if (rows > kMaxKeys || bucket_count == 0 || bucket_count > UINT32_MAX ||
       rows > bucket_count * kSlots) {
     throw std::invalid_argument("the keys do not fit the hash table");

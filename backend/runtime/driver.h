@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "backend/runtime/backlog.h"
+#include "backend/runtime/deferred_frees.h"
 
 namespace pinion {
 
@@ -73,7 +73,7 @@ class Driver {
   }
 
   // Clean-up that failed, shared by all copies of this object.
-  [[nodiscard]] Backlog& backlog() const { return *backlog_; }
+  [[nodiscard]] DeferredFrees& deferred_frees() const { return *deferred_frees_; }
 
   // Whether both came from one library.
   bool operator==(const Driver& other) const { return table_ == other.table_; }
@@ -87,7 +87,7 @@ class Driver {
   PinionEmbeddingExtension embedding_{};
   std::span<const PinionOperator> operators_;
   std::optional<PinionCudaExtension> cuda_;
-  std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
+  std::shared_ptr<DeferredFrees> deferred_frees_ = std::make_shared<DeferredFrees>();
 };
 
 }  // namespace pinion

@@ -8,7 +8,7 @@
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/hash/layout.h"
-#include "backend/runtime/sparse_lookup.h"
+#include "backend/runtime/partial_lookup.h"
 #include "backend/runtime/transfers.h"
 
 namespace pinion {
@@ -73,7 +73,7 @@ std::vector<int64_t> find_on_host(Runtime& runtime, const Stream& stream, Pinion
   lookup.valid = mirror.of(lookup.valid, lookup.count);
   lookup.query_text = mirror.of_text(lookup.query_text, lookup.count);
   const std::shared_lock lock(write_back_mutex);
-  if (auto rows = find_sparsely(runtime.device(stream.device()), stream, lookup)) {
+  if (auto rows = find_by_partial_download(runtime.device(stream.device()), stream, lookup)) {
     return std::move(*rows);
   }
   std::vector<int64_t> rows(lookup.count);

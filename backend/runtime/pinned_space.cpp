@@ -15,7 +15,7 @@ namespace pinion {
 namespace {
 
 std::string strict_lock_note() {
-  return " With strict_lock, all of it must be locked in RAM. " + LockLedger::advice();
+  return " With strict_lock, all of it must be locked in RAM. " + LockedMemoryTracker::advice();
 }
 
 size_t registration_unit(const Driver& driver) {
@@ -43,7 +43,7 @@ void* PinnedSpace::Memory::allocate(size_t bytes) {
   if (address != nullptr && (flags & PINION_ALLOCATION_UNLOCKED) != 0) {
     preference.apply_to(address, bytes);  // locking would have touched every page
   }
-  if (address != nullptr && !ledger_.admit(address, bytes, flags)) {
+  if (address != nullptr && !tracker_.admit(address, bytes, flags)) {
     DriverMemory::deallocate(address, bytes);
     return nullptr;
   }
@@ -52,35 +52,35 @@ void* PinnedSpace::Memory::allocate(size_t bytes) {
 
 void PinnedSpace::Memory::deallocate(void* address, size_t bytes) {
   // Forgotten first: once it is freed, another thread may be given the same address.
-  const uint32_t flags = ledger_.forget(address, bytes);
+  const uint32_t flags = tracker_.forget(address, bytes);
   try {
     DriverMemory::deallocate(address, bytes);
   } catch (...) {
-    ledger_.enter(address, bytes, flags);
+    tracker_.enter(address, bytes, flags);
     throw;
   }
 }
 
 PinnedSpace::PinnedSpace(Driver driver, WarningHandler warn, CurrentDevice current_device)
     : driver_(std::move(driver)),
-      ledger_(std::move(warn)),
-      memory_(driver_, ledger_, current_device),
+      tracker_(std::move(warn)),
+      memory_(driver_, tracker_, current_device),
       pool_("Pinion's pinned pool", memory_),
       ranges_(registration_unit(driver_)) {}
 
 void PinnedSpace::configure(const Options& options) {
   pool_.set_limit(options.pinned_memory_limit.value_or(Pool::kNoLimit));
-  ledger_.set_strict(options.strict_lock);
+  tracker_.set_strict(options.strict_lock);
 }
 
 void* PinnedSpace::allocate(size_t bytes) {
   void* address = nullptr;
   try {
     address = pool_.allocate(bytes);
-    ledger_.warn_if_due();
+    tracker_.warn_if_due();
     return address;
   } catch (const OutOfMemory& error) {
-    throw OutOfMemory(error.what() + (ledger_.strict() ? strict_lock_note() : ""));
+    throw OutOfMemory(error.what() + (tracker_.strict() ? strict_lock_note() : ""));
   } catch (...) {
     pool_.deallocate(address);
     throw;
@@ -88,12 +88,12 @@ void* PinnedSpace::allocate(size_t bytes) {
 }
 
 void PinnedSpace::trim() {
-  driver_.backlog().settle();
+  driver_.deferred_frees().retry();
   pool_.trim();
 }
 
 PinnedRange& PinnedSpace::pin(void* address, size_t bytes) {
-  driver_.backlog().settle();  // it may still hold some of these pages
+  driver_.deferred_frees().retry();  // it may still hold some of these pages
   auto* first = static_cast<std::byte*>(address);
   const std::scoped_lock changing(change_mutex_);
   std::unique_lock index(index_mutex_);
@@ -110,7 +110,7 @@ PinnedRange& PinnedSpace::pin(void* address, size_t bytes) {
     for (; acquired < spans.size(); ++acquired) {
       acquire(spans[acquired]);
     }
-    ledger_.warn_if_due();
+    tracker_.warn_if_due();
   } catch (...) {
     for (size_t i = 0; i < acquired; ++i) {
       release(spans[i], nullptr);
@@ -123,7 +123,7 @@ PinnedRange& PinnedSpace::pin(void* address, size_t bytes) {
 }
 
 void PinnedSpace::unpin(PinnedRange& range, const std::shared_ptr<void>& owner) noexcept {
-  driver_.backlog().attempt([this, &range, owner] {
+  driver_.deferred_frees().attempt([this, &range, owner] {
     std::unique_lock index(index_mutex_);
     const std::vector<StreamId> users = range.users;
     index.unlock();
@@ -155,14 +155,14 @@ void PinnedSpace::acquire(const PageSpan& span) {
     munlock(span.address, span.size);  // a failed mlock can leave a part locked
     flags = PINION_ALLOCATION_UNLOCKED;
   }
-  if (!ledger_.admit(span.address, span.size, flags)) {
+  if (!tracker_.admit(span.address, span.size, flags)) {
     unregister(span, nullptr);
     throw OutOfMemory("cannot pin " + format_bytes(span.size) + " in place." + strict_lock_note());
   }
 }
 
 void PinnedSpace::release(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept {
-  ledger_.forget(span.address, span.size);
+  tracker_.forget(span.address, span.size);
   unregister(span, owner);
 }
 
@@ -171,7 +171,7 @@ void PinnedSpace::unregister(const PageSpan& span, const std::shared_ptr<void>& 
     munlock(span.address, span.size);
     return;
   }
-  driver_.backlog().attempt([this, span, owner] {
+  driver_.deferred_frees().attempt([this, span, owner] {
     driver_.check(driver_.api().unregister_host(0, span.address, span.size), "unregister_host");
   });
 }

@@ -14,7 +14,7 @@
 #include "allocator/range_index.h"
 #include "backend/runtime/driver.h"
 #include "backend/runtime/driver_memory.h"
-#include "backend/runtime/lock_ledger.h"
+#include "backend/runtime/locked_memory_tracker.h"
 #include "backend/runtime/stream.h"
 
 namespace pinion {
@@ -32,7 +32,7 @@ class PinnedSpace {
   void configure(const Options& options);
 
   [[nodiscard]] const Driver& driver() const { return driver_; }
-  [[nodiscard]] size_t locked_bytes() const { return ledger_.locked_bytes(); }
+  [[nodiscard]] size_t locked_bytes() const { return tracker_.locked_bytes(); }
 
   // Free the result through pool().
   void* allocate(size_t bytes);
@@ -56,9 +56,9 @@ class PinnedSpace {
  private:
   class Memory final : public DriverMemory {
    public:
-    Memory(const Driver& driver, LockLedger& ledger, CurrentDevice current_device)
+    Memory(const Driver& driver, LockedMemoryTracker& tracker, CurrentDevice current_device)
         : DriverMemory(driver, 0, PINION_MEMORY_PINNED),
-          ledger_(ledger),
+          tracker_(tracker),
           current_device_(current_device) {}
     void* allocate(size_t bytes) override;
     void deallocate(void* address, size_t bytes) override;
@@ -66,7 +66,7 @@ class PinnedSpace {
    private:
     std::optional<int32_t> nearest_node();
 
-    LockLedger& ledger_;
+    LockedMemoryTracker& tracker_;
     CurrentDevice current_device_;
     std::mutex mutex_;                                 // guards nodes_
     std::map<int32_t, std::optional<int32_t>> nodes_;  // by device, as describing one can be slow
@@ -77,7 +77,7 @@ class PinnedSpace {
   void unregister(const PageSpan& span, const std::shared_ptr<void>& owner) noexcept;
 
   Driver driver_;
-  LockLedger ledger_;
+  LockedMemoryTracker tracker_;
   Memory memory_;
   Pool pool_;
 

@@ -12,7 +12,7 @@ Stream::Stream(const Driver& driver, int32_t device) : driver_(driver), device_(
 
 Stream::~Stream() {
   if (handle_ != nullptr && owned_) {
-    driver_.backlog().attempt([&driver = driver_, device = device_, handle = handle_] {
+    driver_.deferred_frees().attempt([&driver = driver_, device = device_, handle = handle_] {
       driver.check(driver.api().stream_destroy(device, handle), "stream_destroy");
     });
   }
@@ -27,7 +27,7 @@ bool Stream::idle() const {
 }
 
 void Stream::synchronize() const {
-  driver_.backlog().settle();
+  driver_.deferred_frees().retry();
   if (handle_ != nullptr) {
     driver_.check(driver_.api().stream_synchronize(device_, handle_), "stream_synchronize");
   }
@@ -77,7 +77,7 @@ Event::Event(const Driver& driver, int32_t device, bool timed) : driver_(driver)
 
 Event::~Event() {
   if (handle_ != nullptr) {
-    driver_.backlog().attempt([&driver = driver_, device = device_, handle = handle_] {
+    driver_.deferred_frees().attempt([&driver = driver_, device = device_, handle = handle_] {
       driver.check(driver.api().event_destroy(device, handle), "event_destroy");
     });
   }

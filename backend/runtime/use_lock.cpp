@@ -10,7 +10,7 @@ std::unique_lock<std::mutex> UseLock::enter() {
   std::unique_lock entered(fork_safe_mutex());
   if (const pid_t process = getpid(); process_ != process) {  // the other threads are gone
     process_ = process;
-    holders_.clear();
+    readers_.clear();
     writer_ = {};
     depth_ = waiting_writers_ = 0;
   }
@@ -32,23 +32,23 @@ void UseLock::wake() {
   wakes_.notify_all();
 }
 
-void UseLock::end_hold(uint64_t number) noexcept {
+void UseLock::end_read(uint64_t number) noexcept {
   const std::scoped_lock entered(fork_safe_mutex());
-  std::erase_if(holders_, [&](const Holder& holder) { return holder.number == number; });
+  std::erase_if(readers_, [&](const Reader& reader) { return reader.number == number; });
   wake();
 }
 
-std::shared_ptr<UseLock::Hold> UseLock::hold(bool urgent) {
+std::shared_ptr<UseLock::ReadGuard> UseLock::read_guard(bool urgent) {
   const std::thread::id self = std::this_thread::get_id();
   std::unique_lock entered = enter();
-  urgent |= std::ranges::count(holders_, self, &Holder::thread) > 0;
+  urgent |= std::ranges::count(readers_, self, &Reader::thread) > 0;
   wait_until(entered,
              [&] { return writer_ == self || (depth_ == 0 && (urgent || waiting_writers_ == 0)); });
-  const uint64_t number = ++holds_given_;
-  holders_.push_back({.number = number, .thread = self});
+  const uint64_t number = ++guards_given_;
+  readers_.push_back({.number = number, .thread = self});
   entered.unlock();
-  return std::make_shared<Hold>(
-      Hold{{nullptr, [lock = shared_from_this(), number](void*) { lock->end_hold(number); }}});
+  return std::make_shared<ReadGuard>(
+      ReadGuard{{nullptr, [lock = shared_from_this(), number](void*) { lock->end_read(number); }}});
 }
 
 void UseLock::lock() {
@@ -56,10 +56,10 @@ void UseLock::lock() {
   {
     std::unique_lock entered = enter();
     if (writer_ != self) {
-      std::erase_if(holders_, [&](const Holder& holder) { return holder.thread == self; });
+      std::erase_if(readers_, [&](const Reader& reader) { return reader.thread == self; });
       ++waiting_writers_;
       wake();
-      wait_until(entered, [&] { return depth_ == 0 && holders_.empty(); });
+      wait_until(entered, [&] { return depth_ == 0 && readers_.empty(); });
       --waiting_writers_;
       writer_ = self;
     }

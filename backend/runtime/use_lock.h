@@ -20,23 +20,23 @@ namespace pinion {
 class UseLock : public std::enable_shared_from_this<UseLock> {
  public:
   // Ends when it is released or destroyed, on any thread.
-  struct Hold {
+  struct ReadGuard {
     void release() { token.reset(); }
 
     std::shared_ptr<void> token;
   };
 
   // Waits for a writer. Also lets waiting writers go first, unless they may be waiting for the
-  // caller: if this thread has a hold already, or with `urgent`.
-  std::shared_ptr<Hold> hold(bool urgent);
+  // caller: if this thread has a guard already, or with `urgent`.
+  std::shared_ptr<ReadGuard> read_guard(bool urgent);
 
-  // Exclusive and re-entrant. It ends this thread's holds, so that an optimizer's closure can
+  // Exclusive and re-entrant. It ends this thread's read guards, so that an optimizer's closure can
   // admit ids.
   void lock();
   void unlock();
 
  private:
-  struct Holder {
+  struct Reader {
     uint64_t number;
     std::thread::id thread;
   };
@@ -45,15 +45,15 @@ class UseLock : public std::enable_shared_from_this<UseLock> {
   template <class Ready>
   void wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready);
   void wake();
-  void end_hold(uint64_t number) noexcept;
+  void end_read(uint64_t number) noexcept;
 
   ChangeLock against_forks_;
   std::atomic<uint32_t> wakes_ = 0;
 
   // fork_safe_mutex() guards these.
   pid_t process_ = 0;
-  std::vector<Holder> holders_;
-  uint64_t holds_given_ = 0;
+  std::vector<Reader> readers_;
+  uint64_t guards_given_ = 0;
   std::thread::id writer_;
   int depth_ = 0;
   int waiting_writers_ = 0;

@@ -51,7 +51,7 @@ void release_adopted(void* context) {
   if (address != nullptr && race_check::active()) {
     race_check::freed(address);
   }
-  installed_runtime()->driver().backlog().attempt(
+  installed_runtime()->driver().deferred_frees().attempt(
       [adopted = std::shared_ptr<Adopted>(static_cast<Adopted*>(context))] {
         for (const Stream* user : adopted->users) {
           adopted->owner->wait(*user);

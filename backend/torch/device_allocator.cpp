@@ -43,7 +43,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return true; }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    runtime().driver().backlog().settle();
+    runtime().driver().deferred_frees().retry();
     for (const auto& device : runtime().devices()) {
       device->pool().trim();
     }

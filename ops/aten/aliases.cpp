@@ -57,7 +57,7 @@ void refuse_layout(c10::Device device) {
 // A kernel that threw may have queued work on memory that is about to be freed.
 Aliases::~Aliases() {
   for (const auto& [own, cuda] : handed_over_) {
-    own->driver().backlog().attempt([own, cuda] { own->wait(*cuda); });
+    own->driver().deferred_frees().attempt([own, cuda] { own->wait(*cuda); });
   }
   for (const c10::Stream& stream : replaced_) {
     exchange_cuda_stream(stream);

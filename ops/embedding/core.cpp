@@ -62,7 +62,8 @@ std::optional<Keys> signature_of(const hash::Column& ids) {
 
 // For each row of `index`, the row that its id has in `old`, or -1.
 at::Tensor rows_in(const Index& old, const Index& index) {
-  if (old.roster().rows() == 0 || index.table().type().family() != old.table().type().family()) {
+  if (old.roster().rows() == 0 ||
+      index.table().type().category() != old.table().type().category()) {
     return at::full({index.roster().rows()}, -1, at::kLong);
   }
   const hash::Column ids = hash::column_of(index.keys().first.to(at::kCPU), index.table().kind);
@@ -95,14 +96,14 @@ std::shared_ptr<Core> Core::with_id(int64_t id) {
   return hash::LiveObjects<Core>::find(id);
 }
 
-std::shared_ptr<UseLock::Hold> Core::hold() {
+std::shared_ptr<UseLock::ReadGuard> Core::read_guard() {
   const bool in_backward = compat::in_backward();
-  std::shared_ptr<UseLock::Hold> hold = lock_->hold(in_backward);
+  std::shared_ptr<UseLock::ReadGuard> guard = lock_->read_guard(in_backward);
   if (in_backward || !has_loans_ || !loans_.unsettled()) {
-    return hold;
+    return guard;
   }
   const std::unique_lock lock = exclusive();
-  return lock_->hold(true);
+  return lock_->read_guard(true);
 }
 
 std::unique_lock<UseLock> Core::exclusive() {
@@ -199,7 +200,7 @@ std::tuple<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash:
   const bool repeats = compat::in_backward();
   const bool trains = mode.training && !repeats;
   const std::unique_lock lock = trains ? exclusive() : std::unique_lock<UseLock>();
-  const std::shared_ptr<UseLock::Hold> held = trains ? nullptr : hold();
+  const std::shared_ptr<UseLock::ReadGuard> held = trains ? nullptr : read_guard();
   check_weight(weight);
 
   // A repeat must not see the rows that later calls have admitted.
@@ -233,7 +234,7 @@ std::tuple<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash:
 
 std::tuple<at::Tensor, at::Tensor> Core::evaluate(const at::Tensor& weight, const Keys& ids,
                                                   const Bags& bags) {
-  const auto held = hold();
+  const auto held = read_guard();
   check_weight(weight);
   const bool is_text = ids.text && hash::is_text_kind(index_.table().kind);
   const hash::Column column = hash::column_of(ids, is_text    ? index_.table().kind
@@ -265,17 +266,17 @@ at::Tensor Core::erase(const at::Tensor& weight, const hash::Column& ids) {
 }
 
 std::tuple<Keys, hash::KeyType> Core::keys() {
-  const auto held = hold();
+  const auto held = read_guard();
   return {index_.keys().first, index_.table().type()};
 }
 
 hash::KeyType Core::key_type() {
-  const auto held = hold();
+  const auto held = read_guard();
   return index_.table().type();
 }
 
 int64_t Core::seed() {
-  const auto held = hold();
+  const auto held = read_guard();
   return seed_;
 }
 
@@ -289,7 +290,7 @@ hash::Column Core::column_of(const Keys& ids) {
 }
 
 std::map<std::string, int64_t> Core::stats(const at::Tensor& weight) {
-  const auto held = hold();
+  const auto held = read_guard();
   return {{"rows", index_.roster().rows()},
           {"nbytes", index_.nbytes() + (weight.numel() * weight.element_size())},
           {"lookups", lookups_},
@@ -309,7 +310,7 @@ Entries Core::save(const at::Tensor& weight, bool lends) {
   // A hook in a backward pass would wait for that pass for ever.
   const bool records = lends && !compat::in_backward();
   const std::unique_lock lock = records ? exclusive() : std::unique_lock<UseLock>();
-  const auto held = records ? nullptr : hold();
+  const auto held = records ? nullptr : read_guard();
   const bool is_default =
       !settings_.seed && settings_.init_std == 1 && settings_.min_count == 1 && !settings_.max_rows;
   Entries entries =

@@ -92,7 +92,7 @@ class Core {
   void load(const at::Tensor& weight, const Entries& entries);
 
   // No row is added, moved or reassigned until this is released, except by this thread.
-  std::shared_ptr<UseLock::Hold> hold();
+  std::shared_ptr<UseLock::ReadGuard> read_guard();
 
  private:
   Core(const Settings& settings, at::Device device, Hooks hooks, std::optional<int64_t> seed);

@@ -165,9 +165,10 @@ Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing,
 }
 
 at::Tensor Index::Admission::missed_positions(const hash::Column& ids) const {
-  // A query of another family is refused, unless all of it is nulls or the table takes any family.
-  if (ids.family != table_.type().family() &&
-      (ids.family.empty() || index_.roster_.entries() > 0 || table_.type() != hash::KeyType())) {
+  // A query of another category is refused, unless all of it is nulls or the table takes any
+  // category.
+  if (ids.category != table_.type().category() &&
+      (ids.category.empty() || index_.roster_.entries() > 0 || table_.type() != hash::KeyType())) {
     return {};
   }
   const at::Tensor null = ids.null.defined() ? ids.null.contiguous() : at::Tensor();

@@ -61,7 +61,7 @@ at::Tensor HashEmbeddingBase::erase(const Keys& ids) {
 }
 
 HashTensor HashEmbeddingBase::table() const {
-  const auto held = core_->hold();
+  const auto held = core_->read_guard();
   return {keys(), weight.detach().clone()};
 }
 

@@ -72,13 +72,13 @@ at::Tensor RowOptimizer::step(LossClosure closure) {
     const at::AutoGradMode with_gradient(true);
     loss = closure();
   }
-  std::vector<std::shared_ptr<UseLock::Hold>> holds;
+  std::vector<std::shared_ptr<UseLock::ReadGuard>> guards;
   std::vector<embedding::StepJob> jobs;
   for (const auto& group : param_groups()) {
     const embedding::StepOptions options = States::options_of(rule_, group.options());
     for (const at::Tensor& parameter : group.params()) {
       for (const auto& core : embedding::Links<embedding::Core>::of(parameter)) {
-        holds.push_back(core->hold());
+        guards.push_back(core->read_guard());
       }
       if (parameter.grad().defined()) {
         RowState& state = states_->of(parameter, options);

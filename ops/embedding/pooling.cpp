@@ -54,7 +54,7 @@ class Pool : public torch::autograd::Function<Pool> {
                 "Trying to backward through an embedding a second time, "
                 "but its rows have been freed. Give the first backward() retain_graph=True");
     if (const auto core = Core::with_id(saved["core"].toInt()); core && compat::in_backward()) {
-      compat::after_backward([hold = core->hold()] { hold->release(); });
+      compat::after_backward([guard = core->read_guard()] { guard->release(); });
     }
     const auto tensor = [&](const char* name) {
       return saved.count(name) > 0 ? saved[name].toTensor() : at::Tensor();

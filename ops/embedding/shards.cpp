@@ -53,10 +53,10 @@ int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
   return bags.count(count);
 }
 
-at::Tensor pool_answers(const at::Tensor& answers, const at::Tensor& picks,
-                        const std::optional<BagInput>& input) {
-  const Bags bags = input ? make_bags(*input, picks.sym_sizes(), answers) : Bags();
-  return pool_with_gradient(answers, picks.view(-1), bags, false, -1);
+at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
+                         const std::optional<BagInput>& input) {
+  const Bags bags = input ? make_bags(*input, picks.sym_sizes(), received) : Bags();
+  return pool_with_gradient(received, picks.view(-1), bags, false, -1);
 }
 
 }  // namespace pinion::embedding

@@ -1,4 +1,4 @@
-// The asking rank's part of a lookup in a sharded embedding. Python does the exchanges.
+// The calling rank's part of a lookup in a sharded embedding. Python does the exchanges.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,8 +24,8 @@ Routed route(const hash::Query& ids, const std::string& kind, int64_t ranks);
 int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
                    const at::Tensor& weight);
 
-// A row of `answers` for each of the picks, or for each bag of them. The gradient is dense.
-at::Tensor pool_answers(const at::Tensor& answers, const at::Tensor& picks,
-                        const std::optional<BagInput>& input);
+// A row of `received` for each of the picks, or for each bag of them. The gradient is dense.
+at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
+                         const std::optional<BagInput>& input);
 
 }  // namespace pinion::embedding

@@ -18,8 +18,8 @@ namespace pinion::graph {
 namespace {
 
 at::Tensor read_weights(const hash::Column& column, const std::string& name) {
-  TORCH_CHECK_TYPE(column.family.empty() || column.family == hash::kNumberKind, name,
-                   " must hold numbers, not ", hash::describe_family(column.family));
+  TORCH_CHECK_TYPE(column.category.empty() || column.category == hash::kNumberKind, name,
+                   " must hold numbers, not ", hash::describe_category(column.category));
   const at::Tensor given = hash::encode_keys(column, std::nullopt).first.items;
   TORCH_CHECK_TYPE(!given.is_complex(), name, " must be real");
   at::Tensor weights = given.to(at::kDouble).contiguous();
@@ -41,7 +41,7 @@ Graph::Nodes copy_of(const hash::TypedTable& nodes) {
           nodes.kind};
 }
 
-Graph::ListedEdges list_edges(const Adjacency& edges, const Clock& clock) {
+Graph::ListedEdges list_edges(const Adjacency& edges, const TimestampEncoding& encoding) {
   const auto count = static_cast<int64_t>(edges.edges);
   const at::Tensor ends = at::zeros({2, count}, at::kUInt32);
   const at::Tensor weights = at::zeros({edges.weighted ? count : 0}, at::kDouble);
@@ -64,7 +64,7 @@ Graph::ListedEdges list_edges(const Adjacency& edges, const Clock& clock) {
     }
   }
   return {ends, edges.weighted ? std::optional(weights) : std::nullopt,
-          edges.timed ? std::optional(clock.times_of(ticks)) : std::nullopt, clock.type.kind};
+          edges.timed ? std::optional(encoding.times_of(ticks)) : std::nullopt, encoding.type.kind};
 }
 
 at::Tensor shared_bytes(std::span<std::byte> bytes, const hash::Map::Share& share) {
@@ -89,7 +89,7 @@ std::shared_ptr<Graph> Graph::create(size_t node_types, std::vector<EdgeType> ed
     TORCH_CHECK_INDEX(source < node_types && target < node_types, "there is no such node type");
     graph->edges_.push_back({.timed = timed, .weighted = weighted});
   }
-  graph->clocks_.resize(edge_types.size());
+  graph->encodings_.resize(edge_types.size());
   graph->types_ = std::move(edge_types);
   return graph;
 }
@@ -147,8 +147,9 @@ void Graph::add(const std::vector<Edges>& edges) {
     all.push_back({.type = type,
                    .keys = {fitted_ids(sources, nodes[source]), fitted_ids(targets, nodes[target])},
                    .weights = weights ? read_weights(*weights, "edge_weight" + of) : at::Tensor(),
-                   .ticks = times ? clocks_[type].ticks_for(*times, edges_[type], "edge_time" + of)
-                                  : at::Tensor()});
+                   .ticks = times
+                                ? encodings_[type].ticks_for(*times, edges_[type], "edge_time" + of)
+                                : at::Tensor()});
   }
 
   // Only memory can run out from here on. That may leave nodes without edges, which no sample
@@ -184,15 +185,15 @@ void Graph::add(const std::vector<Edges>& edges) {
 }
 
 Graph::Nodes Graph::nodes(size_t type) {
-  const auto hold = lock_->hold(false);
+  const auto guard = lock_->read_guard(false);
   return copy_of(nodes_.at(type));
 }
 
 Graph::Listed Graph::list() {
-  const auto hold = lock_->hold(false);
+  const auto guard = lock_->read_guard(false);
   Listed listed;
   std::ranges::transform(nodes_, std::back_inserter(std::get<0>(listed)), copy_of);
-  std::ranges::transform(edges_, clocks_, std::back_inserter(std::get<1>(listed)), list_edges);
+  std::ranges::transform(edges_, encodings_, std::back_inserter(std::get<1>(listed)), list_edges);
   return listed;
 }
 
@@ -201,9 +202,9 @@ void Graph::borrow(const Sent& sent) {
   sent_ = sent;
   nodes_ = nodes;
   for (size_t type = 0; type < edges.size(); ++type) {
-    const auto& [count, clock, parts] = edges[type];
+    const auto& [count, encoding, parts] = edges[type];
     edges_[type].edges = count;
-    clocks_[type].type = clock;
+    encodings_[type].type = encoding;
     auto part = parts.begin();
     for (Memory* memory : edges_[type].parts()) {
       const at::Tensor& bytes = *part++;
@@ -230,7 +231,7 @@ Graph::Sent Graph::send(const hash::Map::Share& share) {
     for (const Memory* memory : edges_[type].parts()) {
       parts.push_back(shared_bytes(memory->bytes(), share));
     }
-    std::get<2>(sent).emplace_back(edges_[type].edges, clocks_[type].type, std::move(parts));
+    std::get<2>(sent).emplace_back(edges_[type].edges, encodings_[type].type, std::move(parts));
   }
   borrow(sent);
   return sent;

@@ -15,7 +15,7 @@
 #include "backend/graph/adjacency.h"
 #include "backend/graph/sample.h"
 #include "backend/runtime/use_lock.h"
-#include "ops/graph/clock.h"
+#include "ops/graph/timestamp_encoding.h"
 #include "ops/hash/columns.h"
 #include "ops/hash/map.h"
 
@@ -81,7 +81,7 @@ class Graph {
   std::shared_ptr<UseLock> lock_ = std::make_shared<UseLock>();  // guards the members below
   std::vector<hash::TypedTable> nodes_;
   std::vector<Adjacency> edges_;
-  std::vector<Clock> clocks_;
+  std::vector<TimestampEncoding> encodings_;
   std::optional<Sent> sent_;  // while nothing has changed since
 };
 

@@ -29,7 +29,7 @@ bool is_integer(at::ScalarType dtype) {
 
 // These are widened a slice at a time, which spares a copy of the whole column.
 bool are_small_integers(const hash::Column& ids, const hash::TypedTable& nodes) {
-  return nodes.type() == hash::KeyType{} && ids.family == hash::kNumberKind &&
+  return nodes.type() == hash::KeyType{} && ids.category == hash::kNumberKind &&
          ids.runs.size() == 1 && !ids.runs[0].where.defined() &&
          is_integer(ids.runs[0].type.dtype) && ids.runs[0].type.dtype != at::kUInt64;
 }
@@ -129,10 +129,10 @@ FoundSeeds find_seeds(const hash::Column& seeds, const hash::TypedTable& nodes) 
   const hash::KeyType type = typed.type();
   const bool wants_integers = type.kind == hash::kNumberKind && is_integer(type.dtype);
   for (const hash::Run& run : seeds.runs) {
-    TORCH_CHECK_TYPE(seeds.shape[0] == 0 || (seeds.family == type.family() &&
+    TORCH_CHECK_TYPE(seeds.shape[0] == 0 || (seeds.category == type.category() &&
                                              (!wants_integers || is_integer(run.type.dtype))),
                      "the seeds must hold ",
-                     wants_integers ? "integer ids" : hash::describe_family(type.family()),
+                     wants_integers ? "integer ids" : hash::describe_category(type.category()),
                      ", not ", run.type.name());
   }
   Keys keys = fitted_ids(seeds, typed);

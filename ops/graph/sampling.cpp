@@ -35,11 +35,12 @@ void check_seeds(const Graph::Seeds& seeds, bool timed) {
                     length);
 }
 
-std::vector<int64_t> limits_of(const std::vector<Graph::Seeds>& seeds, const Clock& clock) {
+std::vector<int64_t> limits_of(const std::vector<Graph::Seeds>& seeds,
+                               const TimestampEncoding& encoding) {
   std::vector<int64_t> limits;
   for (const auto& [type, keys, times] : seeds) {
     if (times) {
-      const at::Tensor own = clock.limits_for(*times);
+      const at::Tensor own = encoding.limits_for(*times);
       limits.insert(limits.end(), own.const_data_ptr<int64_t>(),
                     own.const_data_ptr<int64_t>() + own.numel());
     }
@@ -74,7 +75,7 @@ class Graph::Workspace {
 
 Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<Counts>& fanouts,
                              const std::vector<uint64_t>& draws, Rules rules) {
-  const auto hold = lock_->hold(false);
+  const auto guard = lock_->read_guard(false);
   const bool timed = std::ranges::any_of(edges_, &Adjacency::timed);
   rules.disjoint |= timed;
   std::vector<FoundSeeds> found;
@@ -96,7 +97,7 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
     TORCH_CHECK_VALUE(std::ranges::all_of(fanouts[type], [](int64_t count) { return count >= -1; }),
                       "num_neighbors must be counts, or -1 for all");
     if (edges_[type].timed && edges_[type].edges > 0) {
-      limits[type] = limits_of(seeds, clocks_[type]);
+      limits[type] = limits_of(seeds, encodings_[type]);
     }
     relations.push_back({.edges = &edges_[type],
                          .source_type = std::get<1>(types_[type]),

@@ -67,10 +67,10 @@ int64_t first_unfit(const Column& column, const Query& encoded) {
                         .logical_not());
 }
 
-void require_family(const Column& column, const KeyType& type, const char* action) {
-  TORCH_CHECK_TYPE(column.family.empty() || column.family == type.family(), "cannot ", action,
-                   " a table of ", describe_family(type.family()), " (", type.name(), ") with ",
-                   describe_family(column.family),
+void require_category(const Column& column, const KeyType& type, const char* action) {
+  TORCH_CHECK_TYPE(column.category.empty() || column.category == type.category(), "cannot ", action,
+                   " a table of ", describe_category(type.category()), " (", type.name(), ") with ",
+                   describe_category(column.category),
                    column.runs.empty() ? "" : " (" + column.runs[0].type.name() + ")");
 }
 
@@ -105,7 +105,7 @@ KeyType choose_type(const Column& column, const Column& present = {.shape = {0}}
   std::vector<Run> runs = present.runs;
   runs.insert(runs.end(), column.runs.begin(), column.runs.end());
   if (runs.empty()) {
-    return {.kind = is_text_kind(column.family) ? column.family : kNumberKind};
+    return {.kind = is_text_kind(column.category) ? column.category : kNumberKind};
   }
   std::string tried;
   std::string example;
@@ -133,7 +133,7 @@ bool takes_any_type(const TypedTable& typed) {
 
 Column column_of(const Keys& keys, const std::string& kind) {
   const KeyType type{kind, keys.items.scalar_type()};
-  return {.family = type.family(),
+  return {.category = type.category(),
           .shape = keys.items.sizes().vec(),
           .runs = {{keys.items, {}, type, Origin::kTyped}},
           .text = keys.text,
@@ -142,13 +142,13 @@ Column column_of(const Keys& keys, const std::string& kind) {
 
 Query encode_query(const Column& column, const TypedTable& table) {
   const KeyType type = table.type();
-  const bool is_one_run = column.family == kNumberKind && column.runs.size() == 1;
+  const bool is_one_run = column.category == kNumberKind && column.runs.size() == 1;
   // pandas holds strings or times that are all missing as NaN.
-  if (column.family != type.family() &&
+  if (column.category != type.category() &&
       (takes_any_type(table) || (is_one_run && column.runs[0].values.isnan().all().item<bool>()))) {
     return encode({.shape = column.shape}, type);
   }
-  require_family(column, type, "query");
+  require_category(column, type, "query");
   if (is_one_run && column.runs[0].origin != Origin::kPythonFloat) {
     // The kernels compare numbers by value.
     return {.keys = column.runs[0].values, .valid = column.runs[0].where};
@@ -158,7 +158,7 @@ Query encode_query(const Column& column, const TypedTable& table) {
 
 std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<KeyType>& given) {
   const KeyType type = given ? *given : choose_type(column);
-  require_family(column, type, "fill");
+  require_category(column, type, "fill");
   const Query encoded = encode(column, type);
   const int64_t unfit = first_unfit(column, encoded);
   TORCH_CHECK_VALUE(unfit < 0, "the key ", column.describe(unfit), " does not fit ", type.name(),
@@ -177,7 +177,7 @@ Keys widen_for(const Column& column, TypedTable& typed) {
       return encode_keys(column, first).first;
     }
   }
-  require_family(column, type, "fill");
+  require_category(column, type, "fill");
   if (typed.fixed) {
     return encode_keys(column, type).first;
   }

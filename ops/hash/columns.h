@@ -32,7 +32,7 @@ struct Run {
 
 // Keys as they were read from a user's container.
 struct Column {
-  std::string family{};  // empty if there are only nulls
+  std::string category{};  // empty if there are only nulls
   std::vector<int64_t> shape;
   std::vector<Run> runs{};  // a null, or a number that no dtype holds, is in none
   at::Tensor null{};        // undefined if there is none
@@ -47,7 +47,7 @@ struct Query {
 
 Column column_of(const Keys& keys, const std::string& kind);
 
-// Each of these throws c10::TypeError for keys of another family than the table's.
+// Each of these throws c10::TypeError for keys of another category than the table's.
 
 Query encode_query(const Column& column, const TypedTable& table);
 

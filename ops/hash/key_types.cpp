@@ -73,8 +73,8 @@ Attoseconds time_unit(std::string_view kind) {
                                                                            {"[D]", 24},
                                                                            {"[W]", 7}});
   const size_t bracket = std::min(kind.find('['), kind.size());
-  const std::string_view family = kind.substr(0, bracket);
-  Attoseconds length = family == "datetime64" || family == "timedelta64" ? 1 : 0;
+  const std::string_view category = kind.substr(0, bracket);
+  Attoseconds length = category == "datetime64" || category == "timedelta64" ? 1 : 0;
   for (const auto& [unit, factor] : kUnits) {
     length *= factor;
     if (unit == kind.substr(bracket)) {
@@ -92,11 +92,11 @@ bool is_time_kind(std::string_view kind) {
   return time_unit(kind) != 0;
 }
 
-std::string describe_family(const std::string& family) {
+std::string describe_category(const std::string& category) {
   static const std::map<std::string, std::string> kNames{
       {kNumberKind, "numbers"}, {kStrKind, "strings"},        {kBytesKind, "bytes"},
       {kUuidKind, "UUIDs"},     {"datetime64", "timestamps"}, {"timedelta64", "durations"}};
-  return kNames.at(family);
+  return kNames.at(category);
 }
 
 void check_kind(const Keys& keys, std::string_view kind) {

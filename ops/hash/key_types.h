@@ -1,8 +1,8 @@
 // What a table's keys stand for, beyond the numbers or strings of bytes that it stores.
 //
 // A kind is "number", "str", "bytes", "uuid", or a time with its unit, such as "datetime64[ns]" or
-// "timedelta64[s]". Saved files hold these names. A family is a kind without its unit. Keys of
-// different families are never equal.
+// "timedelta64[s]". Saved files hold these names. A category is a kind without its unit. Keys of
+// different categories are never equal.
 #pragma once
 
 #include <pinion/keys.h>
@@ -23,7 +23,7 @@ struct KeyType {
   std::string kind = kNumberKind;
   at::ScalarType dtype = at::kLong;  // int64 unless the keys are numbers
 
-  [[nodiscard]] std::string family() const { return kind.substr(0, kind.find('[')); }
+  [[nodiscard]] std::string category() const { return kind.substr(0, kind.find('[')); }
   // For messages: the dtype of numbers, and otherwise the kind.
   [[nodiscard]] std::string name() const;
   bool operator==(const KeyType&) const = default;
@@ -37,7 +37,7 @@ bool is_kind(std::string_view kind);
 bool is_time_kind(std::string_view kind);
 bool is_text_kind(std::string_view kind);
 // A plural noun for messages, such as "timestamps".
-std::string describe_family(const std::string& family);
+std::string describe_category(const std::string& category);
 
 // Throws c10::ValueError unless this is a kind, and every key of the vector is of that kind.
 void check_kind(const Keys& keys, std::string_view kind);

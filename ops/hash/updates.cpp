@@ -89,15 +89,15 @@ at::Tensor insert_in_one_pass(const Table& table, const Keys& keys, uint64_t use
   return rows;
 }
 
-// Whether the first few keys already prove that more than `room` are new.
-bool prefix_overflows(const Table& table, const Keys& keys, int64_t room) {
-  const int64_t length = room + (room / 4) + 1024;
+// Whether the first few keys already prove that more than `spare` are new.
+bool prefix_overflows(const Table& table, const Keys& keys, int64_t spare) {
+  const int64_t length = spare + (spare / 4) + 1024;
   if (2 * length > keys.count()) {
     return false;
   }
   const Keys prefix = keys.items.view(-1).narrow(0, 0, length);
   const auto planned = plan(prefix, find_misses(table, prefix, Lookup(table, prefix).find()));
-  return planned && planned->distinct.count() > room;
+  return planned && planned->distinct.count() > spare;
 }
 
 // Inserts without a plan if the capacity that the table needs is known. Otherwise returns an
@@ -107,16 +107,16 @@ at::Tensor insert_directly(Table& table, const Keys& keys, Growth growth) {
     return {};
   }
   const Header header = table.header();
-  const int64_t room = table.capacity() - static_cast<int64_t>(header.rows);
+  const int64_t spare = table.capacity() - static_cast<int64_t>(header.rows);
   if (header.size != header.rows) {
     return {};
   }
-  if (keys.count() <= room) {
+  if (keys.count() <= spare) {
     return insert_in_one_pass(table, keys, header.rows);
   }
   const int64_t doubled = std::min<int64_t>(2 * table.capacity(), kMaxKeys);
-  if (growth == Growth::kRefused || keys.count() > room + doubled - table.capacity() ||
-      !prefix_overflows(table, keys, room)) {
+  if (growth == Growth::kRefused || keys.count() > spare + doubled - table.capacity() ||
+      !prefix_overflows(table, keys, spare)) {
     return {};
   }
   const Table larger = enlarged(table, doubled, 0);

@@ -35,9 +35,9 @@ size_t addresses_for(size_t bytes) {
 }
 
 // The memory behind a tensor's successive storages.
-class Room {
+class Reservation {
  public:
-  Room(size_t bytes, size_t capacity, at::Device device) {
+  Reservation(size_t bytes, size_t capacity, at::Device device) {
     if (!device.is_cpu() || capacity < kLeastReserved) {
       block_ = at::empty({static_cast<int64_t>(capacity)}, at::device(device).dtype(at::kByte))
                    .storage();
@@ -60,47 +60,50 @@ class Room {
     fail(bytes);
   }
 
-  // The room of a tensor that has all of it that is in use, or null.
-  static std::shared_ptr<Room> of(const at::Tensor& tensor) {
-    const auto* room = context_of(tensor);
-    return room != nullptr && tensor.is_contiguous() && tensor.storage_offset() == 0 &&
-                   tensor.nbytes() == (*room)->used_
-               ? *room
+  // The reservation of a tensor that has all of it that is in use, or null.
+  static std::shared_ptr<Reservation> of(const at::Tensor& tensor) {
+    const auto* reservation = context_of(tensor);
+    return reservation != nullptr && tensor.is_contiguous() && tensor.storage_offset() == 0 &&
+                   tensor.nbytes() == (*reservation)->used_
+               ? *reservation
                : nullptr;
   }
 
-  static void forget(void* room) { delete static_cast<std::shared_ptr<Room>*>(room); }
+  static void forget(void* reservation) {
+    delete static_cast<std::shared_ptr<Reservation>*>(reservation);
+  }
 
   [[nodiscard]] size_t capacity() const { return capacity_; }
 
-  static at::Tensor tensor_in(const std::shared_ptr<Room>& room, at::IntArrayRef size,
+  static at::Tensor tensor_in(const std::shared_ptr<Reservation>& reservation, at::IntArrayRef size,
                               const at::TensorOptions& options) {
     const size_t bytes =
         at::detail::computeStorageNbytesContiguous(size, options.dtype().itemsize());
-    if (bytes > room->usable_) {
-      if (mprotect(room->data_, whole_pages(bytes), PROT_READ | PROT_WRITE) != 0) {
+    if (bytes > reservation->usable_) {
+      if (mprotect(reservation->data_, whole_pages(bytes), PROT_READ | PROT_WRITE) != 0) {
         fail(bytes);
       }
-      room->usable_ = whole_pages(bytes);
+      reservation->usable_ = whole_pages(bytes);
     }
     const at::Tensor tensor = at::empty({0}, options);
-    c10::DataPtr data(room->data_, new std::shared_ptr(room), forget, tensor.device());
+    c10::DataPtr data(reservation->data_, new std::shared_ptr(reservation), forget,
+                      tensor.device());
     compat::point_at(
         tensor, compat::make_storage(bytes, std::move(data), tensor.storage().allocator(), true),
         size, c10::contiguous_strides(size), 0);
     return tensor;
   }
 
-  // Makes this tensor the one that may grow into its room, if it has one.
+  // Makes this tensor the one that may grow into its reservation, if it has one.
   static void claim(const at::Tensor& tensor) {
-    if (const auto* room = context_of(tensor)) {
-      (*room)->used_ = tensor.storage().nbytes();
+    if (const auto* reservation = context_of(tensor)) {
+      (*reservation)->used_ = tensor.storage().nbytes();
     }
   }
 
  private:
-  static const std::shared_ptr<Room>* context_of(const at::Tensor& tensor) {
-    return tensor.storage().data_ptr().cast_context<std::shared_ptr<Room>>(forget);
+  static const std::shared_ptr<Reservation>* context_of(const at::Tensor& tensor) {
+    return tensor.storage().data_ptr().cast_context<std::shared_ptr<Reservation>>(forget);
   }
 
   [[noreturn]] static void fail(size_t bytes) {
@@ -138,41 +141,41 @@ at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options
     return at::empty(size, options);
   }
   at::Tensor tensor =
-      Room::tensor_in(std::make_shared<Room>(bytes, bytes, at::kCPU), size, options);
-  Room::claim(tensor);
+      Reservation::tensor_in(std::make_shared<Reservation>(bytes, bytes, at::kCPU), size, options);
+  Reservation::claim(tensor);
   return tensor;
 }
 
 bool is_private_memory(const at::Tensor& tensor) {
   const c10::DeleterFnPtr deleter = tensor.storage().data_ptr().get_deleter();
-  return !tensor.is_cpu() || deleter == Room::forget ||
+  return !tensor.is_cpu() || deleter == Reservation::forget ||
          deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
 }
 
-Resize::Resize(at::Tensor tensor, int64_t rows, const at::Tensor& room)
+Resize::Resize(at::Tensor tensor, int64_t rows, const at::Tensor& memory)
     : tensor_(std::move(tensor)) {
   const int64_t old_rows = tensor_.size(0);
   if (rows == old_rows) {
     return;
   }
-  if (room.defined()) {
-    resized_ = room.narrow(0, 0, rows);
+  if (memory.defined()) {
+    resized_ = memory.narrow(0, 0, rows);
     return;
   }
   at::DimVector size(tensor_.sizes());
   size[0] = rows;
   const size_t bytes = at::detail::computeStorageNbytesContiguous(size, tensor_.itemsize());
-  const std::shared_ptr<Room> own = Room::of(tensor_);
+  const std::shared_ptr<Reservation> own = Reservation::of(tensor_);
   if (own != nullptr && bytes <= own->capacity()) {
-    resized_ = Room::tensor_in(own, size, tensor_.options());
+    resized_ = Reservation::tensor_in(own, size, tensor_.options());
     return;
   }
   const size_t capacity = std::max(bytes, rows > old_rows ? tensor_.nbytes() * 3 / 2 : 0);
-  resized_ = Room::tensor_in(std::make_shared<Room>(bytes, capacity, tensor_.device()), size,
-                             tensor_.options());
+  resized_ = Reservation::tensor_in(
+      std::make_shared<Reservation>(bytes, capacity, tensor_.device()), size, tensor_.options());
   const bool has_other_users =
       tensor_.storage().use_count() > 1 ||
-      (tensor_.storage().data_ptr().get_deleter() == Room::forget && own.use_count() != 2);
+      (tensor_.storage().data_ptr().get_deleter() == Reservation::forget && own.use_count() != 2);
   drains_ =
       tensor_.is_cpu() && tensor_.is_contiguous() && is_private_memory(tensor_) && !has_other_users;
   if (const int64_t kept = std::min(rows, old_rows); !drains_) {
@@ -194,7 +197,7 @@ void Resize::commit() noexcept {
           std::min(tensor_.nbytes(), resized_.nbytes()));
   }
   compat::point_at(tensor_, resized_);
-  Room::claim(tensor_);
+  Reservation::claim(tensor_);
 }
 
 }  // namespace pinion

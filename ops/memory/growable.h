@@ -1,7 +1,7 @@
 // Changes the number of rows of a tensor that graphs, optimizers and users hold on to.
 //
-// The spare room is behind the end of the storage, so a saved tensor has only its own rows. A large
-// CPU tensor grows into reserved addresses, and so is not copied again.
+// The spare capacity is behind the end of the storage, so a saved tensor has only its own rows. A
+// large CPU tensor grows into reserved addresses, and so is not copied again.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,8 +19,8 @@ bool is_private_memory(const at::Tensor& tensor);
 // The constructor does all that can fail, and changes nothing that shows.
 class Resize {
  public:
-  // If `room` is defined, it starts with the tensor's rows, and the tensor moves into it.
-  Resize(at::Tensor tensor, int64_t rows, const at::Tensor& room);
+  // If `memory` is defined, it starts with the tensor's rows, and the tensor moves into it.
+  Resize(at::Tensor tensor, int64_t rows, const at::Tensor& memory);
 
   // The uninitialised rows that are added. There must be some.
   [[nodiscard]] at::Tensor added() const;

@@ -122,7 +122,7 @@ at::Tensor hold_pinned(const c10::Storage& storage) {
 void unpin_storage(const c10::Storage& storage) {
   if (Pin* pin = pin_of(storage)) {
     storage.set_data_ptr_noswap(std::move(pin->memory()));
-    pinned_space().driver().backlog().settle();
+    pinned_space().driver().deferred_frees().retry();
   } else if (storage.nbytes() == 0) {
     storage.set_data_ptr_noswap(c10::DataPtr(nullptr, at::kCPU));
   } else {

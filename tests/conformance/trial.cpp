@@ -7,7 +7,7 @@ namespace pinion::conformance {
 namespace {
 
 constexpr size_t kGuardBytes = PINION_ALIGNMENT;
-constexpr size_t kFarRoom = 16 * kMiB;
+constexpr size_t kFarMargin = 16 * kMiB;
 
 }  // namespace
 
@@ -18,7 +18,7 @@ Trial::Trial(std::string function, Setting setting)
   if (setting == Setting::kInStreamOrder) {
     ballast_.emplace();
   } else if (setting == Setting::kFarOffsets) {
-    far_.emplace(WhereMemoryAllows{}, k32Bits + kFarRoom);
+    far_.emplace(WhereMemoryAllows{}, k32Bits + kFarMargin);
   }
 }
 

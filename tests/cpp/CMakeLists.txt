@@ -16,7 +16,7 @@ pinion_add_test(runtime_test
   SOURCES abi_test.cpp background_copy_test.cpp driver_test.cpp pinned_space_test.cpp
           runtime_test.cpp work_queue_test.cpp
   LIBRARIES pinion_runtime pinion_driver_common)
-pinion_add_test(sparse_lookup_test SOURCES sparse_lookup_test.cpp LIBRARIES pinion_runtime)
+pinion_add_test(partial_lookup_test SOURCES partial_lookup_test.cpp LIBRARIES pinion_runtime)
 pinion_add_test(graph_test SOURCES graph_test.cpp LIBRARIES pinion_graph Threads::Threads)
 pinion_add_test(races_test SOURCES races_test.cpp LIBRARIES pinion_races)
 pinion_add_test(stress_test

@@ -134,8 +134,8 @@ TEST(CApi, UnsignedValuesNeedAFillForAMiss) {
   const Table table = build({1}, "uint8", &value, 1);
   const Longs query{1, 2};
   std::array<uint8_t, 2> out{};
-  const auto get = [&](const void* filler, size_t room) {
-    return pinion_table_get(table.get(), "int64", query.data(), nullptr, 2, filler, &out, room);
+  const auto get = [&](const void* filler, size_t capacity) {
+    return pinion_table_get(table.get(), "int64", query.data(), nullptr, 2, filler, &out, capacity);
   };
   EXPECT_TRUE(refused(get(nullptr, 2), "give a default"));
   EXPECT_TRUE(refused(get(&fill, 1), "need 2 bytes"));

@@ -132,11 +132,11 @@ TEST(EmbeddingLock, WritersExcludeHoldsThatEndOnOtherThreads) {
   std::atomic<int> torn = 0;
   const auto work = [&] {
     for (int round = 0; round < 200; ++round) {
-      std::thread([hold = lock->hold(false), &first, &second, &torn] {
+      std::thread([guard = lock->read_guard(false), &first, &second, &torn] {
         torn += first != second ? 1 : 0;
-        hold->release();
+        guard->release();
       }).join();
-      const auto own = lock->hold(false);  // as in an optimizer's closure
+      const auto own = lock->read_guard(false);  // as in an optimizer's closure
       const std::scoped_lock writing(*lock);
       ++first;
       const std::scoped_lock again(*lock);

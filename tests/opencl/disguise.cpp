@@ -24,14 +24,14 @@ void replace(void* answer, Value value) {
 
 }  // namespace
 
-cl_int clGetPlatformIDs(cl_uint room, cl_platform_id* platforms, cl_uint* count) {
+cl_int clGetPlatformIDs(cl_uint capacity, cl_platform_id* platforms, cl_uint* count) {
   return disguise.no_platform ? CL_PLATFORM_NOT_FOUND_KHR
-                              : real(clGetPlatformIDs, __func__)(room, platforms, count);
+                              : real(clGetPlatformIDs, __func__)(capacity, platforms, count);
 }
 
-cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t room, void* answer,
+cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity, void* answer,
                        size_t* bytes) {
-  const cl_int error = real(clGetDeviceInfo, __func__)(device, name, room, answer, bytes);
+  const cl_int error = real(clGetDeviceInfo, __func__)(device, name, capacity, answer, bytes);
   if (error != CL_SUCCESS || answer == nullptr) {
     return error;
   }
@@ -45,7 +45,7 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t room, vo
     replace(answer, disguise.memory_bytes);
   } else if ((name == CL_DEVICE_EXTENSIONS && disguise.no_extensions) ||
              (name == CL_DEVICE_COMPILER_AVAILABLE && disguise.no_compiler)) {
-    std::memset(answer, 0, room);
+    std::memset(answer, 0, capacity);
   }
   return CL_SUCCESS;
 }

@@ -95,7 +95,7 @@ def test_every_failure_is_raised_and_nothing_is_lost(side, persistent):
 
         gc.collect()
         wait_for_autograd(start)
-        for _ in range(3):  # the backlog and each pool may hold one more report
+        for _ in range(3):  # the deferred frees and each pool may hold one more report
             try:
                 settle()
             except RuntimeError as error:

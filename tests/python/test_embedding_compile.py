@@ -43,13 +43,13 @@ class Model(nn.Module):
 @pytest.mark.parametrize("text", [False, True])
 def test_neither_growth_nor_new_strings_compile_the_model_again(device, text):
     model = Model(sparse=True, max_rows=20)
-    twin, runs = copy.deepcopy(model), []
+    copied, runs = copy.deepcopy(model), []
 
     def backend(graph, inputs):
         return lambda *arguments: (runs.append(graph), graph(*arguments))[1]
 
     compiled = torch.compile(model, backend=backend)
-    optimizers = [pinion.optim.Adagrad(each.parameters(), 0.1) for each in (model, twin)]
+    optimizers = [pinion.optim.Adagrad(each.parameters(), 0.1) for each in (model, copied)]
     for step in range(12):
         batch = torch.arange(3) + 3 * step, torch.arange(6).view(3, 2) * step
         if text:
@@ -59,12 +59,12 @@ def test_neither_growth_nor_new_strings_compile_the_model_again(device, text):
             )
         runs.clear()
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            for each, optimizer in zip((compiled, twin), optimizers, strict=True):
+            for each, optimizer in zip((compiled, copied), optimizers, strict=True):
                 optimizer.zero_grad()
                 each(*batch).sum().backward()
                 optimizer.step()
         assert any("relu" in graph.code for graph in runs)
-    assert_same(model.state_dict(), twin.state_dict())
+    assert_same(model.state_dict(), copied.state_dict())
 
 
 CALLS = {

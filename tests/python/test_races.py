@@ -14,7 +14,7 @@ pytestmark = pytest.mark.setups("host", "sim")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_race_is_caught_every_time_and_its_twin_never(name):
+def test_a_race_is_caught_every_time_and_its_fixed_version_never(name):
     program, message = PROGRAMS[name]
     for _ in range(100):
         racy, fixed = Scene(), Scene()

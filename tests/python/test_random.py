@@ -35,10 +35,10 @@ def test_a_saved_state_resumes():
 
 def test_a_generator_of_ones_own_is_independent_and_can_be_copied():
     generator = torch.Generator("pinion").manual_seed(5)
-    twin = copy.deepcopy(generator)
+    copied = copy.deepcopy(generator)
     first = torch.rand(5, device="pinion", generator=generator)
     draw()
-    assert_same(torch.rand(5, device="pinion", generator=twin), first)
+    assert_same(torch.rand(5, device="pinion", generator=copied), first)
 
 
 def test_a_cpu_generator_is_refused():

@@ -91,7 +91,9 @@ def test_every_kind_of_key_goes_there_and_back(device, kind, through_cpp):
 
 def test_cpp_knows_every_unit_of_time(through_cpp):
     units = ["W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"]
-    for kind in (f"{family}64[{unit}]" for family in ("datetime", "timedelta") for unit in units):
+    for kind in (
+        f"{category}64[{unit}]" for category in ("datetime", "timedelta") for unit in units
+    ):
         keys = np.array([3, -1], kind)
         assert through_cpp(HashMap(keys, dtype=kind)).keys().dtype == keys.dtype
 

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_pinion.distributed import (
     ShardedHashEmbedding,
     ShardedHashEmbeddingBag,
-    _requests,
+    _input_dist,
     exclude_shards,
 )
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
@@ -151,7 +151,7 @@ def a_prefetch_changes_nothing_and_serves_only_its_own_ids(folder):
     assert sum(gathered(module.num_embeddings)) == 0
     ids[0] += 10 * (rank == 1)
     assert module(ids).equal(local(ids))
-    with mock.patch.object(_requests, "send_ids", side_effect=AssertionError):
+    with mock.patch.object(_input_dist, "send_ids", side_effect=AssertionError):
         assert module([8]).equal(local([8]))
 
 

@@ -40,7 +40,7 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
 
   // Memory that work queued on `stream` from now on may use. Never null, even for 0 bytes.
-  // Throws OutOfMemory if releasing all cached memory does not make room.
+  // Throws OutOfMemory if releasing all cached memory does not free enough.
   void* allocate(size_t bytes, StreamId stream = kHostStream);
 
   // Returns false, and does nothing, unless `address` is a live result of allocate(). If the source
@@ -98,7 +98,7 @@ class Pool {
   [[noreturn]] void fail(size_t bytes, const std::string& refusal);
 
   // These need mutex_.
-  [[nodiscard]] size_t room() const;
+  [[nodiscard]] size_t free_capacity() const;
   void* take_locked(size_t bytes, size_t size, StreamId stream);
   bool take_over_segment(size_t size, StreamId stream);
   std::shared_ptr<Fence> fence_for(const Segment& segment);

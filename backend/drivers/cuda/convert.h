@@ -41,7 +41,8 @@ PINION_HOST_DEVICE void store_pack(std::byte* to, const Pack<Number, kCount>& nu
   at<Pack<To, kCount>>(to) = converted<To>(numbers, convert);
 }
 
-// `Number` is int64_t, float or double, each of which holds its family exactly.
+// `Number` is int64_t, float or double, each of which represents the narrower types of its kind
+// exactly.
 template <class Number, uint32_t kCount>
 PINION_HOST_DEVICE void store_as(std::byte* to, PinionType type,
                                  const Pack<Number, kCount>& numbers) {

@@ -25,10 +25,11 @@ const at::Tensor* first_tensor(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
-const at::Tensor* first_operand(const Family& family, std::span<const c10::IValue> arguments) {
+const at::Tensor* first_operand(const OverloadGroup& group,
+                                std::span<const c10::IValue> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (const at::Tensor* tensor = first_tensor(arguments[i]);
-        tensor != nullptr && family.roles[i] == Role::kOperand) {
+        tensor != nullptr && group.roles[i] == Role::kOperand) {
       return tensor;
     }
   }
@@ -84,8 +85,9 @@ bool broadcast_indices(c10::IValue& value, c10::Device device) {
 
 class Normaliser {
  public:
-  Normaliser(const Family& family, at::ScalarType type, const at::Tensor& result, int64_t rank)
-      : family_(family), type_(type), result_(result), rank_(rank) {}
+  Normaliser(const OverloadGroup& group, at::ScalarType type, const at::Tensor& result,
+             int64_t rank)
+      : group_(group), type_(type), result_(result), rank_(rank) {}
 
   bool convert(Role role, c10::IValue& value) const {
     if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
@@ -124,7 +126,7 @@ class Normaliser {
       return false;
     }
     // The CPU compares in the tensor's type, and does other arithmetic on halves in float.
-    const bool rounds = family_.pattern == Pattern::kPredicate && at::isReducedFloatingType(type);
+    const bool rounds = group_.pattern == Pattern::kPredicate && at::isReducedFloatingType(type);
     value = rounds ? at::Scalar(rounded_to(type, number->toDouble())) : *number;
     return true;
   }
@@ -135,7 +137,7 @@ class Normaliser {
       if (!number(value, at::native::_local_scalar_dense_cpu(value.toTensor()), type)) {
         return false;
       }
-      if (family_.takes(PINION_OPERATOR_NUMBERS)) {
+      if (group_.takes(PINION_OPERATOR_NUMBERS)) {
         return true;
       }
       const at::Scalar given = value.toScalar();
@@ -143,28 +145,27 @@ class Normaliser {
           rounded_to(type, given.toDouble()) != given.toDouble()) {
         return false;
       }
-      value = at::full(family_.takes(PINION_OPERATOR_STRIDED) ? at::IntArrayRef() : result_.sizes(),
+      value = at::full(group_.takes(PINION_OPERATOR_STRIDED) ? at::IntArrayRef() : result_.sizes(),
                        given, result_.options().dtype(type));
     } else if (value.toTensor().scalar_type() != type) {
       value = value.toTensor().to(type);
     }
-    if (!family_.takes(PINION_OPERATOR_STRIDED) && value.toTensor().sizes() != result_.sizes()) {
+    if (!group_.takes(PINION_OPERATOR_STRIDED) && value.toTensor().sizes() != result_.sizes()) {
       value = value.toTensor().expand(result_.sizes());
     }
     return true;
   }
 
   bool operand(c10::IValue& value) const {
-    if (family_.elementwise()) {
+    if (group_.elementwise()) {
       return element(value, type_);
     }
-    if (family_.pattern == Pattern::kJoins) {
+    if (group_.pattern == Pattern::kJoins) {
       std::vector<at::Tensor> parts = value.toTensorVector();
       std::erase_if(parts, [](const at::Tensor& part) { return part.numel() == 0; });
       value = parts;
     }
-    const bool converts =
-        family_.pattern != Pattern::kGeneral && family_.pattern != Pattern::kAddsTo;
+    const bool converts = group_.pattern != Pattern::kGeneral && group_.pattern != Pattern::kAddsTo;
     bool alike = true;
     replace_tensors(value, [&](const at::Tensor& tensor) {
       const bool same = tensor.scalar_type() == type_;
@@ -196,7 +197,7 @@ class Normaliser {
     value = dims;
   }
 
-  const Family& family_;
+  const OverloadGroup& group_;
   at::ScalarType type_;
   const at::Tensor& result_;
   int64_t rank_;  // that `dim` counts in
@@ -204,19 +205,19 @@ class Normaliser {
 
 }  // namespace
 
-at::ScalarType working_type(const Family& family, std::span<const c10::IValue> arguments,
+at::ScalarType working_type(const OverloadGroup& group, std::span<const c10::IValue> arguments,
                             const at::Tensor& result) {
-  if (!family.elementwise()) {
-    const at::Tensor* operand = first_operand(family, arguments);
-    return (family.pattern == Pattern::kGeneral && operand != nullptr ? *operand : result)
+  if (!group.elementwise()) {
+    const at::Tensor* operand = first_operand(group, arguments);
+    return (group.pattern == Pattern::kGeneral && operand != nullptr ? *operand : result)
         .scalar_type();
   }
-  const bool predicate = family.pattern == Pattern::kPredicate;
+  const bool predicate = group.pattern == Pattern::kPredicate;
   at::native::ResultTypeState types;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (const at::Tensor* tensor = first_tensor(arguments[i])) {
       types = at::native::update_result_type_state(*tensor, types);
-    } else if (predicate && family.roles[i] == Role::kScalar) {
+    } else if (predicate && group.roles[i] == Role::kScalar) {
       types = at::native::update_result_type_state(arguments[i].toScalar(), types);
     }
   }
@@ -225,33 +226,33 @@ at::ScalarType working_type(const Family& family, std::span<const c10::IValue> a
   return predicate ? promoted : c10::promoteTypes(promoted, result.scalar_type());
 }
 
-bool normalise(const Family& family, std::span<c10::IValue> arguments, at::ScalarType type,
+bool normalise(const OverloadGroup& group, std::span<c10::IValue> arguments, at::ScalarType type,
                const at::Tensor& result) {
-  const at::Tensor* operand = first_operand(family, arguments);
-  const bool by_result = family.pattern == Pattern::kJoins || operand == nullptr;
-  const Normaliser normaliser(family, type, result, (by_result ? result : *operand).dim());
+  const at::Tensor* operand = first_operand(group, arguments);
+  const bool by_result = group.pattern == Pattern::kJoins || operand == nullptr;
+  const Normaliser normaliser(group, type, result, (by_result ? result : *operand).dim());
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!normaliser.convert(family.roles[i], arguments[i])) {
+    if (!normaliser.convert(group.roles[i], arguments[i])) {
       return false;
     }
   }
-  if (family.pattern == Pattern::kAddsTo) {
+  if (group.pattern == Pattern::kAddsTo) {
     arguments[0] = arguments[0].toTensor().expand(result.sizes());
-  } else if (family.pattern == Pattern::kLoss) {
+  } else if (group.pattern == Pattern::kLoss) {
     const auto both = at::expand_outplace({arguments[0].toTensor(), arguments[1].toTensor()});
     std::ranges::copy(both, arguments.begin());
   }
   return true;
 }
 
-at::Tensor with_kept_dims(const Family& family, std::span<const c10::IValue> arguments,
+at::Tensor with_kept_dims(const OverloadGroup& group, std::span<const c10::IValue> arguments,
                           const at::Tensor& result) {
-  if (std::ranges::count(family.roles, Role::kKeepDim) == 0 ||
+  if (std::ranges::count(group.roles, Role::kKeepDim) == 0 ||
       result.dim() == arguments[0].toTensor().dim()) {
     return result;
   }
   const c10::IValue& dim =
-      arguments[std::ranges::find(family.roles, Role::kDim) - family.roles.begin()];
+      arguments[std::ranges::find(group.roles, Role::kDim) - group.roles.begin()];
   const std::vector<int64_t> dims =
       dim.isInt() ? std::vector{dim.toInt()}
                   : (dim.isNone() ? std::vector<int64_t>() : dim.toIntVector());

@@ -62,20 +62,20 @@ void merge_dimensions(std::span<PinionTensor> tensors) {
 // A PinionCall, with all that it points to.
 class Description : public PinionCall {
  public:
-  Description(const Family& family, at::ScalarType working_type, std::span<const c10::IValue> given,
-              std::span<const at::Tensor> outputs)
+  Description(const OverloadGroup& group, at::ScalarType working_type,
+              std::span<const c10::IValue> given, std::span<const at::Tensor> outputs)
       : PinionCall{}, device_(outputs[0].device()) {
-    size_t room = given.size();  // so that no pointer moves
+    size_t capacity = given.size();  // so that no pointer moves
     for (const c10::IValue& value : given) {
-      room += value.isList() ? value.toListRef().size() : 0;
+      capacity += value.isList() ? value.toListRef().size() : 0;
     }
-    values_.reserve(room);
-    tensors_.reserve(outputs.size() + room);
+    values_.reserve(capacity);
+    tensors_.reserve(outputs.size() + capacity);
     for (const at::Tensor& output : outputs) {
       describe(output, output.mutable_data_ptr());
     }
     struct_size = sizeof(PinionCall);
-    data = family.entry.data;
+    data = group.entry.data;
     flags = at::globalContext().deterministicAlgorithms() ? PINION_CALL_DETERMINISTIC : 0;
     type = driver_type(working_type).value_or(PINION_TYPE_BYTES);
     arguments = describe(given);
@@ -83,7 +83,7 @@ class Description : public PinionCall {
     results = tensors_.data();
     result_count = outputs.size();
     scratch = allocate_scratch;
-    if (family.elementwise()) {
+    if (group.elementwise()) {
       for (PinionTensor& operand : std::span(tensors_).subspan(1)) {
         broadcast(operand, tensors_[0]);
       }
@@ -154,13 +154,13 @@ class Description : public PinionCall {
 
 }  // namespace
 
-bool launch_kernel(const Family& family, at::ScalarType type,
+bool launch_kernel(const OverloadGroup& group, at::ScalarType type,
                    std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
-  RECORD_FUNCTION(family.label.c_str(), c10::ArrayRef<const c10::IValue>());
-  const Description call(family, type, arguments, results);
+  RECORD_FUNCTION(group.label.c_str(), c10::ArrayRef<const c10::IValue>());
+  const Description call(group, type, arguments, results);
   const Stream& stream = current_stream(results[0].device());
   const bool handled = stream.driver().handled(
-      family.entry.kernel(stream.device(), stream.handle(), &call), family.name.c_str());
+      group.entry.kernel(stream.device(), stream.handle(), &call), group.name.c_str());
   if (call.borrows()) {
     stream.synchronize();
   }

@@ -5,12 +5,12 @@
 
 #include <span>
 
-#include "ops/aten/driver/family.h"
+#include "ops/aten/driver/overload_group.h"
 
 namespace pinion {
 
 // The arguments are normalised. Returns false if the kernel declines.
-bool launch_kernel(const Family& family, at::ScalarType type,
+bool launch_kernel(const OverloadGroup& group, at::ScalarType type,
                    std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
 
 }  // namespace pinion

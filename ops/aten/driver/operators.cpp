@@ -20,9 +20,9 @@
 #include "backend/torch/compat.h"
 #include "ops/aten/boxed_tensors.h"
 #include "ops/aten/driver/arguments.h"
-#include "ops/aten/driver/family.h"
 #include "ops/aten/driver/launch.h"
-#include "ops/aten/driver/precedents.h"
+#include "ops/aten/driver/overload_group.h"
+#include "ops/aten/driver/shape_cache.h"
 #include "ops/aten/driver_type.h"
 #include "ops/aten/schemas.h"
 
@@ -67,16 +67,16 @@ bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
 
 class Listed {
  public:
-  explicit Listed(Family family) : family_(std::move(family)) {}
+  explicit Listed(OverloadGroup group) : group_(std::move(group)) {}
 
-  [[nodiscard]] const Family& family() const { return family_; }
+  [[nodiscard]] const OverloadGroup& group() const { return group_; }
   [[nodiscard]] int64_t calls() const { return calls_; }
 
   bool offer(const c10::OperatorHandle& op, Form form, torch::jit::Stack& stack) {
     const size_t count = op.schema().arguments().size();
     const auto arguments = std::span<const c10::IValue>(stack).last(count);
     Results results;
-    for (const c10::IValue& out : arguments.subspan(family_.roles.size())) {
+    for (const c10::IValue& out : arguments.subspan(group_.roles.size())) {
       results.push_back(out.toTensor());
     }
     if (form == Form::kOut && allocating != nullptr && allocating->listed == this) {
@@ -100,19 +100,19 @@ class Listed {
 
   // `results` comes with the tensors of an out= form.
   bool run(Form form, std::span<const c10::IValue> arguments, Results& results) {
-    const auto inputs = arguments.first(family_.roles.size());
+    const auto inputs = arguments.first(group_.roles.size());
     const std::optional<c10::Device> device = device_for(form, arguments);
     if (!device) {
       return false;
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    if (family_.shapes != nullptr) {
-      const ResultShapes shapes = family_.shapes(inputs);
+    if (group_.shapes != nullptr) {
+      const ResultShapes shapes = group_.shapes(inputs);
       return !shapes.empty() && run_with_shapes(form, inputs, shapes, *device, results);
     }
-    Precedents& precedents = precedents_[static_cast<size_t>(form)];
-    const auto simple = family_.elementwise() ? Precedents::simple_call(inputs) : std::nullopt;
-    const ResultShapes known = simple ? precedents.shapes_of(*simple) : ResultShapes();
+    ShapeCache& shape_cache = shape_caches_[static_cast<size_t>(form)];
+    const auto simple = group_.elementwise() ? ShapeCache::simple_call(inputs) : std::nullopt;
+    const ResultShapes known = simple ? shape_cache.shapes_of(*simple) : ResultShapes();
     if (!known.empty() && form == Form::kOut) {
       return run_with_shapes(form, inputs, known, *device, results);
     }
@@ -124,7 +124,7 @@ class Listed {
     }
     const bool handled = run_structured(form, inputs, out, results);
     if (handled && simple && known.empty() && results.size() == 1) {
-      precedents.add(*simple, results[0].scalar_type());
+      shape_cache.add(*simple, results[0].scalar_type());
     }
     return handled;
   }
@@ -152,16 +152,16 @@ class Listed {
       Form form, std::span<const c10::IValue> arguments) const {
     std::optional<c10::Device> device;
     for (size_t i = 0; i < arguments.size(); ++i) {
-      const bool out = i >= family_.roles.size();
+      const bool out = i >= group_.roles.size();
       const bool written = out || (form == Form::kInPlace && i == 0);
       const bool usable = all_tensors(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
         if (!is_describable(tensor) ||
-            (tensor.numel() == 0 && !out && family_.pattern != Pattern::kJoins) ||
+            (tensor.numel() == 0 && !out && group_.pattern != Pattern::kJoins) ||
             (written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)) {
           return false;
         }
         if (!is_pinion(tensor)) {
-          const bool number = family_.elementwise() && tensor.dim() == 0;
+          const bool number = group_.elementwise() && tensor.dim() == 0;
           return tensor.is_cpu() && !written && (number || arguments[i].isOptionalTensorList());
         }
         device = device.value_or(tensor.device());
@@ -207,9 +207,9 @@ class Listed {
       const auto once = record(false);  // or a profile would count each call twice
       // NOLINTBEGIN(bugprone-unchecked-optional-access): a structured operator has these forms.
       if (out.defined()) {
-        family_.out->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), &stack);
+        group_.out->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), &stack);
       } else {
-        (form == Form::kInPlace ? *family_.in_place : *family_.plain)
+        (form == Form::kInPlace ? *group_.in_place : *group_.plain)
             .callBoxedForDispatchKey(kStructuredComposite, stack);
       }
       // NOLINTEND(bugprone-unchecked-optional-access)
@@ -260,21 +260,21 @@ class Listed {
                                const at::Tensor& result) const {
     return result.numel() > 0 && !all_tensors(inputs, [&](const at::Tensor& input) {
              return input.numel() == 0 || !may_overlap(input, result) ||
-                    (family_.elementwise() && is_same_view(input, result));
+                    (group_.elementwise() && is_same_view(input, result));
            });
   }
 
   bool compute(Form form, std::span<const c10::IValue> inputs, const Results& results) {
-    const at::ScalarType type = working_type(family_, inputs, results[0]);
-    if (!family_.takes(type) || !std::ranges::all_of(results, is_describable) ||
+    const at::ScalarType type = working_type(group_, inputs, results[0]);
+    if (!group_.takes(type) || !std::ranges::all_of(results, is_describable) ||
         std::ranges::all_of(results, [](const at::Tensor& each) { return each.numel() == 0; })) {
       return false;
     }
     c10::SmallVector<c10::IValue, 8> arguments(inputs.begin(), inputs.end());
-    if (!normalise(family_, arguments, type, results[0])) {
+    if (!normalise(group_, arguments, type, results[0])) {
       return false;
     }
-    const bool strided = family_.takes(PINION_OPERATOR_STRIDED);
+    const bool strided = group_.takes(PINION_OPERATOR_STRIDED);
     for (size_t i = 0; !strided && i < arguments.size(); ++i) {
       replace_tensors(arguments[i], [](const at::Tensor& tensor) { return tensor.contiguous(); });
     }
@@ -283,15 +283,15 @@ class Listed {
     Results direct;
     Results written;
     for (const at::Tensor& result : results) {
-      const at::Tensor& target = direct.emplace_back(with_kept_dims(family_, arguments, result));
-      const at::ScalarType wanted = family_.pattern == Pattern::kPredicate ? at::kBool
-                                    : family_.elementwise()                ? type
-                                                                           : result.scalar_type();
+      const at::Tensor& target = direct.emplace_back(with_kept_dims(group_, arguments, result));
+      const at::ScalarType wanted = group_.pattern == Pattern::kPredicate ? at::kBool
+                                    : group_.elementwise()                ? type
+                                                                          : result.scalar_type();
       const bool suits = target.scalar_type() == wanted && (strided || target.is_contiguous()) &&
                          (form != Form::kInPlace || !conflicts(inputs.subspan(1), target));
       written.push_back(suits ? target : at::empty(target.sizes(), target.options().dtype(wanted)));
     }
-    if (!launch_kernel(family_, type, arguments, written)) {
+    if (!launch_kernel(group_, type, arguments, written)) {
       return false;
     }
     for (size_t i = 0; i < results.size(); ++i) {
@@ -303,8 +303,8 @@ class Listed {
     return true;
   }
 
-  Family family_;
-  std::array<Precedents, 3> precedents_;  // for each form
+  OverloadGroup group_;
+  std::array<ShapeCache, 3> shape_caches_;  // for each form
   std::atomic<int64_t> calls_ = 0;
 };
 
@@ -323,17 +323,17 @@ std::string name_of(const std::optional<c10::OperatorHandle>& op) {
 }  // namespace
 
 void check_operators(const Driver& driver) {
-  families_of(driver);
+  overload_groups_of(driver);
 }
 
 Offers offers_for(const Driver& driver) {
   Offers offers;
-  for (Family& each : families_of(driver)) {
+  for (OverloadGroup& each : overload_groups_of(driver)) {
     Listed& listed = all_listed().emplace_back(std::move(each));
-    const Family& family = listed.family();
-    for (const auto& [op, form] : {std::pair(family.plain, Form::kPlain),
-                                   {family.in_place, Form::kInPlace},
-                                   {family.out, Form::kOut}}) {
+    const OverloadGroup& group = listed.group();
+    for (const auto& [op, form] : {std::pair(group.plain, Form::kPlain),
+                                   {group.in_place, Form::kInPlace},
+                                   {group.out, Form::kOut}}) {
       if (op) {
         offers[name_of(op)] = [&listed, op = *op, form = form](torch::jit::Stack& stack) {
           return listed.offer(op, form, stack);
@@ -347,15 +347,15 @@ Offers offers_for(const Driver& driver) {
 std::vector<ListedOperator> listed_operators() {
   std::vector<ListedOperator> operators;
   for (const Listed& listed : all_listed()) {
-    const Family& family = listed.family();
+    const OverloadGroup& group = listed.group();
     std::vector<at::ScalarType> types;
     for (uint16_t index = 0; index < c10::NumScalarTypes; ++index) {
-      if (const auto type = static_cast<at::ScalarType>(index); family.takes(type)) {
+      if (const auto type = static_cast<at::ScalarType>(index); group.takes(type)) {
         types.push_back(type);
       }
     }
-    operators.emplace_back(name_of(family.plain), name_of(family.in_place), name_of(family.out),
-                           types, listed.calls());
+    operators.emplace_back(name_of(group.plain), name_of(group.in_place), name_of(group.out), types,
+                           listed.calls());
   }
   return operators;
 }

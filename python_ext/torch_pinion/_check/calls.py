@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compat import op_db
-from .twins import CPU, tensors_in, twin
+from .copies import CPU, copy_to, tensors_in
 
 # An operator's samples come from the entries with its name, and from this many that use it.
 OTHER_ENTRIES = 2
@@ -119,7 +119,7 @@ class Finder:
                 given = {key: kwargs[key] for key in names if key in kwargs}
                 inputs = given | dict(zip(names, args, strict=False))
                 if all(t.layout == torch.strided and t.is_cpu for t in tensors_in(inputs)):
-                    kept = twin(_compat.replace_tensors(Tensor, Tensor.detach, inputs), CPU)
+                    kept = copy_to(_compat.replace_tensors(Tensor, Tensor.detach, inputs), CPU)
                     calls.append(Call(self._by_form[name], kept, dtype))
 
         # Some samples, and many with a number in place of a tensor, are refused by the CPU.

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _compat
 from .._compat import op_db
 from .calls import Call, calls_run, describe
-from .twins import CPU, spread, tensors_in, twin
+from .copies import CPU, copy_to, spread, tensors_in
 
 # Both relative and absolute. Sums may be taken in any order.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -33,7 +33,7 @@ class Case:
         """The results, and then the arguments as the call has left them."""
         if device == CPU and self.written is not None:
             return tensors_in((self.written, self.arguments | self.written))
-        arguments = twin(self.arguments, device)
+        arguments = copy_to(self.arguments, device)
         # In PyTorch 2.11, oneDNN's gelu turns infinity into NaN, which ATen's own does not.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             results = op_db.operator(self.form)(**arguments)
@@ -55,7 +55,7 @@ def cases_of(call: Call) -> Iterator[Case]:
         yield Case(form, strided)
     if operator.out:
         try:
-            results = tensors_in(op_db.operator(operator.plain)(**twin(inputs, CPU)))
+            results = tensors_in(op_db.operator(operator.plain)(**copy_to(inputs, CPU)))
         except Exception:
             return
         names = op_db.argument_names(op_db.operator(operator.out), outs=True)

@@ -27,11 +27,11 @@ def read_numpy(array: npt.NDArray[Any], null: npt.NDArray[np.bool_] | None = Non
 
 
 def _read_times(array: npt.NDArray[Any], null: npt.NDArray[np.bool_] | None) -> Column:
-    family = TIMESTAMP if array.dtype.kind == "M" else DURATION
+    category = TIMESTAMP if array.dtype.kind == "M" else DURATION
     unit, _ = np.datetime_data(array.dtype)
-    if unit in ("Y", "M") and family == DURATION:
+    if unit in ("Y", "M") and category == DURATION:
         raise TypeError(f"{array.dtype} has no fixed length, so it cannot be a key")
     unit = {"Y": "D", "M": "D", "generic": "s"}.get(unit, unit)
-    ticks = array.astype(f"{family}[{unit}]", copy=False).view(np.int64)
+    ticks = array.astype(f"{category}[{unit}]", copy=False).view(np.int64)
     missing = np.asarray(ticks == _NAT)
-    return uniform(family, ticks, missing if null is None else np.asarray(missing | null), unit)
+    return uniform(category, ticks, missing if null is None else np.asarray(missing | null), unit)

@@ -117,16 +117,20 @@ def _offsets(array: _C.ArrowSlice, name: str) -> npt.NDArray[np.int64]:
 
 
 def _read_text(array: _C.ArrowSlice, name: str, width: str, null: _Mask) -> Column:
-    family = STR if name[-1] in "uU" else UUID if array.extension_name() == "arrow.uuid" else BYTES
+    category = (
+        STR if name[-1] in "uU" else UUID if array.extension_name() == "arrow.uuid" else BYTES
+    )
     if name in ("vu", "vz"):
         ends, text, _ = array.string_views()
-        return uniform(family, ends.numpy(), null, text=text.numpy())
+        return uniform(category, ends.numpy(), null, text=text.numpy())
     if name == "w":
         offsets, index = (array.offset + np.arange(array.length + 1)) * int(width), 1
     else:
         offsets, index = _offsets(array, name), 2
     data = array.buffer(index, offsets[-1]).numpy()[offsets[0] :]
-    return uniform(family, offsets[1:] - offsets[0] if offsets[0] else offsets[1:], null, text=data)
+    return uniform(
+        category, offsets[1:] - offsets[0] if offsets[0] else offsets[1:], null, text=data
+    )
 
 
 def _read_decimals(array: _C.ArrowSlice, size: int, scale: int, signed: bool) -> Column:

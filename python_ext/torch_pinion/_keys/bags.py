@@ -102,6 +102,6 @@ def _as_numbers(data: Any) -> Tensor:
     if isinstance(data, Tensor):
         return data
     column = data if isinstance(data, Column) else read_column(data)
-    if column.family not in (NUMBER, None) or (column.null is not None and column.null.any()):
+    if column.category not in (NUMBER, None) or (column.null is not None and column.null.any()):
         raise ValueError("per_sample_weights must all be numbers, and none may be null")
     return _C.encode_keys(column, (NUMBER, torch.float64))[0][0]

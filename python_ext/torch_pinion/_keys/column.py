@@ -19,7 +19,7 @@ from .. import _C
 
 NUMBER, STR, BYTES, UUID = "number", "str", "bytes", "uuid"
 TIMESTAMP, DURATION = "datetime64", "timedelta64"
-_FAMILIES = [NUMBER, STR, BYTES, UUID, TIMESTAMP, DURATION]
+_CATEGORIES = [NUMBER, STR, BYTES, UUID, TIMESTAMP, DURATION]
 
 _LONGEST_SHOWN = 60
 
@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 class Column(NamedTuple):
-    family: str | None
+    category: str | None
     shape: tuple[int, ...]
     runs: list[Run]
     null: Tensor | None = None
@@ -53,7 +53,7 @@ class Column(NamedTuple):
             return self.element(position)
         run = next(run for run in self.runs if run.where is None or run.where.view(-1)[position])
         key = run.values.reshape(-1)[position].item()
-        return np.int64(int(key.real)).view(f"{self.family}[{run.unit}]") if run.unit else key
+        return np.int64(int(key.real)).view(f"{self.category}[{run.unit}]") if run.unit else key
 
     def describe(self, position: int) -> str:
         return shown(self.at(position))
@@ -79,14 +79,14 @@ class Column(NamedTuple):
             where = ~null if run.where is None else run.where.take(picks) & ~null
             runs.append(run._replace(values=values.view(picks.shape), where=where))
         return Column(
-            self.family, positions.shape, runs, null, text, lambda at: self.at(positions.item(at))
+            self.category, positions.shape, runs, null, text, lambda at: self.at(positions.item(at))
         )
 
 
-def common_family(families: Iterable[str | None]) -> str | None:
-    found = sorted(set(filter(None, families)), key=_FAMILIES.index)
+def common_category(categories: Iterable[str | None]) -> str | None:
+    found = sorted(set(filter(None, categories)), key=_CATEGORIES.index)
     if len(found) > 1:
-        first, second = map(_C.describe_family, found[:2])
+        first, second = map(_C.describe_category, found[:2])
         raise TypeError(f"keys must be of one kind, but these mix {first} and {second}")
     return found[0] if found else None
 
@@ -98,9 +98,9 @@ def concatenate(columns: list[Column]) -> Column:
         return columns[0]
     if len({column.shape[1:] for column in columns}) > 1:
         raise ValueError("nested keys must have the same length in each dimension")
-    if any(column.family not in (NUMBER, None) for column in columns):
+    if any(column.category not in (NUMBER, None) for column in columns):
         columns = [_nans_as_nulls(column) for column in columns]
-    family = common_family(column.family for column in columns)
+    category = common_category(column.category for column in columns)
     starts = [0, *itertools.accumulate(math.prod(column.shape) for column in columns)]
     shape = sum(column.shape[0] for column in columns), *columns[0].shape[1:]
     null, texts, text_end = np.zeros(starts[-1], bool), [], 0
@@ -130,7 +130,7 @@ def concatenate(columns: list[Column]) -> Column:
         return columns[index].at(position - starts[index])
 
     text = torch.cat(texts) if texts else None
-    return Column(family, (), runs, borrow(null) if null.any() else None, text, element).reshape(
+    return Column(category, (), runs, borrow(null) if null.any() else None, text, element).reshape(
         shape
     )
 
@@ -145,7 +145,7 @@ def side_by_side(columns: list[Column], rows: int) -> Column:
 
 def _nans_as_nulls(column: Column) -> Column:
     """pandas holds strings or times that are all missing as NaN."""
-    if column.family == NUMBER and all(run.values.isnan().all() for run in column.runs):
+    if column.category == NUMBER and all(run.values.isnan().all() for run in column.runs):
         return Column(None, column.shape, [], borrow(np.ones(column.shape, bool)))
     return column
 
@@ -163,7 +163,7 @@ def shown(key: Any) -> str:
 
 
 def uniform(
-    family: str,
+    category: str,
     values: npt.NDArray[Any],
     null: npt.NDArray[np.bool_] | None = None,
     unit: str = "",
@@ -172,7 +172,7 @@ def uniform(
     """A column of one run."""
     mask = borrow(null) if null is not None and null.any() else None
     run = Run(borrow(values), None if mask is None else ~mask, unit)
-    return Column(family, values.shape, [run], mask, None if text is None else borrow(text))
+    return Column(category, values.shape, [run], mask, None if text is None else borrow(text))
 
 
 class _Writable:

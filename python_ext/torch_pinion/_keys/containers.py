@@ -116,7 +116,7 @@ def _read_pandas(pd: Any, array: Any) -> Column:
 def with_missing_as_null(data: Any, column: Column) -> Column:
     """pandas turns integers with a missing one into floats with NaN, which is otherwise a key."""
     pd = sys.modules.get("pandas")
-    if pd is None or column.family != NUMBER or not isinstance(data, pd.Series | pd.DataFrame):
+    if pd is None or column.category != NUMBER or not isinstance(data, pd.Series | pd.DataFrame):
         return column
     missing = data.isna().to_numpy()
     fits = missing.shape == column.shape and missing.any()

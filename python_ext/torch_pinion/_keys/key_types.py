@@ -47,9 +47,9 @@ class KeyType(NamedTuple):
         """The reverse of `name`."""
         if isinstance(dtype, torch.dtype):
             return KeyType(NUMBER, dtype)
-        for family, python_type in _TEXT_TYPES.items():
+        for category, python_type in _TEXT_TYPES.items():
             if dtype is python_type:
-                return KeyType(family)
+                return KeyType(category)
         if isinstance(dtype, np.dtype | str) and _C.is_time_kind(str(dtype)):
             return KeyType(str(dtype))
         raise TypeError(
@@ -73,8 +73,8 @@ class KeyType(NamedTuple):
 
     def column(self, keys: Encoded) -> Column:
         """Keys of this type, for another table to encode."""
-        family, _, unit = self.kind.removesuffix("]").partition("[")
-        return Column(family, keys.items.shape, [Run(keys.items, None, unit)], None, keys.text)
+        category, _, unit = self.kind.removesuffix("]").partition("[")
+        return Column(category, keys.items.shape, [Run(keys.items, None, unit)], None, keys.text)
 
     def decode(self, keys: Encoded) -> KeyArray:
         """A vector of keys, as users know them."""

@@ -26,14 +26,14 @@ from .column import (
     Origin,
     Run,
     borrow,
-    common_family,
+    common_category,
     shown,
 )
 
 # As in bindings.h.
 _NULL, _INT, _UNSIGNED, _FLOAT, _TIMESTAMP, _DURATION, _STR, _BYTES, _UUID, _OTHER = range(10)
 
-# For each tag: the family, the dtype of its 64 bits, and the other fields of its run.
+# For each tag: the category, the dtype of its 64 bits, and the other fields of its run.
 _RUNS: dict[int, tuple[str, type | None, dict[str, Any]]] = {
     _INT: (NUMBER, np.int64, {}),
     _UNSIGNED: (NUMBER, np.uint64, {}),
@@ -49,10 +49,10 @@ ReadArray = Callable[[npt.NDArray[Any]], Column]
 
 
 def read_uniform(
-    objects: Sequence[Any], shape: tuple[int, ...], family: str
+    objects: Sequence[Any], shape: tuple[int, ...], category: str
 ) -> tuple[Tensor, Tensor | None] | None:
-    """Items and text, if all the objects are int64 or all strings, as `family` has it."""
-    if not objects or (family, type(objects[0])) not in ((NUMBER, int), (STR, str)):
+    """Items and text, if all the objects are int64 or all strings, as `category` has it."""
+    if not objects or (category, type(objects[0])) not in ((NUMBER, int), (STR, str)):
         return None
     seen, _, bits, ends, text = _C.scan_objects(tuple(objects), uuid.UUID, decimal.Decimal)
     if seen == 1 << _INT:
@@ -84,34 +84,34 @@ def read_tagged(
     mixed = seen.bit_count() > 1
     null = tags == _NULL if seen & (1 << _NULL | 1 << _OTHER) else None
     runs: list[tuple[str, Run]] = []
-    for tag, (family, dtype, fields) in _RUNS.items():
+    for tag, (category, dtype, fields) in _RUNS.items():
         if seen & (1 << tag):
             values: npt.NDArray[Any] = np.frombuffer(
                 ends if dtype is None else bits, dtype or np.int64
             )
             where = borrow(np.asarray(tags == tag)) if mixed else None
-            runs.append((family, Run(borrow(values.reshape(shape)), where, **fields)))
-    families = {family for family, _ in runs}
+            runs.append((category, Run(borrow(values.reshape(shape)), where, **fields)))
+    categories = {category for category, _ in runs}
     if seen & (1 << _OTHER):
         for column in _read_others(element, np.flatnonzero(tags == _OTHER), shape, read_array):
-            families |= {column.family} if column.family else set()
-            runs += [(column.family, run) for run in column.runs if column.family]
+            categories |= {column.category} if column.category else set()
+            runs += [(column.category, run) for run in column.runs if column.category]
             if column.null is not None:
                 null = null | column.null.numpy()
 
-    if len(families) > 1 and NUMBER in families:
+    if len(categories) > 1 and NUMBER in categories:
         # pandas writes NaN for a missing string or timestamp.
         nan = np.asarray((tags == _FLOAT) & np.isnan(np.frombuffer(bits).reshape(shape)))
-        numeric = [run.where for family, run in runs if family == NUMBER]
+        numeric = [run.where for category, run in runs if category == NUMBER]
         if len(numeric) == 1 and numeric[0] is not None and numeric[0].equal(borrow(nan)):
-            families.remove(NUMBER)
+            categories.remove(NUMBER)
             null = nan if null is None else null | nan
     return Column(
-        common_family(families),
+        common_category(categories),
         shape,
-        [run for family, run in runs if family in families],
+        [run for category, run in runs if category in categories],
         None if null is None else borrow(np.asarray(null)),
-        borrow(np.frombuffer(text_bytes, np.uint8)) if families & {STR, BYTES, UUID} else None,
+        borrow(np.frombuffer(text_bytes, np.uint8)) if categories & {STR, BYTES, UUID} else None,
         element,
     )
 

@@ -28,8 +28,8 @@ def _from_container(data: Any, dtype: torch.dtype | None) -> Any:
     if isinstance(data, np.generic) or _can_be_borrowed(data):
         return data
     column = read_column(data)
-    if column.family not in (NUMBER, None):
-        raise TypeError(f"values must be numbers, not {_C.describe_family(column.family)}")
+    if column.category not in (NUMBER, None):
+        raise TypeError(f"values must be numbers, not {_C.describe_category(column.category)}")
     return _copy_numbers(column, dtype or _common_dtype(column))
 
 

@@ -23,7 +23,7 @@ class Ahead(Generic[T]):
         self._source = source
         self._changed = threading.Condition()  # guards all below
         self._ready: deque[T] = deque()
-        self._room = depth
+        self._free_slots = depth
         self._end: BaseException | None = None  # to raise after the last item
         self._paused = False
         self._thread: threading.Thread | None = None
@@ -48,10 +48,10 @@ class Ahead(Generic[T]):
                         self._end = StopIteration()  # its traceback would keep this frame alive
                 self._changed.wait()
 
-    def make_room(self) -> None:
+    def release_slot(self) -> None:
         """Call it once for each item, as late as possible: the thread then contends for the GIL."""
         with self._changed:
-            self._room += 1
+            self._free_slots += 1
             self._changed.notify_all()
 
     def pause(self, seconds: float | None) -> None:
@@ -87,7 +87,7 @@ class Ahead(Generic[T]):
         end: BaseException | None = None
         try:
             with settings():
-                while self._claim_room():
+                while self._claim_slot():
                     self._put(next(self._source))
         except StopIteration:
             end = StopIteration()  # without a traceback, which would hold this object
@@ -99,11 +99,11 @@ class Ahead(Generic[T]):
             del end
             self._changed.notify_all()
 
-    def _claim_room(self) -> bool:
+    def _claim_slot(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._room > 0 or self._paused)
+            self._changed.wait_for(lambda: self._free_slots > 0 or self._paused)
             if not self._paused:
-                self._room -= 1
+                self._free_slots -= 1
             return not self._paused
 
     def _put(self, item: T) -> None:

@@ -60,7 +60,7 @@ def read_times(times: Any, name: str) -> tuple[Tensor, str]:
     _C.check_column(column, name)
     (items, text, _), (kind, _) = _C.encode_keys(column, None)
     if text is not None:
-        raise TypeError(f"{name} must hold numbers or times, not {_C.describe_family(kind)}")
+        raise TypeError(f"{name} must hold numbers or times, not {_C.describe_category(kind)}")
     return items, kind
 
 

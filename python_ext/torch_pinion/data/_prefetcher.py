@@ -83,7 +83,7 @@ class Prefetcher(Generic[T]):
                     try:
                         item = item.hand_over(self.device) if uploader else item
                     finally:
-                        ahead.make_room()
+                        ahead.release_slot()
                     self.wait_seconds += time.perf_counter() - start
                     yield item
                     del item

@@ -116,9 +116,11 @@ def _copy_to(device: torch.device, leaf: Leaf) -> Leaf:
 
 def _moved_by_itself(device: torch.device, batch: Any) -> Any:
     """`to` gets a copy, as it may work in place, and would keep tensors that are there already."""
-    twin = map_batch(batch, lambda leaf: _copy_to(device, leaf) if leaf.device == device else leaf)
-    moved = twin.to(device)
-    return twin if moved is None else moved
+    copied = map_batch(
+        batch, lambda leaf: _copy_to(device, leaf) if leaf.device == device else leaf
+    )
+    moved = copied.to(device)
+    return copied if moved is None else moved
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -97,7 +97,7 @@ def spread(
 ) -> tuple[Encoded, dict[str, Tensor]]:
     with peers.together():
         keys, order, counts = group_by_owner(keys, kind, peers.size)
-    route = Route(counts, *peers.tell([counts]))
+    route = Route(counts, *peers.exchange_counts([counts]))
     return peers.send_keys(keys, route), {
         name: peers.send(rows[order], route) for name, rows in columns.items()
     }

@@ -21,9 +21,9 @@ from .._tables.hash_tensor import HashTensor
 from ..nn import HashEmbedding, HashEmbeddingBag, _registry
 from ..nn._ids import BagInput
 from ..nn._module import EmbeddingModule
-from ._answers import Lookup
 from ._channel import channel_of
-from ._requests import Batch, Prefetches, Shard, send_ids
+from ._input_dist import Batch, Prefetches, Shard, send_ids
+from ._output_dist import Lookup
 
 Module = TypeVar("Module", bound="ShardedModule")
 
@@ -139,16 +139,16 @@ class ShardedModule(EmbeddingModule):
             return ids
 
         batch = self._batch(read_ids)
-        request = self._prefetches.take(self._channel, self._shard(), batch)
-        assert isinstance(batch, Batch)  # or the request has raised
+        inputs = self._prefetches.take(self._channel, self._shard(), batch)
+        assert isinstance(batch, Batch)  # or take() has raised
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         mode = self.training, self.growing, learns, self.weight.dtype, getattr(self, "mode", None)
         self._calls += 1
         call = zlib.crc32(repr((self._number, self._calls, mode)).encode())
         admits = self.training and self.growing and self._ids.settings.min_count == 1
-        peers = self._channel.rows(request.device_type)
-        out = Lookup(peers, request, call, self.weight, self.sparse).run(
-            functools.partial(self._embed, request.asked, None),
+        peers = self._channel.rows(inputs.device_type)
+        out = Lookup(peers, inputs, call, self.weight, self.sparse).run(
+            functools.partial(self._embed, inputs.received, None),
             batch.shape,
             bags,
             may_miss=not admits or _compat.in_backward(),
@@ -160,13 +160,13 @@ class ShardedModule(EmbeddingModule):
         """Removes the ids that any rank names, and returns a mask of this rank's that had a row."""
         self._saver.settle(self, changes=True)
         peers, batch = self._channel.ids(), self._batch(lambda: ids)
-        request = send_ids(peers, self._shard()._replace(number=~self._number), batch)
+        inputs = send_ids(peers, self._shard()._replace(number=~self._number), batch)
         assert isinstance(batch, Batch)
         with peers.together():
-            present = super().erase(request.asked).cpu()
-        answers = peers.send(present, request.route.back())
-        padded = torch.cat([answers, answers.new_zeros(1)])  # for the nulls
-        return padded[request.picks].view(batch.shape).to(self.weight.device)
+            present = super().erase(inputs.received).cpu()
+        received = peers.send(present, inputs.route.back())
+        padded = torch.cat([received, received.new_zeros(1)])  # for the nulls
+        return padded[inputs.picks].view(batch.shape).to(self.weight.device)
 
     def keys(self) -> KeyArray:
         """Returns the ids of this rank's rows."""
@@ -251,6 +251,6 @@ def _share_overflow(optimizer: torch.optim.Optimizer, flags: list[Tensor]) -> No
     modules = _registry.owners_of(p for group in optimizer.param_groups for p in group["params"])
     for channel in dict.fromkeys(module._channel for module in modules if module._is_shard):
         own = bytes([any(bool(flag) for flag in flags)])
-        if b"\1" in channel.rows("cpu").confer(-(2**40), None, [own] * channel.size):
+        if b"\1" in channel.rows("cpu").exchange_status(-(2**40), None, [own] * channel.size):
             for flag in flags:
                 flag.fill_(1)

@@ -78,7 +78,7 @@ class Peers:
             if failure is not None:
                 raise failure[0](f"on rank {rank}: {failure[1]}")
 
-    def confer(
+    def exchange_status(
         self, call: int, error: Exception | None, notes: Sequence[bytes] = ()
     ) -> list[bytes]:
         """One small exchange, which raises on every rank if any has an error or another `call`.
@@ -102,7 +102,7 @@ class Peers:
             )
         return [part[len(head) :] for part in parts]
 
-    def tell(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
+    def exchange_counts(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
         """Each sequence has a number for each rank. Returns, for each, those meant for this one."""
         table = torch.tensor(numbers, dtype=torch.int64, device=self.wire).t()
         return self.send(table, Route([1] * self.size, [1] * self.size)).t().tolist()
@@ -134,7 +134,7 @@ class Peers:
 
     def resplit(self, rows: Tensor, wanted: int) -> Tensor:
         """Cuts the ranks' rows, end to end, anew: this rank gets `wanted` of them."""
-        counts = self.tell([[len(rows)] * self.size, [wanted] * self.size])
+        counts = self.exchange_counts([[len(rows)] * self.size, [wanted] * self.size])
         old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in counts)
         route = Route(
             [_overlap(old[self.rank], span) for span in new],

@@ -21,7 +21,7 @@ from ..nn import _followers, _registry
 from ..nn._ids import ENTRIES, OPTION_ENTRIES, load_ids
 from ._checkpoint import joined
 from ._columns import in_one_type, key_columns, kind_entry, spread, to_owners
-from ._requests import Batch
+from ._input_dist import Batch
 
 ID_ENTRIES = ENTRIES[1:]
 
@@ -214,18 +214,18 @@ def _entries_of(keys: Encoded, items: str, text: str) -> Entries:
 
 
 def _newest(
-    keys: Encoded, rows: dict[str, Tensor], room: int | None
+    keys: Encoded, rows: dict[str, Tensor], capacity: int | None
 ) -> tuple[Encoded, dict[str, Tensor]]:
     count = len(keys.items)
-    if room is None or count <= room:
+    if capacity is None or count <= capacity:
         return keys, rows
     warnings.warn(
         f"this rank's shard of the checkpoint has {count} rows, and its share of max_rows is "
-        f"{room}. The oldest {count - room} are evicted",
+        f"{capacity}. The oldest {count - capacity} are evicted",
         stacklevel=1,
     )
     ages = rows.get("ages", torch.zeros(count, device="cpu"))
-    kept = ages.argsort(stable=True)[-room:].sort().values
+    kept = ages.argsort(stable=True)[-capacity:].sort().values
     return Encoded(*_C.take(keys, kept)), {name: each[kept] for name, each in rows.items()}
 
 

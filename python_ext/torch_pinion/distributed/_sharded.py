@@ -59,7 +59,7 @@ class ShardedHashTensor:
         """Sends each row to its owner, and returns this rank's."""
         peers, device = self._peers, values.device
         keys, order, counts = group_by_owner(keys, key_type.kind, peers.size)
-        route = Route(counts, *peers.tell([counts]))
+        route = Route(counts, *peers.exchange_counts([counts]))
         keys = peers.send_keys(keys, route)
         rows = peers.send(values.detach()[order.to(device)], route)
         with peers.together():
@@ -99,8 +99,8 @@ class ShardedHashTensor:
     def get(self, query: Any, default: Number | None = None) -> Tensor:
         """Returns the rows of this rank's query. A missing key is as in `HashTensor.get`."""
         dtype = self._values.dtype
-        wishes = _WANTS_ROWS | (0 if default is None and dtype.is_signed else _WANTS_FOUND)
-        rows, found = self._ask(query, wishes, default)
+        wanted = _WANTS_ROWS | (0 if default is None and dtype.is_signed else _WANTS_FOUND)
+        rows, found = self._ask(query, wanted, default)
         if default is not None:
             missing = ~found.view(found.shape + (1,) * (rows.dim() - found.dim()))
             return torch.where(missing, rows.new_tensor(checked_default(default, dtype)), rows)
@@ -120,34 +120,34 @@ class ShardedHashTensor:
         """Returns a bool mask in the query's shape."""
         return self._ask(query, _WANTS_FOUND)[1]
 
-    def _ask(self, query: Any, wishes: int, default: Number | None = None) -> tuple[Tensor, Tensor]:
-        """The rows and whether they were found, each only if some rank wishes for it."""
+    def _ask(self, query: Any, wanted: int, default: Number | None = None) -> tuple[Tensor, Tensor]:
+        """The rows and whether they were found, each only if some rank wants it."""
         peers, table, values = self._peers, self._table, self._values
         try:
             if default is not None:
                 checked_default(default, values.dtype)
             keys, counts, picks = self._distinct(query)
         except Exception:
-            peers.tell([[0] * peers.size, [_FAILED] * peers.size])
+            peers.exchange_counts([[0] * peers.size, [_FAILED] * peers.size])
             raise
-        received, flags = peers.tell([counts, [wishes] * peers.size])
+        received, flags = peers.exchange_counts([counts, [wanted] * peers.size])
         if _FAILED in flags:
             raise RuntimeError(f"the query on rank {flags.index(_FAILED)} raised an error")
         route = Route(counts, received)
-        asked = peers.send_keys(keys, route)
+        owned = peers.send_keys(keys, route)
 
         rows = found = picks
         if any(flag & _WANTS_ROWS for flag in flags):
             marker = float("nan") if values.is_floating_point() or values.is_complex() else -1
             marker = marker if values.dtype.is_signed else 0
-            answers = Send.apply(table.gather(asked, values, marker, None), peers, route.back())
-            rows = _picked(answers, picks, marker)
+            returned = Send.apply(table.gather(owned, values, marker, None), peers, route.back())
+            rows = _picked(returned, picks, marker)
         if any(flag & _WANTS_FOUND for flag in flags):
-            found = _picked(peers.send(table.find(asked) >= 0, route.back()), picks, False)
+            found = _picked(peers.send(table.find(owned) >= 0, route.back()), picks, False)
         return rows, found
 
     def _distinct(self, query: Any) -> tuple[Encoded, list[int], Tensor]:
-        """The keys to ask for, how many of each rank, and where each answer will stand or -1."""
+        """The keys to ask for, how many of each rank, and the position of each returned row or -1."""
         table, device = self._table, self._values.device
         keys = table.query(query)
         if not keys.items.is_cpu and keys.items.device != device:
@@ -234,10 +234,10 @@ def _agreed(
     return as_keys([], key_type.name)[0], key_type, none
 
 
-def _picked(answers: Tensor, picks: Tensor, marker: Number) -> Tensor:
-    """The answers at `picks`, and the marker where that is -1."""
+def _picked(received: Tensor, picks: Tensor, marker: Number) -> Tensor:
+    """The received rows at `picks`, and the marker where that is -1."""
     if first_true(picks < 0) is not None:
-        answers = torch.cat([answers, answers.new_full((1, *answers.shape[1:]), marker)])
-        picks = picks % len(answers)
-    rows = answers.index_select(0, picks.reshape(-1).to(answers.device))
-    return rows.view(picks.shape + answers.shape[1:])
+        received = torch.cat([received, received.new_full((1, *received.shape[1:]), marker)])
+        picks = picks % len(received)
+    rows = received.index_select(0, picks.reshape(-1).to(received.device))
+    return rows.view(picks.shape + received.shape[1:])

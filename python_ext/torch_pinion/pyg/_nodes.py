@@ -52,7 +52,7 @@ class Nodes:
             return rows_of(ids, self.table, complaint)
         advice = "For raw ids, give a HashTensor as x, or node_keys"
         items = _C.encode_keys(ids, None)[0][0]
-        if ids.family != NUMBER or items.is_floating_point() or items.is_complex():
+        if ids.category != NUMBER or items.is_floating_point() or items.is_complex():
             raise TypeError(f"{source} must hold the positions of {self.label}. {advice}")
         positions = items.long()
         if (bad := first_true((positions < 0) | (positions >= len(self)))) is not None:

@@ -205,7 +205,7 @@ def _decoded(times: Tensor | None, kind: str) -> Any:
 
 def _count_of_positions(ids: Column) -> int | None:
     values = ids.runs[0].values
-    if ids.family != NUMBER or values.dtype != torch.int64:
+    if ids.category != NUMBER or values.dtype != torch.int64:
         return None
     return max(int(values.max()) + 1, 0) if len(values) > 0 else 0
 

@@ -108,9 +108,9 @@ class _Growing:
         count, values = len(self._keys), self._values
         tracked = torch.is_grad_enabled() and (values.requires_grad or new.requires_grad)
         if count + len(new) > len(values) or tracked or not self._is_own:
-            room = count + max(len(new), 0 if tracked else count // 2)
+            capacity = count + max(len(new), 0 if tracked else count // 2)
             with torch.inference_mode(False):  # or a later call could not write to it
-                values = values.new_zeros(room, *values.shape[1:])
+                values = values.new_zeros(capacity, *values.shape[1:])
             values[:count] = self._values[:count]
         added = new.as_tensor().to(values.device)
         values.index_put_((self._keys.insert(new.keys()),), added)

@@ -194,15 +194,15 @@ void add_timing_faults(Faults& faults) {
       });
   add(faults, "event_elapsed times the calls of event_record",
       {"Timing.IsOfWhen*", "event_elapsed includes the work"}, [](Tables& t) {
-        static std::map<PinionEvent*, PinionEvent*> twins;
+        static std::map<PinionEvent*, PinionEvent*> substitutes;
         t.driver.event_record = [](int32_t device, PinionEvent* event, PinionStream* stream) {
-          base().event_create(device, PINION_EVENT_TIMING, &twins[event]);
-          base().event_record(device, twins[event], idle_stream(device));
+          base().event_create(device, PINION_EVENT_TIMING, &substitutes[event]);
+          base().event_record(device, substitutes[event], idle_stream(device));
           return base().event_record(device, event, stream);
         };
         t.driver.event_elapsed = [](int32_t device, PinionEvent* start, PinionEvent* end,
                                     double* time) {
-          return base().event_elapsed(device, twins[start], twins[end], time);
+          return base().event_elapsed(device, substitutes[start], substitutes[end], time);
         };
       });
 }

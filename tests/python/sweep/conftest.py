@@ -10,8 +10,8 @@ import zlib
 
 import pytest
 import torch
+from comparison import Difference, compare
 from exceptions import DIFFERENCES, REFUSED_BY_THE_CPU
-from twins import Difference, compare
 
 QUICK_SHARE = 16
 QUICK_SAMPLES = 3

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from comparison import copy_to, gradients, seed, tensors_in
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
-from twins import gradients, seed, tensors_in, twin
 
 MODULES = {info.name: info for info in module_db}
 
@@ -18,16 +18,17 @@ def check_module(check, name, training):
 
     def run(case, device):
         made, called = case.constructor_input, case.forward_input
-        args, kwargs = twin((made.args, made.kwargs), torch.device("cpu"))
+        args, kwargs = copy_to((made.args, made.kwargs), torch.device("cpu"))
         module = info.module_cls(*args, **kwargs).train(training)
-        args, kwargs = twin((called.args, called.kwargs), torch.device("cpu"))
+        args, kwargs = copy_to((called.args, called.kwargs), torch.device("cpu"))
         if info.is_lazy:
             module(*args, **kwargs)
         module.to(device, torch.float32)
         args = [
-            arg.to(device) if isinstance(arg, PackedSequence) else twin(arg, device) for arg in args
+            arg.to(device) if isinstance(arg, PackedSequence) else copy_to(arg, device)
+            for arg in args
         ]
-        kwargs = twin(kwargs, device)
+        kwargs = copy_to(kwargs, device)
         seed(1)
         with torch.set_grad_enabled(training):
             outputs = without_lengths(module(*args, **kwargs))

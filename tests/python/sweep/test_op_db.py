@@ -1,7 +1,7 @@
 import pytest
 import torch
+from comparison import copy_to, gradients, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
-from twins import gradients, tensors_in, twin
 
 OPS = {op.full_name: op for op in op_db}
 # Their values are whatever the memory held.
@@ -21,11 +21,11 @@ def each(condition=lambda op: True, dtype=torch.float32):
 
 
 def check_op(check, name, run, dtype=torch.float32, requires_grad=False, applies=None):
-    """`run(op, first, args, kwargs)` gets twins of each sample."""
+    """`run(op, first, args, kwargs)` gets copies of each sample."""
     op = OPS[name]
 
     def on(sample, device):
-        first, args, kwargs = twin((sample.input, sample.args, sample.kwargs), device)
+        first, args, kwargs = copy_to((sample.input, sample.args, sample.kwargs), device)
         if name == "tensor_split":  # PyTorch wants these on the CPU, whatever the device
             args = sample.args
         if op.is_factory_function:

@@ -75,9 +75,9 @@ Driver sim_driver(Gather gather) {
 }
 
 // The second parameter is whether the keys are strings.
-class SparseLookup : public testing::TestWithParam<std::tuple<Gather, bool>> {
+class PartialLookup : public testing::TestWithParam<std::tuple<Gather, bool>> {
  protected:
-  ~SparseLookup() override { free_buffers(); }
+  ~PartialLookup() override { free_buffers(); }
 
   static Gather gather() { return std::get<0>(GetParam()); }
   static bool strings() { return std::get<1>(GetParam()); }
@@ -200,7 +200,7 @@ class SparseLookup : public testing::TestWithParam<std::tuple<Gather, bool>> {
   int64_t hits = 0;  // in the last comparison
 };
 
-TEST_P(SparseLookup, AgreesWithTheCpuOnHitsMissesAndErasedOrInvalidKeys) {
+TEST_P(PartialLookup, AgreesWithTheCpuOnHitsMissesAndErasedOrInvalidKeys) {
   build(first_keys(32500), 10000);
   for (int64_t row = 1; row < 32500; row += 5) {
     PinionHashUpdate erase = update_of(&keys.words[row], 1);
@@ -217,7 +217,7 @@ TEST_P(SparseLookup, AgreesWithTheCpuOnHitsMissesAndErasedOrInvalidKeys) {
   EXPECT_LT(compare(some_queries(100, 32500)).bytes, table_bytes() / 10);
 }
 
-TEST_P(SparseLookup, TrafficDoesNotGrowWithTheTable) {
+TEST_P(PartialLookup, TrafficDoesNotGrowWithTheTable) {
   const Keys queries = some_queries(100, 2000);
   build(first_keys(4000), 25000);
   const uint64_t small = compare(queries).bytes;
@@ -227,7 +227,7 @@ TEST_P(SparseLookup, TrafficDoesNotGrowWithTheTable) {
   EXPECT_LT(large, 100 * (strings() ? 500 : 200));
 }
 
-TEST_P(SparseLookup, MirrorsSoonerIfTheDriverDoesNotGather) {
+TEST_P(PartialLookup, MirrorsSoonerIfTheDriverDoesNotGather) {
   build(first_keys(5000), 200000);
   const Traffic medium = compare(some_queries(17000, 5000));  // more than one batch of scratch
   if (gather() == Gather::kWorks) {
@@ -240,7 +240,7 @@ TEST_P(SparseLookup, MirrorsSoonerIfTheDriverDoesNotGather) {
   compare(some_queries(2000, 2000));
 }
 
-TEST_P(SparseLookup, FollowsALongChainRoundTheEndOfTheTable) {
+TEST_P(PartialLookup, FollowsALongChainRoundTheEndOfTheTable) {
   constexpr uint64_t kLength = 100000;
   Keys crowded;
   Keys queries;
@@ -259,7 +259,7 @@ TEST_P(SparseLookup, FollowsALongChainRoundTheEndOfTheTable) {
   EXPECT_LT(hits, std::ssize(queries.words));
 }
 
-TEST_P(SparseLookup, StringsWithOneWordStayApart) {
+TEST_P(PartialLookup, StringsWithOneWordStayApart) {
   Keys colliding;
   Keys queries;
   for (int i = 0; i < 60; ++i) {
@@ -274,7 +274,7 @@ TEST_P(SparseLookup, StringsWithOneWordStayApart) {
   EXPECT_EQ(hits, strings() ? 4 : 7);
 }
 
-TEST_P(SparseLookup, FindsStringsInATextShorterThanAPiece) {
+TEST_P(PartialLookup, FindsStringsInATextShorterThanAPiece) {
   for (const char* text : {"", "abc"}) {
     Keys one;
     Keys queries;
@@ -288,7 +288,7 @@ TEST_P(SparseLookup, FindsStringsInATextShorterThanAPiece) {
   }
 }
 
-TEST_P(SparseLookup, AgreesWithTheCpuOnDamagedBucketsAndEnds) {
+TEST_P(PartialLookup, AgreesWithTheCpuOnDamagedBucketsAndEnds) {
   build(first_keys(2000));
   Keys queries = some_queries(200, 2000);
   std::mt19937_64 random(1);
@@ -306,7 +306,7 @@ TEST_P(SparseLookup, AgreesWithTheCpuOnDamagedBucketsAndEnds) {
   EXPECT_GT(hits, 0);
 }
 
-TEST_P(SparseLookup, AnEndlessChainCostsAtMostTwoMirrors) {
+TEST_P(PartialLookup, AnEndlessChainCostsAtMostTwoMirrors) {
   build(first_keys(10), 20000);
   for (hash::Bucket& bucket : std::span(table).subspan(1)) {
     bucket.state |= hash::kOverflowBits;
@@ -316,7 +316,7 @@ TEST_P(SparseLookup, AnEndlessChainCostsAtMostTwoMirrors) {
   EXPECT_LT(traffic.calls, 500U);
 }
 
-TEST_P(SparseLookup, WorksIfThePoolHasNoRoom) {
+TEST_P(PartialLookup, WorksIfThePoolHasNoRoom) {
   build(first_keys(2000), 100000);
   // No room at all, then room for the trial gather only, then for 40 buckets but no indices.
   for (const size_t limit : {0, 512, 2560}) {
@@ -326,7 +326,7 @@ TEST_P(SparseLookup, WorksIfThePoolHasNoRoom) {
   compare(some_queries(400, 2000));
 }
 
-TEST_P(SparseLookup, BesideUpdatesFindsAKeysOwnRowOrNone) {
+TEST_P(PartialLookup, BesideUpdatesFindsAKeysOwnRowOrNone) {
   constexpr int64_t kCount = 40;
   build(first_keys(kCount), 20000);
   PinionHashLookup lookup = request(keys, [&](const auto& items) { return upload(items); });
@@ -352,29 +352,29 @@ TEST_P(SparseLookup, BesideUpdatesFindsAKeysOwnRowOrNone) {
   } while (!done);
 }
 
-class SynchronousSparseLookup : public SparseLookup {};
+class SynchronousPartialLookup : public PartialLookup {};
 
-TEST_P(SynchronousSparseLookup, CopiesStraightToTheHostOrMirrors) {
+TEST_P(SynchronousPartialLookup, CopiesStraightToTheHostOrMirrors) {
   build(first_keys(2000), 100000);
   EXPECT_LT(compare(some_queries(40, 2000)).bytes, table_bytes() / 10);
   EXPECT_GT(compare(some_queries(400, 2000)).bytes, table_bytes());
   EXPECT_EQ(device.pool().stats().reserved_bytes.current, 0U);
 }
 
-std::string name_of(const testing::TestParamInfo<SparseLookup::ParamType>& info) {
+std::string name_of(const testing::TestParamInfo<PartialLookup::ParamType>& info) {
   const std::array<std::string, 4> names{"GatherWorks", "GatherDeclines", "GatherAbsent",
                                          "Synchronous"};
   return names[static_cast<size_t>(std::get<0>(info.param))] +
          (std::get<1>(info.param) ? "Strings" : "Numbers");
 }
 
-INSTANTIATE_TEST_SUITE_P(Sim, SparseLookup,
+INSTANTIATE_TEST_SUITE_P(Sim, PartialLookup,
                          testing::Values(std::tuple(Gather::kWorks, false),
                                          std::tuple(Gather::kWorks, true),
                                          std::tuple(Gather::kDeclines, true),
                                          std::tuple(Gather::kAbsent, false)),
                          name_of);
-INSTANTIATE_TEST_SUITE_P(Sim, SynchronousSparseLookup,
+INSTANTIATE_TEST_SUITE_P(Sim, SynchronousPartialLookup,
                          testing::Combine(testing::Values(Gather::kAbsentAndSynchronous),
                                           testing::Bool()),
                          name_of);

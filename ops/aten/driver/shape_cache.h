@@ -16,7 +16,7 @@
 namespace pinion {
 
 // The result types of the last few such calls that one form of an operator has accepted.
-class Precedents {
+class ShapeCache {
  public:
   struct Call {
     c10::SmallVector<uint64_t, 12> signature;
@@ -26,18 +26,18 @@ class Precedents {
   // Nothing for any other call.
   static std::optional<Call> simple_call(std::span<const c10::IValue> inputs);
 
-  // Empty if there is no precedent.
+  // Empty if no such call is cached.
   ResultShapes shapes_of(const Call& call);
   void add(const Call& call, at::ScalarType result);
 
  private:
-  struct Precedent {
+  struct Entry {
     decltype(Call::signature) signature;
     at::ScalarType result;
   };
 
   std::mutex mutex_;  // guards the rest
-  std::array<Precedent, 8> latest_{};
+  std::array<Entry, 8> latest_{};
   size_t added_ = 0;
 };
 

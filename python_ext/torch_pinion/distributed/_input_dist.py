@@ -1,4 +1,4 @@
-"""The first half of a sharded lookup: each rank tells the owners which ids it wants."""
+"""The input distribution of a sharded lookup: each rank sends its ids to their owners."""
 
 import concurrent.futures
 import struct
@@ -62,22 +62,24 @@ class Shard(NamedTuple):
     min_count: int
 
 
-class Request(NamedTuple):
+class DistributedIds(NamedTuple):
     route: Route  # of the ids
-    picks: Tensor  # for each of this rank's ids, the position of its answer, or -1
-    asked: Column  # what the ranks want of this one
-    occurrences: Tensor | None  # of those, if admission depends on them
+    picks: (
+        Tensor  # for each of this rank's ids, the position of its row among those returned, or -1
+    )
+    received: Column  # the ids that this rank owns, from all ranks
+    occurrences: Tensor | None  # of those ids, if admission depends on them
     device_type: str  # of the shards; "mixed" if they differ
 
 
-def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> Request:
+def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> DistributedIds:
     """Two exchanges: the sizes, and then the ids."""
     try:
         if isinstance(batch, Exception):
             raise batch
         (items, text, _), counts, picks, occurrences = _C.route(batch.keys, batch.kind, peers.size)
     except Exception as error:
-        peers.confer(shard.number, error, [bytes(_HEADER.size)] * peers.size)
+        peers.exchange_status(shard.number, error, [bytes(_HEADER.size)] * peers.size)
         raise
 
     # A message has the ids, or their lengths; then their occurrences; and then their text.
@@ -93,8 +95,8 @@ def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> Request:
         for each in (batch.kind * (len(items) > 0), str(items.dtype), shard.kind, shard.device_type)
     ]
     notes = [_HEADER.pack(*own, *names) for own in zip(counts, sizes, strict=True)]
-    headers = [_Header.of(note) for note in peers.confer(shard.number, None, notes)]
-    _check_one_family([name for header in headers for name in (header.kind, header.shard_kind)])
+    headers = [_Header.of(note) for note in peers.exchange_status(shard.number, None, notes)]
+    _check_one_category([name for header in headers for name in (header.kind, header.shard_kind)])
 
     count_bytes = count_dtype.itemsize * (shard.min_count > 1)
     layouts = [[h.ids * h.dtype.itemsize, h.ids * count_bytes, h.text_bytes] for h in headers]
@@ -110,7 +112,7 @@ def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> Request:
     fields = received.split([size for layout in layouts for size in layout])
 
     device_types = {header.device_type for header in headers}
-    return Request(
+    return DistributedIds(
         Route(counts, [header.ids for header in headers]),
         picks,
         _joined(headers, fields[0::3], fields[2::3]),
@@ -134,10 +136,10 @@ class _Header(NamedTuple):
         return _Header(count, size, kind, getattr(torch, dtype.removeprefix("torch.")), *shard)
 
 
-def _check_one_family(kinds: list[str]) -> None:
-    families = sorted({kind.partition("[")[0] for kind in kinds if kind})
-    if len(families) > 1:
-        first, second = map(_C.describe_family, families[:2])
+def _check_one_category(kinds: list[str]) -> None:
+    categories = sorted({kind.partition("[")[0] for kind in kinds if kind})
+    if len(categories) > 1:
+        first, second = map(_C.describe_category, categories[:2])
         raise TypeError(
             f"an embedding's ids must be of one kind on all ranks, not {first} and {second}"
         )
@@ -162,12 +164,12 @@ def _joined(headers: list[_Header], items: Any, texts: Any) -> Column:
 
 
 class Prefetches:
-    """The requests that were started ahead. Every rank has as many."""
+    """The input distributions that were started ahead. Every rank has as many."""
 
     def __init__(self) -> None:
-        self._started: deque[tuple[Batch | Exception, concurrent.futures.Future[Request]]] = deque(
-            maxlen=MAX_PREFETCHED
-        )
+        self._started: deque[
+            tuple[Batch | Exception, concurrent.futures.Future[DistributedIds]]
+        ] = deque(maxlen=MAX_PREFETCHED)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prefetches":
         return Prefetches()
@@ -176,7 +178,7 @@ class Prefetches:
         own = batch if isinstance(batch, Exception) else batch.copy()
         self._started.append((own, channel.start(lambda peers: send_ids(peers, shard, own))))
 
-    def take(self, channel: Channel, shard: Shard, batch: Batch | Exception) -> Request:
+    def take(self, channel: Channel, shard: Shard, batch: Batch | Exception) -> DistributedIds:
         """The earliest that has this batch on every rank, or else a new one."""
         if self._started:
             matches = bytes(
@@ -186,8 +188,10 @@ class Prefetches:
                 and future.exception() is None
                 for own, future in self._started
             ).ljust(MAX_PREFETCHED, b"\0")
-            votes = channel.rows("cpu").confer(shard.number, None, [matches] * channel.size)
-            for index, each in enumerate(zip(*votes, strict=True)):
+            statuses = channel.rows("cpu").exchange_status(
+                shard.number, None, [matches] * channel.size
+            )
+            for index, each in enumerate(zip(*statuses, strict=True)):
                 if all(each):
                     return [self._started.popleft() for _ in range(index + 1)][-1][1].result()
         return send_ids(channel.ids(), shard, batch)

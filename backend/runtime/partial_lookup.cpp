@@ -1,10 +1,10 @@
-#include "backend/runtime/sparse_lookup.h"
+#include "backend/runtime/partial_lookup.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "backend/hash/probe.h"
-#include "backend/runtime/sparse_reader.h"
+#include "backend/runtime/partial_download.h"
 
 namespace pinion {
 namespace {
@@ -20,20 +20,20 @@ uint64_t cost_of_mirroring(const PinionHashLookup& lookup) {
   return lookup.key_text.ends == nullptr
              ? table
              : table + (lookup.row_count * sizeof(int64_t)) + lookup.key_text.byte_count +
-                   (2 * SparseReader::kBlockingCopyCost);
+                   (2 * PartialDownload::kBlockingCopyCost);
 }
 
-// Its steps return false once the reader's budget has run out.
-class SparseSearch {
+// Its steps return false once the download's budget has run out.
+class PartialSearch {
  public:
-  SparseSearch(Device& device, const Stream& stream, const PinionHashLookup& lookup)
+  PartialSearch(Device& device, const Stream& stream, const PinionHashLookup& lookup)
       : stream_(stream),
         lookup_(lookup),
         has_text_(lookup.key_text.ends != nullptr),
         buckets_{.address = hash::buckets_of(lookup.table),
                  .bytes = lookup.bucket_count * hash::kLineBytes,
                  .row_bytes = hash::kLineBytes},
-        reader_(device, stream, cost_of_mirroring(lookup)) {}
+        download_(device, stream, cost_of_mirroring(lookup)) {}
 
   std::optional<std::vector<int64_t>> run() {
     if (!looks_cheaper() || !match_words() || (has_text_ && !(match_sizes() && match_bytes()))) {
@@ -76,7 +76,7 @@ class SparseSearch {
       runs += 2 * count;
       rows += (2 * count) + (2 * lookup_.query_text.byte_count / hash::kLineBytes);
     }
-    return reader_.affords(buckets_, runs, rows);
+    return download_.affords(buckets_, runs, rows);
   }
 
   bool match_words() {
@@ -100,7 +100,7 @@ class SparseSearch {
 
   // Reads `width` buckets from each open query's home on, and leaves open those that need more.
   bool probe_round(std::vector<uint64_t>& open, uint64_t width) {
-    if (!reader_.affords(buckets_, open.size(), open.size() * width)) {
+    if (!download_.affords(buckets_, open.size(), open.size() * width)) {
       return false;
     }
     std::vector<int64_t> indices;
@@ -114,7 +114,7 @@ class SparseSearch {
       }
     }
     std::vector<hash::Bucket> windows(indices.size());
-    if (!reader_.read(buckets_, indices, windows.data())) {
+    if (!download_.read(buckets_, indices, windows.data())) {
       return false;
     }
     std::vector<uint64_t> still_open;
@@ -158,10 +158,10 @@ class SparseSearch {
       indices.insert(indices.end(), {match.row - 1, match.row});
     }
     std::vector<int64_t> ends(indices.size());
-    if (!reader_.read({.address = lookup_.key_text.ends,
-                       .bytes = lookup_.row_count * sizeof(int64_t),
-                       .row_bytes = sizeof(int64_t)},
-                      indices, ends.data())) {
+    if (!download_.read({.address = lookup_.key_text.ends,
+                         .bytes = lookup_.row_count * sizeof(int64_t),
+                         .row_bytes = sizeof(int64_t)},
+                        indices, ends.data())) {
       return false;
     }
     std::vector<Match> kept;
@@ -189,14 +189,14 @@ class SparseSearch {
 
   // Keeps the matches whose string is the query's.
   bool match_bytes() {
-    const SparseReader::Array text{.address = lookup_.key_text.bytes,
-                                   .bytes = lookup_.key_text.byte_count,
-                                   .row_bytes = kTextPieceBytes};
+    const PartialDownload::Array text{.address = lookup_.key_text.bytes,
+                                      .bytes = lookup_.key_text.byte_count,
+                                      .row_bytes = kTextPieceBytes};
     uint64_t total = 0;
     for (const Match& match : matches_) {
       total += piece_count(match);
     }
-    if (!reader_.affords(text, std::min<uint64_t>(matches_.size(), total), total)) {
+    if (!download_.affords(text, std::min<uint64_t>(matches_.size(), total), total)) {
       return false;
     }
     std::vector<int64_t> indices;
@@ -207,7 +207,7 @@ class SparseSearch {
       }
     }
     std::vector<uint8_t> pieces(total * kTextPieceBytes);
-    if (!reader_.read(text, indices, pieces.data())) {
+    if (!download_.read(text, indices, pieces.data())) {
       return false;
     }
     std::vector<Match> kept;
@@ -227,17 +227,17 @@ class SparseSearch {
   const Stream& stream_;
   const PinionHashLookup& lookup_;
   const bool has_text_;
-  const SparseReader::Array buckets_;
-  SparseReader reader_;
+  const PartialDownload::Array buckets_;
+  PartialDownload download_;
   uint64_t seed_ = 0;
   std::vector<Match> matches_;  // those of one query are in the order of its probe
 };
 
 }  // namespace
 
-std::optional<std::vector<int64_t>> find_sparsely(Device& device, const Stream& stream,
-                                                  const PinionHashLookup& lookup) {
-  return SparseSearch(device, stream, lookup).run();
+std::optional<std::vector<int64_t>> find_by_partial_download(Device& device, const Stream& stream,
+                                                             const PinionHashLookup& lookup) {
+  return PartialSearch(device, stream, lookup).run();
 }
 
 }  // namespace pinion

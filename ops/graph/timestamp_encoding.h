@@ -12,8 +12,9 @@
 namespace pinion::graph {
 
 // The type of one adjacency's times: int64, float64, or a kind of time.
-struct Clock {
-  // The ticks of new edges. If they need a finer type, this clock and the ticks in `edges` get it.
+struct TimestampEncoding {
+  // The ticks of new edges. If they need a finer type, this encoding and the ticks in `edges` get
+  // it.
   at::Tensor ticks_for(const hash::Column& times, Adjacency& edges, const std::string& name);
 
   // For each time, the last tick that is not later.

@@ -1,4 +1,4 @@
-#include "ops/aten/driver/precedents.h"
+#include "ops/aten/driver/shape_cache.h"
 
 #include <c10/core/DefaultDtype.h>
 
@@ -9,7 +9,7 @@
 
 namespace pinion {
 
-std::optional<Precedents::Call> Precedents::simple_call(std::span<const c10::IValue> inputs) {
+std::optional<ShapeCache::Call> ShapeCache::simple_call(std::span<const c10::IValue> inputs) {
   enum Kind : uint8_t { kTensor, kNoDimensions, kNumber, kNone, kBool, kInteger, kReal };
   Call call{.signature = {static_cast<uint64_t>(c10::get_default_dtype_as_scalartype())},
             .shape = nullptr};
@@ -39,16 +39,16 @@ std::optional<Precedents::Call> Precedents::simple_call(std::span<const c10::IVa
   return call.shape != nullptr ? std::optional(std::move(call)) : std::nullopt;
 }
 
-ResultShapes Precedents::shapes_of(const Call& call) {
+ResultShapes ShapeCache::shapes_of(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  const auto* found = std::ranges::find(latest_, call.signature, &Precedent::signature);
+  const auto* found = std::ranges::find(latest_, call.signature, &Entry::signature);
   if (found == latest_.end()) {
     return {};
   }
   return {{.sizes = at::DimVector(call.shape->sizes()), .type = found->result}};
 }
 
-void Precedents::add(const Call& call, at::ScalarType result) {
+void ShapeCache::add(const Call& call, at::ScalarType result) {
   const std::scoped_lock lock(mutex_);
   latest_[added_++ % latest_.size()] = {.signature = call.signature, .result = result};
 }

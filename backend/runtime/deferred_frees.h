@@ -10,9 +10,9 @@
 
 namespace pinion {
 
-class Backlog {
+class DeferredFrees {
  public:
-  // Runs the task. If it throws, it is kept, with all that it owns, for settle().
+  // Runs the task. If it throws, it is kept, with all that it owns, for retry().
   template <class Task>
   void attempt(Task task) noexcept {
     try {
@@ -21,20 +21,20 @@ class Backlog {
       const std::scoped_lock lock(mutex_);
       tasks_.emplace_back(std::move(task));
       error_ = std::current_exception();
-      waiting_ = true;
+      pending_ = true;
     }
   }
 
   // Attempts the kept tasks again, and then throws the latest error if there was one.
-  void settle() {
-    if (!waiting_) {
+  void retry() {
+    if (!pending_) {
       return;
     }
     std::vector<std::function<void()>> tasks;
     std::exception_ptr error;
     {
       const std::scoped_lock lock(mutex_);
-      waiting_ = false;
+      pending_ = false;
       tasks.swap(tasks_);
       error = std::exchange(error_, nullptr);
     }
@@ -47,10 +47,10 @@ class Backlog {
   }
 
  private:
-  std::mutex mutex_;  // guards all below; waiting_ may be read without it
+  std::mutex mutex_;  // guards all below; pending_ may be read without it
   std::vector<std::function<void()>> tasks_;
   std::exception_ptr error_;
-  std::atomic<bool> waiting_ = false;
+  std::atomic<bool> pending_ = false;
 };
 
 }  // namespace pinion

@@ -38,7 +38,7 @@ enum class Pattern : uint8_t {
   kAddsTo,     // the first is broadcast to the result
 };
 
-struct Family {
+struct OverloadGroup {
   PinionOperator entry{};
   std::string name{};   // the plain form's, if there is one
   std::string label{};  // of its kernel in a profile
@@ -60,6 +60,6 @@ struct Family {
 };
 
 // Throws if the driver lists an operator that it may not.
-std::vector<Family> families_of(const Driver& driver);
+std::vector<OverloadGroup> overload_groups_of(const Driver& driver);
 
 }  // namespace pinion

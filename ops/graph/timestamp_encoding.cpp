@@ -1,4 +1,4 @@
-#include "ops/graph/clock.h"
+#include "ops/graph/timestamp_encoding.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
@@ -20,18 +20,18 @@ struct Times {
 };
 
 Times read_times(const hash::Column& column, const std::string& name) {
-  TORCH_CHECK_TYPE(!hash::is_text_kind(column.family), name, " must hold numbers or times, not ",
-                   hash::describe_family(column.family));
+  TORCH_CHECK_TYPE(!hash::is_text_kind(column.category), name, " must hold numbers or times, not ",
+                   hash::describe_category(column.category));
   auto [keys, type] = hash::encode_keys(column, std::nullopt);
   TORCH_CHECK_TYPE(!keys.items.is_complex(), name, " must be real, not ", type.name());
   type.dtype = keys.items.is_floating_point() ? at::kDouble : at::kLong;
   return {.values = hash::cast_keys(keys.items, type.dtype).contiguous(), .type = type};
 }
 
-void check_family(const hash::KeyType& given, const hash::KeyType& own, const std::string& name) {
-  TORCH_CHECK_TYPE(given.family() == own.family(), name, " must hold ",
-                   hash::describe_family(own.family()), ", as the graph's times do, not ",
-                   hash::describe_family(given.family()));
+void check_category(const hash::KeyType& given, const hash::KeyType& own, const std::string& name) {
+  TORCH_CHECK_TYPE(given.category() == own.category(), name, " must hold ",
+                   hash::describe_category(own.category()), ", as the graph's times do, not ",
+                   hash::describe_category(given.category()));
 }
 
 // The bits of negative floats are in reverse order. This is its own inverse.
@@ -71,11 +71,12 @@ int64_t rescaled_down(int64_t ticks, hash::Attoseconds unit, hash::Attoseconds n
 
 }  // namespace
 
-at::Tensor Clock::times_of(const at::Tensor& ticks) const {
+at::Tensor TimestampEncoding::times_of(const at::Tensor& ticks) const {
   return type.dtype == at::kDouble ? reverse_negatives(ticks).view(at::kDouble) : ticks;
 }
 
-at::Tensor Clock::ticks_for(const hash::Column& times, Adjacency& edges, const std::string& name) {
+at::Tensor TimestampEncoding::ticks_for(const hash::Column& times, Adjacency& edges,
+                                        const std::string& name) {
   if (times.shape[0] == 0) {
     return at::empty({0}, at::kLong);
   }
@@ -83,7 +84,7 @@ at::Tensor Clock::ticks_for(const hash::Column& times, Adjacency& edges, const s
   TORCH_CHECK_VALUE(given.type.dtype != at::kLong || given.values.min().item<int64_t>() > INT64_MIN,
                     name, " must not be ", INT64_MIN, ", which stands for a missing time");
   if (edges.edges > 0) {
-    check_family(given.type, type, name);
+    check_category(given.type, type, name);
     if (at::Tensor ticks = ticks_in(type, given); ticks.defined()) {
       return ticks;
     }
@@ -108,12 +109,12 @@ at::Tensor Clock::ticks_for(const hash::Column& times, Adjacency& edges, const s
   return ticks_of(given.values);
 }
 
-at::Tensor Clock::limits_for(const hash::Column& times) const {
+at::Tensor TimestampEncoding::limits_for(const hash::Column& times) const {
   if (times.shape[0] == 0) {
     return at::empty({0}, at::kLong);
   }
   const Times given = read_times(times, "time");
-  check_family(given.type, type, "time");
+  check_category(given.type, type, "time");
   if (given.type == type) {
     return ticks_of(given.values);
   }

@@ -1,4 +1,4 @@
-#include "ops/aten/driver/family.h"
+#include "ops/aten/driver/overload_group.h"
 
 #include <algorithm>
 #include <initializer_list>
@@ -22,10 +22,10 @@ bool has_cpu_kernel(const c10::OperatorHandle& op) {
 
 // The dispatcher does not record this. The plain form of a structured operator has a composite
 // kernel that allocates the results and calls the out= form, which does the work.
-bool is_structured(const Family& family) {
-  return family.plain && family.out && family.name != "aten::narrow_copy" &&
-         family.plain->hasKernelForDispatchKey(kStructuredComposite) &&
-         (has_cpu_kernel(*family.out) || !explicit_composite(*family.out));
+bool is_structured(const OverloadGroup& group) {
+  return group.plain && group.out && group.name != "aten::narrow_copy" &&
+         group.plain->hasKernelForDispatchKey(kStructuredComposite) &&
+         (has_cpu_kernel(*group.out) || !explicit_composite(*group.out));
 }
 
 Role role_of(std::string_view op, const c10::Argument& argument) {
@@ -93,13 +93,12 @@ Pattern pattern_of(std::string_view op, const c10::FunctionSchema& schema, bool 
 }
 
 // Returns why the entry cannot be used, or nothing.
-std::optional<std::string> resolve(Family& family, const Forms& all) {
-  if (family.entry.kernel == nullptr || family.entry.types == 0) {
+std::optional<std::string> resolve(OverloadGroup& group, const Forms& all) {
+  if (group.entry.kernel == nullptr || group.entry.types == 0) {
     return "it has no kernel, or no types";
   }
-  const auto named = std::ranges::find(all, family.entry.name, [](auto& form) {
-    return c10::toString(form.second.operator_name());
-  });
+  const auto named = std::ranges::find(
+      all, group.entry.name, [](auto& form) { return c10::toString(form.second.operator_name()); });
   if (named == all.end()) {
     return "this PyTorch has no such operator. Names look like 'aten::add.Tensor'";
   }
@@ -112,47 +111,47 @@ std::optional<std::string> resolve(Family& family, const Forms& all) {
                                                        c10::DispatchKey::CompositeImplicitAutograd);
     if (replaceable && have_same_inputs(op.schema(), schema)) {
       const bool in_place = op.schema().name() != named->first;
-      (has_outs(op.schema()) ? family.out : (in_place ? family.in_place : family.plain)) = op;
+      (has_outs(op.schema()) ? group.out : (in_place ? group.in_place : group.plain)) = op;
       pointwise |= op.hasTag(at::Tag::pointwise);
     }
   }
-  family.name = c10::toString(family.plain.value_or(named->second).operator_name());
-  family.shapes = shape_rule(family.name);
-  if (family.shapes == nullptr && !is_structured(family)) {
+  group.name = c10::toString(group.plain.value_or(named->second).operator_name());
+  group.shapes = shape_rule(group.name);
+  if (group.shapes == nullptr && !is_structured(group)) {
     return "it is not a structured operator, nor one of " + names_with_shape_rules();
   }
   const std::string_view op = named->first.substr(std::string_view("aten::").size());
-  family.pattern = pattern_of(op, schema, pointwise);
+  group.pattern = pattern_of(op, schema, pointwise);
   for (const c10::Argument& argument : inputs_of(schema)) {
-    family.roles.push_back(role_of(op, argument));
+    group.roles.push_back(role_of(op, argument));
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-std::vector<Family> families_of(const Driver& driver) {
-  std::vector<Family> families;
+std::vector<OverloadGroup> overload_groups_of(const Driver& driver) {
+  std::vector<OverloadGroup> groups;
   if (driver.operators().empty()) {
-    return families;
+    return groups;
   }
   Forms all;
   for (const c10::OperatorHandle& op : aten_operators()) {
     all.emplace(base_name(op.schema()), op);
   }
   for (const PinionOperator& entry : driver.operators()) {
-    Family family{.entry = entry};
-    family.entry.name = entry.name != nullptr ? entry.name : "";
-    std::optional<std::string> fault = resolve(family, all);
-    if (!fault && std::ranges::count(families, family.name, &Family::name) > 0) {
+    OverloadGroup group{.entry = entry};
+    group.entry.name = entry.name != nullptr ? entry.name : "";
+    std::optional<std::string> fault = resolve(group, all);
+    if (!fault && std::ranges::count(groups, group.name, &OverloadGroup::name) > 0) {
       fault = "a form of it is listed already, and one kernel serves all forms";
     }
     TORCH_CHECK(!fault, "cannot use the driver '", driver.api().name, "': it lists the operator '",
-                family.entry.name, "', but ", fault.value_or(""));
-    family.label = std::string(driver.api().name) + " kernel: " + family.name;
-    families.push_back(std::move(family));
+                group.entry.name, "', but ", fault.value_or(""));
+    group.label = std::string(driver.api().name) + " kernel: " + group.name;
+    groups.push_back(std::move(group));
   }
-  return families;
+  return groups;
 }
 
 }  // namespace pinion

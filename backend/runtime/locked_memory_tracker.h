@@ -14,9 +14,9 @@ namespace pinion {
 
 using WarningHandler = std::function<void(const std::string&)>;
 
-class LockLedger {
+class LockedMemoryTracker {
  public:
-  explicit LockLedger(WarningHandler warn) : warn_(std::move(warn)) {}
+  explicit LockedMemoryTracker(WarningHandler warn) : warn_(std::move(warn)) {}
 
   void set_strict(bool strict) { strict_ = strict; }
   [[nodiscard]] bool strict() const { return strict_; }

@@ -10,7 +10,7 @@ from .. import _compat
 CPU = torch.device("cpu")
 
 
-def twin(tree: Any, device: torch.device) -> Any:
+def copy_to(tree: Any, device: torch.device) -> Any:
     """A copy on `device` with the same strides, offsets and shared storages."""
     storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
     tensors: dict[int, Tensor] = {}

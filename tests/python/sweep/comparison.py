@@ -4,8 +4,8 @@ import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch_pinion._check import twins
-from torch_pinion._check.twins import tensors_in
+from torch_pinion._check import copies
+from torch_pinion._check.copies import tensors_in
 
 
 def seed(number):
@@ -14,10 +14,10 @@ def seed(number):
     torch.pinion.manual_seed(number)
 
 
-def twin(tree, device):
+def copy_to(tree, device):
     """The device's name is replaced too."""
     named = tree_map_only((torch.device, str), lambda x: device if str(x) == "cpu" else x, tree)
-    return twins.twin(named, device)
+    return copies.copy_to(named, device)
 
 
 def gradients(outputs, inputs):

@@ -1,4 +1,4 @@
-#include "backend/runtime/sparse_reader.h"
+#include "backend/runtime/partial_download.h"
 
 #include <algorithm>
 #include <memory>
@@ -31,7 +31,7 @@ void for_each_run(std::span<const int64_t> indices, const Visit& visit) {
   }
 }
 
-PinionRows whole_rows(const SparseReader::Array& array, const int64_t* indices, uint64_t count,
+PinionRows whole_rows(const PartialDownload::Array& array, const int64_t* indices, uint64_t count,
                       void* packed) {
   return {.struct_size = sizeof(PinionRows),
           .table = const_cast<void*>(array.address),
@@ -45,12 +45,12 @@ PinionRows whole_rows(const SparseReader::Array& array, const int64_t* indices, 
 
 }  // namespace
 
-bool SparseReader::affords(const Array& array, uint64_t runs, uint64_t rows) {
+bool PartialDownload::affords(const Array& array, uint64_t runs, uint64_t rows) {
   // The first test keeps the plan's products in range.
   return rows <= budget_ / (array.row_bytes + kRowCost) && plan(array, runs, rows).cost <= budget_;
 }
 
-bool SparseReader::read(const Array& array, std::span<const int64_t> indices, void* to) {
+bool PartialDownload::read(const Array& array, std::span<const int64_t> indices, void* to) {
   uint64_t runs = 0;
   for_each_run(indices, [&](size_t, size_t) { ++runs; });
   const Plan chosen = plan(array, runs, indices.size());
@@ -61,7 +61,7 @@ bool SparseReader::read(const Array& array, std::span<const int64_t> indices, vo
     try {
       read_through_scratch(array, indices, static_cast<std::byte*>(to));
     } catch (const OutOfMemory&) {
-      pool_has_room_ = false;
+      pool_has_scratch_ = false;
       return read(array, indices, to);
     }
   } else {
@@ -71,7 +71,7 @@ bool SparseReader::read(const Array& array, std::span<const int64_t> indices, vo
   return true;
 }
 
-SparseReader::Plan SparseReader::plan(const Array& array, uint64_t runs, uint64_t rows) {
+PartialDownload::Plan PartialDownload::plan(const Array& array, uint64_t runs, uint64_t rows) {
   const uint64_t for_rows = rows * (array.row_bytes + kRowCost);
   const uint64_t direct = runs * kBlockingCopyCost;
   // A batch uploads its indices and downloads its rows.
@@ -81,16 +81,17 @@ SparseReader::Plan SparseReader::plan(const Array& array, uint64_t runs, uint64_
       queued <= kBlockingCopyCost || for_rows + batched > budget_ || !driver_gathers(array)) {
     batched += queued;
   }
-  const bool through_scratch = pool_has_room_ && batched < direct && array.bytes >= array.row_bytes;
+  const bool through_scratch =
+      pool_has_scratch_ && batched < direct && array.bytes >= array.row_bytes;
   return {.cost = for_rows + (through_scratch ? batched : direct),
           .through_scratch = through_scratch};
 }
 
 // A driver that has gather_rows may still decline, so it is offered one row, to skip.
-bool SparseReader::driver_gathers(const Array& array) {
+bool PartialDownload::driver_gathers(const Array& array) {
   const Driver& driver = stream_.driver();
   if (!driver_gathers_ && driver.api().gather_rows != nullptr && array.bytes >= array.row_bytes &&
-      pool_has_room_) {
+      pool_has_scratch_) {
     try {
       constexpr int64_t kSkip = -1;
       const auto scratch = allocate_scratch(device_, stream_, Pool::kAlignment + array.row_bytes);
@@ -100,14 +101,14 @@ bool SparseReader::driver_gathers(const Array& array) {
       driver_gathers_ = driver.handled(
           driver.api().gather_rows(stream_.device(), stream_.handle(), &rows), "gather_rows");
     } catch (const OutOfMemory&) {
-      pool_has_room_ = false;
+      pool_has_scratch_ = false;
     }
   }
   return driver_gathers_.value_or(false);
 }
 
-void SparseReader::read_through_scratch(const Array& array, std::span<const int64_t> indices,
-                                        std::byte* to) {
+void PartialDownload::read_through_scratch(const Array& array, std::span<const int64_t> indices,
+                                           std::byte* to) {
   const uint64_t row_bytes = array.row_bytes;
   const auto short_row = static_cast<int64_t>(array.bytes / row_bytes);
   const size_t batch_rows = std::clamp<size_t>(kScratchBytes / row_bytes, 1, indices.size());
@@ -134,8 +135,8 @@ void SparseReader::read_through_scratch(const Array& array, std::span<const int6
   }
 }
 
-void SparseReader::read_directly(const Array& array, std::span<const int64_t> indices,
-                                 std::byte* to) const {
+void PartialDownload::read_directly(const Array& array, std::span<const int64_t> indices,
+                                    std::byte* to) const {
   for_each_run(indices, [&](size_t first, size_t count) {
     const uint64_t offset = indices[first] * array.row_bytes;
     stream_.copy_now(PINION_COPY_TO_HOST, to + (first * array.row_bytes),

@@ -1,4 +1,4 @@
-#include "backend/runtime/lock_ledger.h"
+#include "backend/runtime/locked_memory_tracker.h"
 
 #include <pinion/driver.h>
 #include <sys/resource.h>
@@ -7,7 +7,7 @@
 
 namespace pinion {
 
-bool LockLedger::admit(const void* address, size_t bytes, uint32_t flags) noexcept {
+bool LockedMemoryTracker::admit(const void* address, size_t bytes, uint32_t flags) noexcept {
   if (strict_ && (flags & PINION_ALLOCATION_UNLOCKED) != 0) {
     return false;
   }
@@ -15,7 +15,7 @@ bool LockLedger::admit(const void* address, size_t bytes, uint32_t flags) noexce
   return true;
 }
 
-void LockLedger::enter(const void* address, size_t bytes, uint32_t flags) noexcept {
+void LockedMemoryTracker::enter(const void* address, size_t bytes, uint32_t flags) noexcept {
   if ((flags & PINION_ALLOCATION_UNLOCKED) == 0) {
     locked_bytes_ += bytes;
     return;
@@ -25,7 +25,7 @@ void LockLedger::enter(const void* address, size_t bytes, uint32_t flags) noexce
   unlocked_.insert(address);
 }
 
-uint32_t LockLedger::forget(const void* address, size_t bytes) noexcept {
+uint32_t LockedMemoryTracker::forget(const void* address, size_t bytes) noexcept {
   const std::scoped_lock lock(mutex_);
   if (unlocked_.erase(address) != 0) {
     return PINION_ALLOCATION_UNLOCKED;
@@ -34,7 +34,7 @@ uint32_t LockLedger::forget(const void* address, size_t bytes) noexcept {
   return 0;
 }
 
-void LockLedger::warn_if_due() {
+void LockedMemoryTracker::warn_if_due() {
   if (any_unlocked_ && !warned_ && warn_ && !warned_.exchange(true)) {
     warn_(
         "Pinion could not lock all of its pinned memory in RAM. That memory still works, but may "
@@ -43,7 +43,7 @@ void LockLedger::warn_if_due() {
   }
 }
 
-std::string LockLedger::advice() {
+std::string LockedMemoryTracker::advice() {
   rlimit limit{};
   if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
     return "No lock limit is set, so the system may be short of RAM.";

@@ -1,4 +1,4 @@
-"""The second half of a sharded lookup: the owners send rows, and later get their gradients."""
+"""The output distribution of a sharded lookup: owners send rows, and later get the gradients."""
 
 import math
 from collections.abc import Callable
@@ -11,19 +11,19 @@ from torch.autograd.function import once_differentiable
 from .. import _C
 from ..nn._ids import BagInput
 from ._exchange import Peers, Route
-from ._requests import Request
+from ._input_dist import DistributedIds
 
 
 class Lookup:
-    """The ranks vote before each exchange of rows, so one that has failed need send nothing."""
+    """A status exchange precedes each exchange of rows, so a rank that has failed sends no rows."""
 
     def __init__(
-        self, peers: Peers, request: Request, call: int, weight: Tensor, sparse: bool
+        self, peers: Peers, inputs: DistributedIds, call: int, weight: Tensor, sparse: bool
     ) -> None:
-        self.peers, self.request, self.call = peers, request, call
+        self.peers, self.inputs, self.call = peers, inputs, call
         self._weight, self._sparse = weight, sparse
-        self._vote = "to come"  # then "begun", and then "passed"
-        self._found: Tensor | None = None  # for each id that this rank was asked for
+        self._status_exchange = "to come"  # then "begun", and then "passed"
+        self._found: Tensor | None = None  # for each id that this rank received
 
     def run(
         self,
@@ -32,59 +32,59 @@ class Lookup:
         bags: BagInput | None,
         may_miss: bool,
     ) -> Tensor:
-        """`serve` takes the core's request, and gives the rows of the ids that were asked for."""
-        request, weight = self.request, self._weight
+        """`serve` takes the core's `ShardCall`, and returns the rows of the received ids."""
+        inputs, weight = self.inputs, self._weight
         error, needs_found = None, bags is not None and bags.mean and may_miss
 
         def agree(rows: Tensor) -> None:
             self._found = rows.cpu() >= 0 if needs_found else None
-            self._vote = "begun"
-            self.peers.confer(self.call, None)
-            self._vote = "passed"
+            self._status_exchange = "begun"
+            self.peers.exchange_status(self.call, None)
+            self._status_exchange = "passed"
 
         try:
             count = math.prod(shape) if bags is None else _C.check_bags(bags, shape, weight)
-            inbox = _Inbox(self.peers, weight, sum(request.route.sent), count, len(request.picks))
-            served = serve((request.occurrences, agree))
+            inbox = _Inbox(self.peers, weight, sum(inputs.route.sent), count, len(inputs.picks))
+            served = serve((inputs.occurrences, agree))
             outgoing = served.detach().to(self.peers.wire)
         except Exception as caught:
-            if self._vote == "begun":
-                raise  # the vote's own, which every rank has
+            if self._status_exchange == "begun":
+                raise  # the status exchange raised this on every rank
             error = caught
-        if self._vote == "to come":
-            self.peers.confer(self.call, error)
-        if request.device_type != "cpu":  # a device may have filled up since
-            self.peers.confer(self.call, error)
+        if self._status_exchange == "to come":
+            self.peers.exchange_status(self.call, error)
+        if inputs.device_type != "cpu":  # a device may have filled up since
+            self.peers.exchange_status(self.call, error)
         elif error is not None:
             raise error
 
-        picks = request.picks
+        picks = inputs.picks
         if self._found is not None:
-            found = self.peers.send(self._found, request.route.back())
+            found = self.peers.send(self._found, inputs.route.back())
             picks = picks.where(found[picks], -1) if len(found) > 0 else picks
-        answers = inbox.receive(outgoing, request.route.back())
+        received = inbox.receive(outgoing, inputs.route.back())
         learns = bags is not None and bags.weights is not None and bags.weights.requires_grad
         if not learns:
-            return _Pool.apply(served, answers, self, picks.view(shape), bags)  # type: ignore[no-any-return]
-        rows = _Pool.apply(served, answers, self, picks, None)
-        return _C.pool_answers(rows, torch.arange(len(picks), device="cpu").view(shape), bags)
+            return _Pool.apply(served, received, self, picks.view(shape), bags)  # type: ignore[no-any-return]
+        rows = _Pool.apply(served, received, self, picks, None)
+        return _C.pool_received(rows, torch.arange(len(picks), device="cpu").view(shape), bags)
 
-    def return_gradient(self, of_answers: Callable[[], Tensor]) -> Tensor:
-        route, weight, error = self.request.route, self._weight, None
+    def return_gradient(self, of_received: Callable[[], Tensor]) -> Tensor:
+        route, weight, error = self.inputs.route, self._weight, None
         try:
             count = sum(route.received)
             results = count if self._sparse else count + len(weight)
             inbox = _Inbox(self.peers, weight, count, results, count)
-            outgoing = of_answers().to(self.peers.wire)
+            outgoing = of_received().to(self.peers.wire)
         except Exception as caught:
             error = caught
-        self.peers.confer(~self.call, error)
+        self.peers.exchange_status(~self.call, error)
         return inbox.receive(outgoing, route)
 
 
 class _Inbox:
-    """Memory for the rows that will arrive. On a device it also holds back what the next kernel
-    needs, for `results` rows from `picks` indices, as no vote follows."""
+    """Memory for the rows that will arrive. On a device it also reserves what the next kernel needs
+    (`results` rows and `picks` indices), as no status exchange could report a later failure."""
 
     def __init__(self, peers: Peers, weight: Tensor, count: int, results: int, picks: int) -> None:
         self._peers = peers
@@ -105,7 +105,7 @@ class _Inbox:
 
 
 class _Pool(torch.autograd.Function):
-    """Pools the answers, and gives their gradient to the rows that the owners served.
+    """Pools the received rows, and gives their gradient to the rows that the owners served.
 
     The pooling has a graph of its own, so that the other ranks learn if its backward pass fails.
     """
@@ -114,24 +114,24 @@ class _Pool(torch.autograd.Function):
     def forward(
         ctx: Any,
         served: Tensor,
-        answers: Tensor,
+        received: Tensor,
         lookup: Lookup,
         picks: Tensor,
         bags: BagInput | None,
     ) -> Tensor:
         with torch.set_grad_enabled(served.requires_grad):
-            ctx.answers = answers.detach().requires_grad_(served.requires_grad)
-            ctx.lookup, ctx.pooled = lookup, _C.pool_answers(ctx.answers, picks, bags)
+            ctx.received = received.detach().requires_grad_(served.requires_grad)
+            ctx.lookup, ctx.pooled = lookup, _C.pool_received(ctx.received, picks, bags)
         return ctx.pooled.detach()  # type: ignore[no-any-return]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
-        def of_answers() -> Tensor:
+        def of_received() -> Tensor:
             """Averaged over the ranks, on the side that has fewer rows."""
-            ranks, is_smaller = ctx.lookup.peers.size, len(gradient) < len(ctx.answers)
+            ranks, is_smaller = ctx.lookup.peers.size, len(gradient) < len(ctx.received)
             own = gradient / ranks if is_smaller else gradient
-            (summed,) = torch.autograd.grad(ctx.pooled, ctx.answers, own, retain_graph=True)
+            (summed,) = torch.autograd.grad(ctx.pooled, ctx.received, own, retain_graph=True)
             return cast(Tensor, summed if is_smaller else summed.div_(ranks))
 
-        return ctx.lookup.return_gradient(of_answers), None, None, None, None
+        return ctx.lookup.return_gradient(of_received), None, None, None, None

@@ -17,7 +17,7 @@ namespace pinion {
 //   - a blocking copy for each run, which needs no scratch.
 // Costs are in bytes: the size of the download that would take as long. With a synchronous driver
 // every copy costs as much as a blocking one.
-class SparseReader {
+class PartialDownload {
  public:
   // At 1 to 2 GB/s into fresh host memory, about 20 us, 3 us and 50 ns.
   static constexpr uint64_t kBlockingCopyCost = uint64_t{32} << 10U;
@@ -32,7 +32,7 @@ class SparseReader {
   };
 
   // All reads together may cost `budget`.
-  SparseReader(Device& device, const Stream& stream, uint64_t budget)
+  PartialDownload(Device& device, const Stream& stream, uint64_t budget)
       : device_(device), stream_(stream), budget_(budget) {}
 
   // Whether the rest of the budget covers `rows` rows in `runs` runs.
@@ -56,7 +56,7 @@ class SparseReader {
   Device& device_;
   const Stream& stream_;
   uint64_t budget_;
-  bool pool_has_room_ = true;  // until it refuses
+  bool pool_has_scratch_ = true;  // until it refuses
   std::optional<bool> driver_gathers_;
 };
 
