@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "allocator/format_bytes.h"
+#include "allocator/pages.h"
 
 namespace pinion {
 namespace {
 
 constexpr size_t kLargestSmallBlock = size_t{1} << 20U;
-constexpr size_t kSmallSegment = size_t{2} << 20U;  // one huge page
+constexpr size_t kSmallSegment = kHugePage;
 constexpr size_t kSegmentStep = size_t{64} << 10U;
 constexpr size_t kLargestRequest = SIZE_MAX / 2;  // so that rounding cannot overflow
 

@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/embedding/huge_vector.h"
+#include "allocator/pages.h"
 
 namespace pinion::embedding {
 

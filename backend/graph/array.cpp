@@ -3,36 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <new>
 
 namespace pinion::graph {
-namespace {
-
-// Both ends are on the boundary of a huge page, so that a later move keeps those pages whole.
-std::byte* map_aligned(size_t bytes) {
-  void* start = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) {
-    throw std::bad_alloc();
-  }
-  const size_t head = -reinterpret_cast<uintptr_t>(start) % kHugePage;
-  std::byte* data = static_cast<std::byte*>(start) + head;
-  if (head > 0) {
-    munmap(start, head);
-  }
-  munmap(data + bytes, kHugePage - head);
-  madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
-}
-
-}  // namespace
 
 Memory::Memory(size_t capacity) : capacity_(capacity) {
   if (is_mapped()) {
-    capacity_ = (capacity + kHugePage - 1) / kHugePage * kHugePage;
+    capacity_ = round_up_to_huge_pages(capacity);  // so that mremap() moves whole huge pages
   }
-  data_ = is_mapped() ? map_aligned(capacity_) : new std::byte[capacity_];
+  data_ = is_mapped() ? map_pages(capacity_, Mapping::kUncommitted) : new std::byte[capacity_];
 }
 
 void Memory::swap(Memory& other) noexcept {

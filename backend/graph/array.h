@@ -8,9 +8,9 @@
 #include <span>
 #include <utility>
 
-namespace pinion::graph {
+#include "allocator/pages.h"
 
-inline constexpr size_t kHugePage = size_t{2} << 20U;
+namespace pinion::graph {
 
 class Memory {
  public:

@@ -6,32 +6,26 @@
 #include <c10/util/strides.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <memory>
 
+#include "allocator/pages.h"
 #include "backend/torch/compat.h"
 
 namespace pinion {
 namespace {
 
-constexpr size_t kGrowthPage = size_t{2} << 20U;  // a huge page
-constexpr size_t kLeastReserved = 2 * kGrowthPage;
-
-size_t whole_pages(size_t bytes) {
-  return (bytes + kGrowthPage - 1) / kGrowthPage * kGrowthPage;
-}
+constexpr size_t kLeastReserved = 2 * kHugePage;
 
 // Addresses cost nothing, unless the process has a limit on them.
 size_t addresses_for(size_t bytes) {
   constexpr size_t kMostGrowth = 4096;
   rlimit limit{};
   const bool limited = getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
-  const size_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return whole_pages(
-      std::max(bytes + (bytes / 2), limited ? 0 : std::min(bytes * kMostGrowth, memory)));
+  return round_up_to_huge_pages(std::max(
+      bytes + (bytes / 2), limited ? 0 : std::min(bytes * kMostGrowth, physical_memory())));
 }
 
 // The memory behind a tensor's successive storages.
@@ -45,14 +39,10 @@ class Reservation {
       capacity_ = usable_ = capacity;
       return;
     }
-    for (const size_t addresses : {addresses_for(bytes), whole_pages(bytes)}) {
-      const size_t padded = addresses + kGrowthPage;
-      void* start = mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (start != MAP_FAILED) {
-        mapping_ = {start, [padded](void* own) { munmap(own, padded); }};
-        madvise(start, padded, MADV_HUGEPAGE);
-        data_ =
-            static_cast<std::byte*>(start) + (-reinterpret_cast<uintptr_t>(start) % kGrowthPage);
+    for (const size_t addresses : {addresses_for(bytes), round_up_to_huge_pages(bytes)}) {
+      data_ = try_map_pages(addresses, Mapping::kAddressesOnly);
+      if (data_ != nullptr) {
+        mapping_ = {data_, [addresses](void* own) { munmap(own, addresses); }};
         capacity_ = addresses;
         return;
       }
@@ -60,7 +50,7 @@ class Reservation {
     fail(bytes);
   }
 
-  // The reservation of a tensor that has all of it that is in use, or null.
+  // Null unless the tensor covers all the used bytes of a reservation, and so may grow into it.
   static std::shared_ptr<Reservation> of(const at::Tensor& tensor) {
     const auto* reservation = context_of(tensor);
     return reservation != nullptr && tensor.is_contiguous() && tensor.storage_offset() == 0 &&
@@ -80,10 +70,11 @@ class Reservation {
     const size_t bytes =
         at::detail::computeStorageNbytesContiguous(size, options.dtype().itemsize());
     if (bytes > reservation->usable_) {
-      if (mprotect(reservation->data_, whole_pages(bytes), PROT_READ | PROT_WRITE) != 0) {
+      if (mprotect(reservation->data_, round_up_to_huge_pages(bytes), PROT_READ | PROT_WRITE) !=
+          0) {
         fail(bytes);
       }
-      reservation->usable_ = whole_pages(bytes);
+      reservation->usable_ = round_up_to_huge_pages(bytes);
     }
     const at::Tensor tensor = at::empty({0}, options);
     c10::DataPtr data(reservation->data_, new std::shared_ptr(reservation), forget,
@@ -122,11 +113,10 @@ class Reservation {
 // Frees each part as soon as it is copied.
 void drain(std::byte* from, std::byte* to, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
-    const size_t to_boundary =
-        kGrowthPage - (reinterpret_cast<uintptr_t>(from + done) % kGrowthPage);
+    const size_t to_boundary = kHugePage - (reinterpret_cast<uintptr_t>(from + done) % kHugePage);
     const size_t part = std::min(to_boundary, bytes - done);
     std::memcpy(to + done, from + done, part);
-    if (part == kGrowthPage) {
+    if (part == kHugePage) {
       madvise(from + done, part, MADV_DONTNEED);
     }
     done += part;

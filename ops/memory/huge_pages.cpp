@@ -6,8 +6,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <span>
+
+#include "allocator/pages.h"
 
 namespace pinion {
 
@@ -15,12 +16,11 @@ namespace {
 
 // The whole huge pages in a large CPU tensor.
 std::span<std::byte> huge_pages_of(const at::Tensor& tensor) {
-  constexpr size_t kHugePage = size_t{2} << 20U;
   if (!tensor.is_cpu() || tensor.nbytes() < 2 * kHugePage) {
     return {};
   }
   auto* data = static_cast<std::byte*>(tensor.mutable_data_ptr());
-  const size_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const size_t head = bytes_to_next_huge_page(data);
   return {data + head, (tensor.nbytes() - head) / kHugePage * kHugePage};
 }
 

@@ -4,8 +4,8 @@
 
 namespace pinion {
 
-// at::empty(), with large CPU tensors on huge pages where the system allows. Random reads then miss
-// the TLB less, and first writes take a five-hundredth of the page faults.
+// at::empty(), with large CPU tensors on huge pages where the system allows. The memory comes from
+// PyTorch's allocator, so its profiler sees it.
 at::Tensor empty_on_huge_pages(at::IntArrayRef size, const at::TensorOptions& options);
 
 // Zeroes a contiguous tensor from empty_on_huge_pages(), or a part of one. Whole huge pages are

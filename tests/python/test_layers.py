@@ -11,14 +11,15 @@ pytestmark = pytest.mark.setups("unregistered")
 
 CORE = ["allocator", "backend/abi", "backend/include", "backend/hash", "backend/embedding"]
 BELOW_TORCH = [*CORE, "backend/runtime", "backend/races"]
+PAGES = "allocator/pages.h"
 MAY_INCLUDE = {
     "allocator": [],
     "backend/abi": [],
     "backend/include": [],
     "backend/hash": ["backend/abi"],
-    "backend/embedding": ["backend/abi", "backend/hash"],
-    "backend/graph": ["backend/abi", "backend/hash"],
-    "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding"],
+    "backend/embedding": ["backend/abi", "backend/hash", PAGES],
+    "backend/graph": ["backend/abi", "backend/hash", PAGES],
+    "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding", PAGES],
     "backend/drivers/opencl": ["backend/abi"],  # as a vendor's driver, only installed headers
     "backend/runtime": CORE,
     "backend/races": ["allocator"],

@@ -1,13 +1,12 @@
-// Memory straight from the kernel.
+// Locks and frees the memory of map_pages().
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-namespace pinion::drivers {
+#include "allocator/pages.h"
 
-// On huge pages where the size and the system allow. Throws std::bad_alloc.
-void* map_pages(size_t bytes);
+namespace pinion::drivers {
 
 // Also unlocks them.
 void unmap_pages(void* address, size_t bytes);
@@ -16,7 +15,5 @@ void unmap_pages(void* address, size_t bytes);
 uint32_t lock_pages(void* address, size_t bytes);
 
 void unlock_pages(void* address, size_t bytes);
-
-size_t physical_memory();
 
 }  // namespace pinion::drivers

@@ -38,8 +38,7 @@ void* AddressSpace::allocate(int32_t device, size_t bytes, size_t capacity) {
   if (bytes > capacity || used_[device] > capacity - bytes) {
     throw std::bad_alloc();
   }
-  const Bytes real(static_cast<std::byte*>(map_pages(bytes)),
-                   [bytes](std::byte* address) { munmap(address, bytes); });
+  const Bytes real(map_pages(bytes), [bytes](std::byte* address) { munmap(address, bytes); });
   std::memset(real.get(), 0xCD, std::min(bytes, kPoisonedBytes));
   void* address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) {
