@@ -14,7 +14,7 @@ add_ops_group(device
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
-  device/races.cpp device/register.cpp memory/pinning.cpp)
+  device/races.cpp device/register.cpp memory/launch_context.cpp memory/pinning.cpp)
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp

@@ -124,99 +124,69 @@ void look_up_on_host(Runtime& runtime, const Stream& stream, const PinionHashLoo
   gather_values(runtime.device(stream.device()), stream, lookup, rows);
 }
 
-// Returns false if the default has to do the work.
-template <class Function, class... Args>
-bool by_driver(const Runtime& runtime, const Stream& stream,
-               Function PinionHashExtension::* function, const char* name, Args... args) {
-  const PinionHashExtension* extension = runtime.hash_extension();
-  return extension != nullptr && extension->*function != nullptr &&
-         stream.driver().handled((extension->*function)(stream.device(), stream.handle(), args...),
-                                 name);
+// Its functions are null if the driver has none.
+const PinionHashExtension& kernels_of(const Runtime& runtime) {
+  static constexpr PinionHashExtension kNone{};
+  return runtime.hash_extension() != nullptr ? *runtime.hash_extension() : kNone;
 }
 
-// Whether the CPU's kernels can work on the device's memory. If so, they may start now.
-bool ready_in_place(Runtime& runtime, const Stream& stream) {
-  if (!runtime.device(stream.device()).cpu_addressable()) {
-    return false;
+template <class Function, class OnCpu>
+void update_table(Runtime& runtime, const Stream& stream, const char* name, Function* by_driver,
+                  const OnCpu& on_cpu, const PinionHashUpdate& update) {
+  if (!runtime.launch(stream, name, by_driver, [&] { on_cpu(update); }, &update)) {
+    Mirror mirror(stream);
+    PinionHashUpdate staged = update;
+    staged.keys = mirror.of(update.keys, update.count);
+    staged.rows = mirror.of(update.rows, update.count);
+    mirror.write_table(staged, mirror.of_table(update.table, update.bucket_count), on_cpu);
   }
-  stream.synchronize();
-  return true;
-}
-
-template <class Kernel>
-void update_on_cpu(Runtime& runtime, const Stream& stream, PinionHashUpdate update,
-                   const Kernel& kernel) {
-  if (ready_in_place(runtime, stream)) {
-    kernel(update);
-    return;
-  }
-  Mirror mirror(stream);
-  update.keys = mirror.of(update.keys, update.count);
-  update.rows = mirror.of(update.rows, update.count);
-  mirror.write_table(update, mirror.of_table(update.table, update.bucket_count), kernel);
 }
 
 }  // namespace
 
 int64_t build_table(Runtime& runtime, const Stream& stream, const PinionHashBuild& build) {
   int64_t duplicate = -1;
-  if (by_driver(runtime, stream, &PinionHashExtension::build, "hash build", &build, &duplicate)) {
-    return duplicate;
+  const auto on_cpu = [&](const PinionHashBuild& own) {
+    duplicate = hash::cpu_build(own, runtime.threads());
+  };
+  if (!runtime.launch(
+          stream, "hash build", kernels_of(runtime).build, [&] { on_cpu(build); }, &build,
+          &duplicate)) {
+    Mirror mirror(stream);
+    PinionHashBuild staged = build;
+    staged.keys = mirror.of(build.keys, build.count);
+    mirror.write_table(staged, mirror.blank<hash::Bucket>(1 + build.bucket_count), on_cpu);
   }
-  if (ready_in_place(runtime, stream)) {
-    return hash::cpu_build(build, runtime.threads());
-  }
-  Mirror mirror(stream);
-  mirror.write_table(build, mirror.blank<hash::Bucket>(1 + build.bucket_count),
-                     [&](PinionHashBuild on_host) {
-                       on_host.keys = mirror.of(build.keys, build.count);
-                       duplicate = hash::cpu_build(on_host, runtime.threads());
-                     });
   return duplicate;
 }
 
 void look_up(Runtime& runtime, const Stream& stream, const PinionHashLookup& lookup) {
-  if (lookup.count == 0 ||
-      by_driver(runtime, stream, &PinionHashExtension::lookup, "hash lookup", &lookup)) {
-    return;
-  }
-  if (ready_in_place(runtime, stream)) {
-    hash::cpu_lookup(lookup, runtime.threads());
-  } else {
+  const auto on_cpu = [&] { hash::cpu_lookup(lookup, runtime.threads()); };
+  if (lookup.count > 0 &&
+      !runtime.launch(stream, "hash lookup", kernels_of(runtime).lookup, on_cpu, &lookup)) {
     look_up_on_host(runtime, stream, lookup);
   }
 }
 
 void append_keys(Runtime& runtime, const Stream& stream, const PinionHashUpdate& update) {
-  if (!by_driver(runtime, stream, &PinionHashExtension::append, "hash append", &update)) {
-    update_on_cpu(runtime, stream, update, [&](const PinionHashUpdate& on_cpu) {
-      hash::cpu_append(on_cpu, runtime.threads());
-    });
-  }
+  const auto on_cpu = [&](const auto& own) { hash::cpu_append(own, runtime.threads()); };
+  update_table(runtime, stream, "hash append", kernels_of(runtime).append, on_cpu, update);
 }
 
 void erase_keys(Runtime& runtime, const Stream& stream, const PinionHashUpdate& update) {
-  if (!by_driver(runtime, stream, &PinionHashExtension::erase, "hash erase", &update)) {
-    update_on_cpu(runtime, stream, update, [&](const PinionHashUpdate& on_cpu) {
-      hash::cpu_erase(on_cpu, runtime.threads());
-    });
-  }
+  const auto on_cpu = [&](const auto& own) { hash::cpu_erase(own, runtime.threads()); };
+  update_table(runtime, stream, "hash erase", kernels_of(runtime).erase, on_cpu, update);
 }
 
 void rehash_table(Runtime& runtime, const Stream& stream, const PinionHashRehash& rehash) {
-  if (by_driver(runtime, stream, &PinionHashExtension::rehash, "hash rehash", &rehash)) {
-    return;
+  const auto on_cpu = [&](const auto& own) { hash::cpu_rehash(own, runtime.threads()); };
+  if (!runtime.launch(
+          stream, "hash rehash", kernels_of(runtime).rehash, [&] { on_cpu(rehash); }, &rehash)) {
+    Mirror mirror(stream);
+    PinionHashRehash staged = rehash;
+    staged.from = mirror.of_table(rehash.from, rehash.from_bucket_count);
+    mirror.write_table(staged, mirror.blank<hash::Bucket>(1 + rehash.bucket_count), on_cpu);
   }
-  if (ready_in_place(runtime, stream)) {
-    hash::cpu_rehash(rehash, runtime.threads());
-    return;
-  }
-  Mirror mirror(stream);
-  mirror.write_table(rehash, mirror.blank<hash::Bucket>(1 + rehash.bucket_count),
-                     [&](PinionHashRehash on_host) {
-                       on_host.from = mirror.of_table(rehash.from, rehash.from_bucket_count);
-                       hash::cpu_rehash(on_host, runtime.threads());
-                     });
 }
 
 }  // namespace pinion

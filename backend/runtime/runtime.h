@@ -35,6 +35,22 @@ class Runtime {
   // Throws std::invalid_argument if there is no such device.
   Device& device(int32_t index);
 
+  // Runs a kernel on device memory: the driver's, with `args`, or else on_cpu() if the CPU can
+  // address that memory. Returns false if neither has run, and the caller must stage the call.
+  template <class Function, class OnCpu, class... Args>
+  bool launch(const Stream& stream, const char* name, Function* by_driver, const OnCpu& on_cpu,
+              Args... args) {
+    if (stream.offer(name, by_driver, args...)) {
+      return true;
+    }
+    if (!device(stream.device()).cpu_addressable()) {
+      return false;
+    }
+    stream.synchronize();
+    on_cpu();
+    return true;
+  }
+
  private:
   Driver driver_;
   PinionThreads threads_;

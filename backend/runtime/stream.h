@@ -39,6 +39,12 @@ class Stream {
   void copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;
   // Waits for the stream and then copies. The host side may be any memory.
   void copy_now(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;
+  // Calls one of the driver's optional functions on this stream. Returns false if it is null or
+  // declines, and then nothing was done.
+  template <class Function, class... Args>
+  bool offer(const char* name, Function* function, Args... args) const {
+    return function != nullptr && driver_.handled(function(device_, handle_, args...), name);
+  }
 
  private:
   const Driver& driver_;

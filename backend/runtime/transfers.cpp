@@ -26,11 +26,7 @@ void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& r
 }
 
 void fill(const Stream& stream, void* to, size_t bytes, FillPattern pattern) {
-  const auto native = stream.driver().api().fill;
-  if (bytes == 0 ||
-      (native != nullptr &&
-       stream.driver().handled(native(stream.device(), stream.handle(), to, bytes, pattern.data()),
-                               "fill"))) {
+  if (bytes == 0 || stream.offer("fill", stream.driver().api().fill, to, bytes, pattern.data())) {
     return;
   }
   std::array<uint8_t, 4096> seed;
@@ -45,9 +41,7 @@ void fill(const Stream& stream, void* to, size_t bytes, FillPattern pattern) {
 }
 
 bool try_copy_strided(const Stream& stream, const PinionStridedCopy& copy) {
-  const auto native = stream.driver().api().copy_strided;
-  return native != nullptr &&
-         stream.driver().handled(native(stream.device(), stream.handle(), &copy), "copy_strided");
+  return stream.offer("copy_strided", stream.driver().api().copy_strided, &copy);
 }
 
 void move_rows(Device& device, const Stream& stream, RowMove move, const PinionRows& rows) {
@@ -64,8 +58,7 @@ void move_rows(Device& device, const Stream& stream, RowMove move, const PinionR
     stream.copy_now(PINION_COPY_TO_DEVICE, indices.get(), rows.indices, bytes);
     PinionRows on_device = rows;
     on_device.indices = static_cast<const int64_t*>(indices.get());
-    if (driver.handled(native(stream.device(), stream.handle(), &on_device),
-                       gather ? "gather_rows" : "scatter_rows")) {
+    if (stream.offer(gather ? "gather_rows" : "scatter_rows", native, &on_device)) {
       return;
     }
   }

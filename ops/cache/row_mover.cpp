@@ -10,9 +10,8 @@
 #include <cstring>
 
 #include "backend/torch/compat.h"
-#include "backend/torch/race_check.h"
 #include "ops/memory/huge_pages.h"
-#include "ops/memory/site.h"
+#include "ops/memory/launch_context.h"
 
 namespace pinion::cache {
 namespace {
@@ -39,15 +38,12 @@ RowMover::List RowMover::list(std::span<const int64_t> rows) {
   return list;
 }
 
-bool RowMover::by_driver() const {
-  return device_.is_cuda() ? has_cuda_driver()
-                           : device_.type() == kDeviceType && is_opaque(device_);
-}
-
 // Where most queries hit, row numbers of 8 bytes would be a large part of the upload. So they go in
 // as few bytes as the largest needs, and the device widens them.
 int64_t RowMover::send() {
-  const PinionDriver* api = by_driver() ? &Site(device_).stream.driver().api() : nullptr;
+  const LaunchContext launch(device_);
+  const bool only_by_driver = launch.driver() != nullptr && !launch.cpu_addressable();
+  const PinionDriver* api = only_by_driver ? &launch.driver()->api() : nullptr;
   if (numbers_.empty() ||
       (api != nullptr && api->gather_rows == nullptr && api->scatter_rows == nullptr)) {
     return 0;
@@ -90,38 +86,32 @@ void RowMover::move(RowMove direction, const at::Tensor& table, List rows,
     return;
   }
   const bool gathers = direction == RowMove::kGather;
-  if (!by_driver()) {
+  const auto by_pytorch = [&] {
     const at::Tensor index = sent_.narrow(0, rows.start, rows.count);
     at::Tensor wide = as_wide_elements(packed);
     gathers ? at::index_select_out(wide, as_wide_elements(table), 0, index)
             : as_wide_elements(table).index_copy_(0, index, wide);
+  };
+  LaunchContext launch(device_, "CachedHashTensor");
+  if (launch.driver() == nullptr) {
+    by_pytorch();
     return;
   }
-  Site site(device_);
-  const Stream& stream = site.stream;
-  if (is_pinion(table) && race_check::active()) {
-    race_check::Call call("CachedHashTensor");
-    call.access(table, &stream, !gathers);
-    call.access(packed, &stream, gathers);
+  PinionRows request{
+      .struct_size = sizeof(PinionRows),
+      .table = gathers ? const_cast<void*>(launch.read(table)) : launch.write(table),
+      .row_count = static_cast<uint64_t>(table.size(0)),
+      .row_bytes = static_cast<uint64_t>(table.size(1)),
+      .row_stride = static_cast<uint64_t>(table.size(1)),
+      .indices = sent_.defined() ? sent_.const_data_ptr<int64_t>() + rows.start : nullptr,
+      .count = static_cast<uint64_t>(rows.count),
+      .packed = gathers ? launch.write(packed) : const_cast<void*>(launch.read(packed))};
+  const PinionDriver& api = launch.driver()->api();
+  if (!launch.run(gathers ? "gather_rows" : "scatter_rows",
+                  gathers ? api.gather_rows : api.scatter_rows, request, by_pytorch)) {
+    request.indices = numbers_.data() + rows.start;
+    move_rows_by_copies(launch.stream(), direction, request);
   }
-  PinionRows request{.struct_size = sizeof(PinionRows),
-                     .table = const_cast<void*>(site.use(table)),
-                     .row_count = static_cast<uint64_t>(table.size(0)),
-                     .row_bytes = static_cast<uint64_t>(table.size(1)),
-                     .row_stride = static_cast<uint64_t>(table.size(1)),
-                     .indices = nullptr,
-                     .count = static_cast<uint64_t>(rows.count),
-                     .packed = const_cast<void*>(site.use(packed))};
-  const PinionDriver& api = stream.driver().api();
-  if (const auto native = gathers ? api.gather_rows : api.scatter_rows) {
-    request.indices = sent_.const_data_ptr<int64_t>() + rows.start;
-    if (stream.driver().handled(native(stream.device(), stream.handle(), &request),
-                                gathers ? "gather_rows" : "scatter_rows")) {
-      return;
-    }
-  }
-  request.indices = numbers_.data() + rows.start;
-  move_rows_by_copies(stream, direction, request);
 }
 
 }  // namespace pinion::cache

@@ -33,7 +33,6 @@ class RowMover {
   void scatter(const at::Tensor& to, List rows, const at::Tensor& packed) const;
 
  private:
-  [[nodiscard]] bool by_driver() const;
   void move(RowMove direction, const at::Tensor& table, List rows, const at::Tensor& packed) const;
 
   at::Device device_;

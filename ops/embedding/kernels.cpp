@@ -9,14 +9,13 @@
 #include "backend/embedding/cpu_kernels.h"
 #include "backend/embedding/rules.h"
 #include "backend/torch/compat.h"
-#include "backend/torch/race_check.h"
 #include "backend/torch/threads.h"
 #include "ops/aten/driver_type.h"
 #include "ops/aten/rows.h"
 #include "ops/hash/relabel.h"
 #include "ops/hash/table.h"
+#include "ops/memory/launch_context.h"
 #include "ops/memory/recycled.h"
-#include "ops/memory/site.h"
 
 namespace pinion::embedding {
 namespace {
@@ -30,81 +29,31 @@ at::Tensor as_real(const at::Tensor& matrix) {
   return matrix.is_complex() ? at::view_as_real(matrix).flatten(1) : matrix;
 }
 
-// Chooses where a kernel runs, and gives it its addresses.
-class Launch {
- public:
-  // `by_driver` is the member of the extension.
-  template <class Function>
-  Launch(const char* name, const at::Tensor& like, Function PinionEmbeddingExtension::* by_driver)
-      : name_(name), device_(like.device()) {
-    if (is_pinion(like) || (like.is_cuda() && has_cuda_driver())) {
-      site_.emplace(device_);
-      on_driver_ = site_->stream.driver().embedding_extension().*by_driver != nullptr &&
-                   like.scalar_type() != at::kDouble;
-    }
-    in_place_ = like.is_cpu() || (is_pinion(like) && !is_opaque(device_));
-  }
+// Null if the driver has no such kernel for this tensor.
+template <class Function>
+Function driver_kernel(const LaunchContext& launch, const at::Tensor& like,
+                       Function PinionEmbeddingExtension::* kernel) {
+  const Driver* driver = like.scalar_type() != at::kDouble ? launch.driver() : nullptr;
+  return driver != nullptr ? driver->embedding_extension().*kernel : nullptr;
+}
 
-  // Otherwise the kernel cannot reach the tensors.
-  [[nodiscard]] bool possible() const { return on_driver_ || in_place_; }
-
-  // An input is copied if the kernel could not read it where it is.
-  const void* input(const at::Tensor& tensor) {
-    if (!tensor.defined()) {
-      return nullptr;
-    }
-    const bool reachable = tensor.device() == device_ || (tensor.is_cpu() && !on_driver_);
-    return address(reachable ? tensor : copies_.emplace_back(tensor.to(device_)), false);
-  }
-
-  void* output(const at::Tensor& tensor) {
-    return tensor.defined() ? const_cast<void*>(address(tensor, true)) : nullptr;
-  }
-
-  // Returns false if the driver has declined, and the CPU cannot stand in.
-  template <class Function, class Request, class OnCpu>
-  bool run(Function PinionEmbeddingExtension::* by_driver, const Request& request,
-           const OnCpu& on_cpu) {
-    if (site_) {
-      const Stream& stream = site_->stream;
-      race_check::Call call(name_);  // only now, as an upload waits for all that came before it
-      for (const auto& [tensor, written] : accesses_) {
-        call.access(tensor, &stream, written);
-      }
-      const Function function = stream.driver().embedding_extension().*by_driver;
-      if (on_driver_ &&
-          stream.driver().handled(function(stream.device(), stream.handle(), &request), name_)) {
-        return true;
-      }
-      if (!in_place_) {
-        return false;
-      }
-      stream.synchronize();
-    }
-    on_cpu(request, torch_threads(), best_vector_path());
-    return true;
-  }
-
- private:
-  const void* address(const at::Tensor& tensor, bool written) {
+void check_memory(const at::Tensor& tensor) {
+  if (tensor.defined()) {
     hash::check_storage(tensor, "an embedding's tensor");
-    if (site_ && is_pinion(tensor) && race_check::active()) {
-      accesses_.emplace_back(tensor, written);
-    }
-    if (site_ && !tensor.is_cpu()) {
-      site_->use(tensor);
-    }
-    return written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
   }
+}
 
-  const char* name_;
-  at::Device device_;
-  std::vector<std::pair<at::Tensor, bool>> accesses_;  // for the race check
-  std::optional<Site> site_;
-  bool on_driver_ = false;
-  bool in_place_ = false;
-  std::vector<at::Tensor> copies_;
-};
+// The CPU's kernels read a CPU tensor where it is.
+const void* input(LaunchContext& launch, bool by_driver, const at::Tensor& tensor) {
+  check_memory(tensor);
+  return !by_driver && tensor.defined() && tensor.is_cpu() ? launch.read(tensor)
+                                                           : launch.upload(tensor);
+}
+
+void* output(LaunchContext& launch, const at::Tensor& tensor) {
+  check_memory(tensor);
+  return launch.write(tensor);
+}
 
 at::Tensor pool_scratch(const at::Tensor& table, int64_t positions) {
   return recycled_empty({static_cast<int64_t>(scratch_rows(positions)), table.size(1)},
@@ -114,8 +63,11 @@ at::Tensor pool_scratch(const at::Tensor& table, int64_t positions) {
 bool try_pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags,
               const Pooled& pooled) {
   const std::optional<PinionType> type = kernel_type(table.scalar_type());
-  Launch launch("embedding pool", table, &PinionEmbeddingExtension::pool);
-  if (!type || !launch.possible() || (table.stride(1) != 1 && table.size(1) > 1)) {
+  LaunchContext launch(table.device(), "embedding pool");
+  const auto kernel = driver_kernel(launch, table, &PinionEmbeddingExtension::pool);
+  const bool by_driver = kernel != nullptr;
+  if (!type || !(by_driver || launch.cpu_addressable()) ||
+      (table.stride(1) != 1 && table.size(1) > 1)) {
     return false;
   }
   const at::Tensor scratch =
@@ -124,18 +76,18 @@ bool try_pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags,
       .struct_size = sizeof(PinionEmbeddingPool),
       .type = *type,
       .width = static_cast<uint64_t>(table.size(1)),
-      .table = launch.input(table),
+      .table = input(launch, by_driver, table),
       .row_count = static_cast<uint64_t>(table.size(0)),
       .row_stride = static_cast<uint64_t>(table.stride(0)),
-      .rows = static_cast<const int64_t*>(launch.input(rows)),
+      .rows = static_cast<const int64_t*>(input(launch, by_driver, rows)),
       .count = static_cast<uint64_t>(rows.numel()),
-      .offsets = static_cast<const int64_t*>(launch.input(bags.offsets)),
-      .weights = launch.input(bags.weights),
-      .divisors = launch.output(pooled.divisors),
-      .scratch = launch.output(scratch),
-      .out = launch.output(pooled.out),
+      .offsets = static_cast<const int64_t*>(input(launch, by_driver, bags.offsets)),
+      .weights = input(launch, by_driver, bags.weights),
+      .divisors = output(launch, pooled.divisors),
+      .scratch = output(launch, scratch),
+      .out = output(launch, pooled.out),
       .bags = static_cast<uint64_t>(pooled.out.size(0))};
-  return launch.run(&PinionEmbeddingExtension::pool, request, cpu_pool);
+  return launch.run("embedding pool", kernel, request, [&] { cpu_pool(request, torch_threads()); });
 }
 
 // A contiguous copy for the CPU's kernels. They do not take integers or 8-bit floats.
@@ -174,9 +126,11 @@ bool try_step(const RowStep& step) {
   const auto is_packed = [](const at::Tensor& tensor) {
     return !tensor.defined() || tensor.is_contiguous();
   };
-  Launch launch("embedding step", weight, &PinionEmbeddingExtension::step);
-  if (!type || !launch.possible() || !is_packed(weight) || !is_packed(step.squares) ||
-      !is_packed(step.averages)) {
+  LaunchContext launch(weight.device(), "embedding step");
+  const auto kernel = driver_kernel(launch, weight, &PinionEmbeddingExtension::step);
+  const bool by_driver = kernel != nullptr;
+  if (!type || !(by_driver || launch.cpu_addressable()) || !is_packed(weight) ||
+      !is_packed(step.squares) || !is_packed(step.averages)) {
     return false;
   }
   const at::Tensor gradient = step.gradient.contiguous();
@@ -184,14 +138,14 @@ bool try_step(const RowStep& step) {
   request.struct_size = sizeof(request);
   request.type = *type;
   request.width = row_elements(weight);
-  request.weight = launch.output(weight);
+  request.weight = output(launch, weight);
   request.row_count = weight.size(0);
-  request.squares = launch.output(step.squares);
-  request.averages = launch.output(step.averages);
-  request.rows = static_cast<const int64_t*>(launch.input(step.rows));
-  request.gradient = launch.input(gradient);
+  request.squares = output(launch, step.squares);
+  request.averages = output(launch, step.averages);
+  request.rows = static_cast<const int64_t*>(input(launch, by_driver, step.rows));
+  request.gradient = input(launch, by_driver, gradient);
   request.count = gradient.size(0);
-  return launch.run(&PinionEmbeddingExtension::step, request, cpu_step);
+  return launch.run("embedding step", kernel, request, [&] { cpu_step(request, torch_threads()); });
 }
 
 void step_on_host(const RowStep& step) {
@@ -259,7 +213,9 @@ std::vector<at::Tensor> room_to_pool(const at::Tensor& table, int64_t positions,
     for (const int64_t indices : {positions, positions, positions, count + 1, count}) {
       room.push_back(table.new_empty({indices}, at::kLong));
     }
-    if (!Launch("embedding pool", table, &PinionEmbeddingExtension::pool).possible()) {
+    const LaunchContext launch(table.device());
+    if (driver_kernel(launch, table, &PinionEmbeddingExtension::pool) == nullptr &&
+        !launch.cpu_addressable()) {
       room.push_back(table.new_empty({positions, table.size(1)}));
     }
   }

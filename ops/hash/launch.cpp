@@ -6,25 +6,21 @@
 #include "backend/torch/cuda_bridge.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/threads.h"
-#include "ops/memory/site.h"
+#include "ops/memory/launch_context.h"
 
 namespace pinion::hash {
 namespace {
 
-// address_of(tensor) is where the kernel finds it.
-template <class AddressOf>
-void add_addresses(PinionHashLookup& lookup, const Table& table, const at::Tensor& values,
-                   const AddressOf& address_of) {
+void add_addresses(PinionHashLookup& lookup, const Table& table, LaunchContext& launch) {
   lookup.struct_size = sizeof(lookup);
-  lookup.table = address_of(table.lines());
+  lookup.table = launch.read(table.lines());
   lookup.bucket_count = table.bucket_count();
-  if (table.device().is_cpu()) {  // see cpu_insert()
+  if (table.device().is_cpu()) {  // cpu_insert() stores rows before the header counts them
     lookup.row_count = std::min(lookup.row_count, table.header().rows);
   }
-  lookup.values = values.defined() ? address_of(values) : nullptr;
   if (const Keys& keys = table.keys(); keys.text) {
-    lookup.key_text = {.ends = static_cast<const int64_t*>(address_of(keys.items)),
-                       .bytes = static_cast<const uint8_t*>(address_of(*keys.text)),
+    lookup.key_text = {.ends = static_cast<const int64_t*>(launch.read(keys.items)),
+                       .bytes = static_cast<const uint8_t*>(launch.read(*keys.text)),
                        .byte_count = static_cast<uint64_t>(keys.text->numel())};
   }
 }
@@ -33,14 +29,11 @@ void add_addresses(PinionHashLookup& lookup, const Table& table, const at::Tenso
 template <class Request, class OnCpu, class OnDevice>
 auto launch_writing(const Table& table, Request request, const OnCpu& on_cpu, OnDevice on_device) {
   request.struct_size = sizeof(request);
-  request.table = table.lines().mutable_data_ptr();
+  LaunchContext launch(table.device());
+  request.table = launch.write(table.lines());
   request.bucket_count = table.bucket_count();
-  if (table.device().is_cpu()) {
-    return on_cpu(request);
-  }
-  Site site(table.device());
-  site.use(table.lines());
-  return on_device(site.runtime, site.stream, request);
+  return table.device().is_cpu() ? on_cpu(request)
+                                 : on_device(launch.runtime(), launch.stream(), request);
 }
 
 template <class OnCpu, class OnDevice>
@@ -80,21 +73,17 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
 
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,
                    PinionHashLookup lookup) {
-  if (device.is_cpu()) {
-    add_addresses(lookup, table, values,
-                  [](const at::Tensor& tensor) { return tensor.const_data_ptr(); });
-    cpu_lookup(lookup, torch_threads());
-    return;
-  }
-  Site site(device);
-  add_addresses(lookup, table, values, [&](const at::Tensor& tensor) { return site.use(tensor); });
-  look_up(site.runtime, site.stream, lookup);
-  site.finish();
+  LaunchContext launch(device);
+  add_addresses(lookup, table, launch);
+  lookup.values = launch.read(values);
+  device.is_cpu() ? cpu_lookup(lookup, torch_threads())
+                  : look_up(launch.runtime(), launch.stream(), lookup);
+  launch.finish();
 }
 
 PinionHashLookup with_table(const Table& table, PinionHashLookup lookup) {
-  add_addresses(lookup, table, {},
-                [](const at::Tensor& tensor) { return tensor.const_data_ptr(); });
+  LaunchContext launch(at::kCPU);
+  add_addresses(lookup, table, launch);
   return lookup;
 }
 
@@ -113,8 +102,7 @@ void launch_erase(const Table& table, const at::Tensor& words, const at::Tensor&
 
 void launch_rehash(const Table& table, const Table& from) {
   PinionHashRehash rehash{};
-  rehash.from = from.device().is_cpu() ? from.lines().const_data_ptr()
-                                       : Site(from.device()).use(from.lines());
+  rehash.from = LaunchContext(from.device()).read(from.lines());
   rehash.from_bucket_count = from.bucket_count();
   launch_writing(
       table, rehash, [](const auto& request) { cpu_rehash(request, torch_threads()); },

@@ -14,7 +14,7 @@
 #include "ops/aten/rows.h"
 #include "ops/files/dtype_names.h"
 #include "ops/memory/huge_pages.h"
-#include "ops/memory/site.h"
+#include "ops/memory/launch_context.h"
 
 namespace pinion::hash {
 namespace {
@@ -55,30 +55,19 @@ void expand_rows(const Values& values, const at::Tensor& rows, float fill, const
   if (out.numel() == 0) {
     return;
   }
-  PinionEmbeddingExpand request =
-      request_for(values, (rows.defined() ? rows : values.stored).size(0), fill);
-  const auto aim = [&](const auto& address_of) {
-    request.table = address_of(values.stored);
-    request.rows = rows.defined() ? static_cast<const int64_t*>(address_of(rows)) : nullptr;
-    address_of(out);
-    request.out = out.mutable_data_ptr();
-  };
-  if (is_pinion(out) || (out.is_cuda() && has_cuda_driver())) {
-    Site site(out.device());
-    const Stream& stream = site.stream;
-    if (const auto native = stream.driver().embedding_extension().expand) {
-      aim([&](const at::Tensor& tensor) { return site.use(tensor); });
-      if (stream.driver().handled(native(stream.device(), stream.handle(), &request), "expand")) {
-        site.finish();
-        return;
-      }
+  LaunchContext launch(out.device());
+  const auto kernel =
+      launch.driver() != nullptr ? launch.driver()->embedding_extension().expand : nullptr;
+  if (kernel != nullptr || launch.cpu_addressable()) {
+    PinionEmbeddingExpand request =
+        request_for(values, (rows.defined() ? rows : values.stored).size(0), fill);
+    request.table = launch.read(values.stored);
+    request.rows = static_cast<const int64_t*>(launch.read(rows));
+    request.out = launch.write(out);
+    if (launch.run("expand", kernel, request,
+                   [&] { embedding::cpu_expand(request, torch_threads()); })) {
+      return;
     }
-    stream.synchronize();
-  }
-  if (out.is_cpu() || (is_pinion(out) && !is_opaque(out.device()))) {
-    aim([](const at::Tensor& tensor) { return tensor.const_data_ptr(); });
-    embedding::cpu_expand(request, torch_threads());
-    return;
   }
   // Only the rows in use come to the host.
   Values used = values;
