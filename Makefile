@@ -116,6 +116,7 @@ lint: lint-python lint-cpp
 lint-python: package
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
+	cp $(BUILD)/python_ext/_C.pyi python_ext/torch_pinion/
 	$(PYTHON) -m mypy
 
 lint-cpp: package

@@ -34,9 +34,6 @@ add_ops_group(serving
 add_ops_group(graphs
   graph/timestamp_encoding.cpp graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp)
 add_ops_group(modules embedding/modules.cpp embedding/optimizers.cpp)
-if(PINION_WITH_PYTHON)
-  add_ops_group(serving ../python_ext/calls.cpp)
-endif()
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)
 target_link_libraries(pinion_ops PUBLIC pinion_backend_torch pinion_file_header pinion_graph)

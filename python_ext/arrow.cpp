@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "python_ext/bindings.h"
-#include "python_ext/casters.h"
 
 namespace pinion::python {
 namespace {

@@ -6,8 +6,6 @@
 
 #include "python_ext/bindings.h"
 
-namespace py = pybind11;
-
 namespace pinion::python {
 namespace {
 

@@ -12,8 +12,6 @@
 
 #include "python_ext/bindings.h"
 
-namespace py = pybind11;
-
 namespace pinion::python {
 namespace {
 
@@ -154,8 +152,8 @@ py::bytearray blank(size_t bytes) {
 
 // Returns a bit for each tag that occurs; then, for each object, its tag, its 64 bits and the end
 // of its text; and that text.
-py::tuple scan_objects(const py::tuple& objects, const py::type& uuid_type,
-                       const py::type& decimal_type) {
+std::tuple<uint32_t, py::bytearray, py::bytearray, py::bytearray, py::bytearray> scan_objects(
+    const py::tuple& objects, const py::type& uuid_type, const py::type& decimal_type) {
   const size_t count = objects.size();
   const py::bytearray tags = blank(count);
   const py::bytearray bits = blank(count * sizeof(uint64_t));
@@ -170,7 +168,7 @@ py::tuple scan_objects(const py::tuple& objects, const py::type& uuid_type,
     std::memcpy(PyByteArray_AS_STRING(bits.ptr()) + (i * sizeof(end)), &value.bits, sizeof(end));
     std::memcpy(PyByteArray_AS_STRING(ends.ptr()) + (i * sizeof(end)), &end, sizeof(end));
   }
-  return py::make_tuple(seen, tags, bits, ends, py::bytearray(text));
+  return {seen, tags, bits, ends, py::bytearray(text)};
 }
 
 }  // namespace

@@ -1,16 +1,13 @@
 // The race check, with Python's lines as its sites.
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
+#include "ops/device/races.h"
 
 #include <algorithm>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "python_ext/bindings.h"
-#include "python_ext/calls.h"
-
-namespace py = pybind11;
 
 namespace pinion::python {
 namespace {
@@ -50,10 +47,13 @@ std::string locate() {
 }  // namespace
 
 void bind_races(py::module_& module) {
-  module.def("start_race_check", [](const std::vector<std::string>& folders) {
-    libraries() = folders;
-    return python_calls().start_race_check(locate);
-  });
+  py::class_<RaceCheck>(module, "RaceCheck")
+      .def(py::init([](const std::vector<std::string>& folders) {
+             libraries() = folders;
+             return std::make_unique<RaceCheck>(locate);
+           }),
+           "library_folders"_a)
+      .def("finish", &RaceCheck::finish);
 }
 
 }  // namespace pinion::python

@@ -15,6 +15,7 @@
 
 #include "backend/runtime/driver.h"
 #include "backend/runtime/driver_memory.h"
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/stream.h"
 
 namespace pinion {
@@ -27,7 +28,7 @@ class Device {
 
   Device(const Driver& driver, int32_t index, size_t memory_limit);
 
-  [[nodiscard]] std::string name() const;
+  [[nodiscard]] PINION_INTERNAL std::string name() const;
   [[nodiscard]] bool cpu_addressable() const {
     return (info_.flags & PINION_DEVICE_CPU_ADDRESSABLE) != 0;
   }
@@ -37,7 +38,7 @@ class Device {
   Pool& pool() { return pool_; }
 
   // Creates the stream on first use. It lives as long as the device.
-  const Stream& stream(int64_t id);
+  PINION_INTERNAL const Stream& stream(int64_t id);
   // The same for a handle to someone else's stream.
   const Stream& borrow(PinionStream* handle);
   // The reverse of stream(), or -1.

@@ -11,6 +11,7 @@
 
 #include "backend/runtime/device.h"
 #include "backend/runtime/driver.h"
+#include "backend/runtime/internal_api.h"
 
 namespace pinion {
 
@@ -33,7 +34,7 @@ class Runtime {
   [[nodiscard]] int32_t device_count() const { return static_cast<int32_t>(devices_.size()); }
   [[nodiscard]] const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   // Throws std::invalid_argument if there is no such device.
-  Device& device(int32_t index);
+  PINION_INTERNAL Device& device(int32_t index);
 
   // Runs a kernel on device memory: the driver's, with `args`, or else on_cpu() if the CPU can
   // address that memory. Returns false if neither has run, and the caller must stage the call.

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backend/runtime/driver.h"
+#include "backend/runtime/internal_api.h"
 
 namespace pinion {
 
@@ -34,7 +35,7 @@ class Stream {
   // The same for the work that `other` has now.
   void wait(const Stream& other) const;
   // Keeps the host thread behind the stream, if it has one, to these cores. None means any.
-  void place(std::span<const int32_t> cores) const;
+  PINION_INTERNAL void place(std::span<const int32_t> cores) const;
   // Queues a copy. Its host side must be pinned, and stay allocated until the copy is done.
   void copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;
   // Waits for the stream and then copies. The host side may be any memory.

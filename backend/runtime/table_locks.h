@@ -13,6 +13,8 @@
 #include <mutex>
 #include <utility>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // A readers-writer lock that prefers writers, is re-entrant, and can be held across fork().
@@ -41,14 +43,14 @@ Gate& memory_gate();
 
 // Waits for the changes and lookups in progress, and holds back new ones until resume_tables().
 // Call it before fork(), and resume in both processes. Calls may nest.
-void pause_tables();
-void resume_tables();
+PINION_INTERNAL void pause_tables();
+PINION_INTERNAL void resume_tables();
 
 // Runs every wait at a gate from now on. Python releases its interpreter lock in it.
-void set_wait_wrapper(void (*wrapper)(const std::function<void()>& wait));
+PINION_INTERNAL void set_wait_wrapper(void (*wrapper)(const std::function<void()>& wait));
 
 // For critical sections that never block. It is held across every fork().
-std::mutex& fork_safe_mutex();
+PINION_INTERNAL std::mutex& fork_safe_mutex();
 
 // A value that readers copy without waiting for the change that is about to replace it.
 template <class T>

@@ -71,7 +71,8 @@ bool runs_on_cuda() {
 }
 
 bool has_cuda_driver() {
-  return !replacement.empty() || Driver::is_built_in(kBuiltIn);
+  static const bool is_built = Driver::is_built_in(kBuiltIn);  // asks the file system
+  return is_built || !replacement.empty();
 }
 
 // Apart from the registered runtime, which may be limited to fewer devices. Its pools stay empty.

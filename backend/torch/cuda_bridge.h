@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/runtime.h"
 
 namespace pinion {
@@ -17,7 +18,7 @@ namespace pinion {
 bool torch_has_gpu();
 
 // Whether the registered device's memory is CUDA's, and PyTorch has kernels for it.
-bool runs_on_cuda();
+PINION_INTERNAL bool runs_on_cuda();
 
 // The driver that serves `cuda` tensors: the registered one if it can, or else the built-in one.
 bool has_cuda_driver();

@@ -4,11 +4,13 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 at::Generator make_generator(c10::Device device);
 
-const at::Generator& default_generator(c10::Device device);
+PINION_INTERNAL const at::Generator& default_generator(c10::Device device);
 
 // The CPU generator inside one of the device's.
 const at::Generator& cpu_generator_of(const at::Generator& generator);

@@ -4,12 +4,13 @@
 #include <c10/core/Device.h>
 #include <c10/core/Stream.h>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/stream.h"
 
 namespace pinion {
 
 // Fills in the current device for a missing index. Throws if there is no such device.
-c10::Device resolve_device(c10::DeviceIndex index = -1);
+PINION_INTERNAL c10::Device resolve_device(c10::DeviceIndex index = -1);
 
 const Stream& current_stream(c10::Device device);
 

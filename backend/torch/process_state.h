@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/pinned_space.h"
 #include "backend/runtime/runtime.h"
 
@@ -16,19 +17,19 @@ namespace pinion {
 void install_runtime(std::unique_ptr<Runtime> runtime, const Options& options);
 
 // Throws before registration, and in a forked child.
-Runtime& runtime();
+PINION_INTERNAL Runtime& runtime();
 
 // Before registration this uses the `cuda` driver where there is a GPU, and else the default one.
 // Throws in a forked child.
-PinnedSpace& pinned_space();
+PINION_INTERNAL PinnedSpace& pinned_space();
 
 // Null until there is one. In a forked child only the pools' books may be read: the driver's
 // threads are gone.
-Runtime* installed_runtime() noexcept;
+PINION_INTERNAL Runtime* installed_runtime() noexcept;
 PinnedSpace* installed_pinned_space() noexcept;
 
 // Whether this process was forked from one that had either.
-bool in_forked_child() noexcept;
+PINION_INTERNAL bool in_forked_child() noexcept;
 
 // Whether the CPU may not touch this device's memory.
 inline bool is_opaque(c10::Device device) {

@@ -81,4 +81,18 @@ void install_backend(const Options& options, const std::optional<std::string>& n
   installed = options;
 }
 
+std::vector<std::string> driver_devices(const std::string& name_or_path) {
+  const Driver driver = Driver::load(name_or_path);
+  std::optional<Runtime> opened;
+  const Runtime* runtime = installed_runtime();
+  if (runtime == nullptr || runtime->driver() != driver) {  // a driver must not be opened twice
+    runtime = &opened.emplace(driver, Options());
+  }
+  std::vector<std::string> names;
+  for (const auto& device : runtime->devices()) {
+    names.push_back(device->name());
+  }
+  return names;
+}
+
 }  // namespace pinion

@@ -5,6 +5,9 @@
 
 #include <optional>
 #include <string>
+#include <vector>
+
+#include "backend/runtime/internal_api.h"
 
 namespace pinion {
 
@@ -17,6 +20,9 @@ void install_backend(const Options& options, const std::optional<std::string>& n
                      void (*check)(const Driver&));
 
 // The name that install_backend() would give the device. Throws if it cannot have `requested`.
-std::string choose_device_name(const std::optional<std::string>& requested);
+PINION_INTERNAL std::string choose_device_name(const std::optional<std::string>& requested);
+
+// The names of a driver's devices. It registers nothing.
+PINION_INTERNAL std::vector<std::string> driver_devices(const std::string& name_or_path);
 
 }  // namespace pinion

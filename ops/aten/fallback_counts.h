@@ -5,10 +5,12 @@
 #include <map>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 void count_staged_call(const std::string& operator_name);
 
-std::map<std::string, int64_t> fallback_counts();
+PINION_INTERNAL std::map<std::string, int64_t> fallback_counts();
 
 }  // namespace pinion

@@ -8,16 +8,19 @@
 #include <span>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // A CPU tensor on the same memory, once the current stream has finished.
-at::Tensor cpu_alias(const at::Tensor& tensor);
+PINION_INTERNAL at::Tensor cpu_alias(const at::Tensor& tensor);
 
 using CpuFunction = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
 // Calls the function with CPU aliases, and returns its results on `device`. What it allocates comes
 // from that device's pool, and so is not copied.
-std::vector<at::Tensor> call_on_cpu(c10::Device device, std::span<const at::Tensor> tensors,
-                                    const CpuFunction& function);
+PINION_INTERNAL std::vector<at::Tensor> call_on_cpu(c10::Device device,
+                                                    std::span<const at::Tensor> tensors,
+                                                    const CpuFunction& function);
 
 }  // namespace pinion

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "backend/embedding/hot_rows.h"
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/columns.h"
 #include "ops/hash/table.h"
 #include "ops/hash/values.h"
@@ -28,15 +29,16 @@ class Cache {
   // Prefetches that no get() has matched yet. One more drops the oldest.
   static constexpr size_t kMaxPrefetches = 8;
 
-  static std::shared_ptr<Cache> create(const hash::TypedTable& table, const hash::Values& values,
-                                       at::Device device, int64_t max_rows);
+  PINION_INTERNAL static std::shared_ptr<Cache> create(const hash::TypedTable& table,
+                                                       const hash::Values& values,
+                                                       at::Device device, int64_t max_rows);
 
   // As the table's own lookup, but the result is on the device.
-  at::Tensor get(const hash::Query& query, const std::optional<at::Scalar>& fill);
-  void prefetch(const hash::Query& query);
+  PINION_INTERNAL at::Tensor get(const hash::Query& query, const std::optional<at::Scalar>& fill);
+  PINION_INTERNAL void prefetch(const hash::Query& query);
   // Call after rows of the table were written. Nothing means all of them.
-  void invalidate(const std::optional<at::Tensor>& rows);
-  std::map<std::string, int64_t> stats();
+  PINION_INTERNAL void invalidate(const std::optional<at::Tensor>& rows);
+  PINION_INTERNAL std::map<std::string, int64_t> stats();
 
  private:
   // Some of the table's rows on the device, outside the cache.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/torch/race_check.h"
 
 namespace pinion {
@@ -12,13 +13,13 @@ namespace pinion {
 // One stretch of checking. Several may overlap.
 class RaceCheck {
  public:
-  explicit RaceCheck(race_check::Locate locate);
-  ~RaceCheck();
+  PINION_INTERNAL explicit RaceCheck(race_check::Locate locate);
+  PINION_INTERNAL ~RaceCheck();
   RaceCheck(const RaceCheck&) = delete;
   RaceCheck& operator=(const RaceCheck&) = delete;
 
   // Ends it, and describes each race.
-  std::vector<std::string> finish();
+  PINION_INTERNAL std::vector<std::string> finish();
 
  private:
   size_t started_;

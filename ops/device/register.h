@@ -6,10 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // register_backend(), but returns its warnings instead of giving them.
-std::vector<std::string> register_quietly(const Options& options,
-                                          const std::optional<std::string>& name);
+PINION_INTERNAL std::vector<std::string> register_quietly(const Options& options,
+                                                          const std::optional<std::string>& name);
 
 }  // namespace pinion

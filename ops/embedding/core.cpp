@@ -148,7 +148,7 @@ std::unique_ptr<RowChange> Core::plan_change(const at::Tensor& weight, const Row
 }
 
 at::Tensor Core::train(const at::Tensor& weight, const hash::Column& ids, const Bags& bags,
-                       bool growing, const std::optional<Request>& request, int64_t& misses) {
+                       bool growing, const std::optional<ShardCall>& request, int64_t& misses) {
   const PlainTensors plain;
   Index::Admission admission(index_, ids, growing, request ? request->occurrences : std::nullopt);
   const at::Tensor evicted = admission.evicted();
@@ -183,9 +183,9 @@ at::Tensor Core::find(const hash::Column& ids) {
   return index_.find(hash::encode_query(ids, index_.table()));
 }
 
-std::tuple<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash::Column& ids,
-                                           const std::optional<BagInput>& input, Mode mode,
-                                           const std::optional<Request>& request) {
+std::pair<at::Tensor, bool> Core::forward(const at::Tensor& weight, const hash::Column& ids,
+                                          const std::optional<BagInput>& input, Mode mode,
+                                          const std::optional<ShardCall>& request) {
   check_id_device(ids, weight);
   TORCH_CHECK_TYPE(!compat::is_wrapper(weight) && !weight.is_meta(),
                    "an embedding needs a plain weight with memory to look ids up in");
@@ -265,7 +265,7 @@ at::Tensor Core::erase(const at::Tensor& weight, const hash::Column& ids) {
   return present;
 }
 
-std::tuple<Keys, hash::KeyType> Core::keys() {
+std::pair<Keys, hash::KeyType> Core::keys() {
   const auto held = read_guard();
   return {index_.keys().first, index_.table().type()};
 }

@@ -15,6 +15,7 @@
 #include <tuple>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/use_lock.h"
 #include "ops/embedding/bags.h"
 #include "ops/embedding/index.h"
@@ -49,7 +50,7 @@ struct Hooks {
 };
 
 // What a shard's lookup for other ranks adds to a call.
-struct Request {
+struct ShardCall {
   std::optional<at::Tensor> occurrences;  // of each id, on the CPU; 1 by default
   // Gets the rows once all that may fail is done, and before any change. It may throw.
   std::function<void(at::Tensor rows)> agree;
@@ -60,39 +61,40 @@ class Core {
  public:
   // Throws c10::ValueError for a setting out of range. Without a seed in the settings, it takes
   // `saved_seed`, or else draws one from PyTorch's generator.
-  static std::shared_ptr<Core> create(const Settings& settings, at::Device device,
-                                      const Hooks& hooks, std::optional<int64_t> saved_seed);
+  PINION_INTERNAL static std::shared_ptr<Core> create(const Settings& settings, at::Device device,
+                                                      const Hooks& hooks,
+                                                      std::optional<int64_t> saved_seed);
 
   // Compiled graphs and autograd's nodes name a core by its id, which the handle holds.
-  [[nodiscard]] at::Tensor handle() const;
+  [[nodiscard]] PINION_INTERNAL at::Tensor handle() const;
   // Null if it no longer exists.
   static std::shared_ptr<Core> with_id(int64_t id);
 
   // Returns a row for each id, or for each bag; and whether the type of the keys has changed.
-  std::tuple<at::Tensor, bool> forward(const at::Tensor& weight, const hash::Column& ids,
-                                       const std::optional<BagInput>& input, Mode mode,
-                                       const std::optional<Request>& request = std::nullopt);
+  PINION_INTERNAL std::pair<at::Tensor, bool> forward(
+      const at::Tensor& weight, const hash::Column& ids, const std::optional<BagInput>& input,
+      Mode mode, const std::optional<ShardCall>& request = std::nullopt);
   // For compiled graphs. Returns pool()'s result, without a gradient, and the rows.
   std::tuple<at::Tensor, at::Tensor> evaluate(const at::Tensor& weight, const Keys& ids,
                                               const Bags& bags);
   // Returns a mask of the ids that had a row.
-  at::Tensor erase(const at::Tensor& weight, const hash::Column& ids);
+  PINION_INTERNAL at::Tensor erase(const at::Tensor& weight, const hash::Column& ids);
 
-  std::tuple<Keys, hash::KeyType> keys();
-  hash::KeyType key_type();
-  int64_t seed();
+  PINION_INTERNAL std::pair<Keys, hash::KeyType> keys();
+  PINION_INTERNAL hash::KeyType key_type();
+  PINION_INTERNAL int64_t seed();
   // Keys from C++ have the embedding's own kind, where they can.
   hash::Column column_of(const Keys& ids);
-  std::map<std::string, int64_t> stats(const at::Tensor& weight);
-  void move_to(at::Device device);
+  PINION_INTERNAL std::map<std::string, int64_t> stats(const at::Tensor& weight);
+  PINION_INTERNAL void move_to(at::Device device);
 
   // With `lends`, they are a state_dict's. Then there are only four if the settings are the
   // defaults, and writing all of them loads them.
-  Entries save(const at::Tensor& weight, bool lends);
-  void load(const at::Tensor& weight, const Entries& entries);
+  PINION_INTERNAL Entries save(const at::Tensor& weight, bool lends);
+  PINION_INTERNAL void load(const at::Tensor& weight, const Entries& entries);
 
   // No row is added, moved or reassigned until this is released, except by this thread.
-  std::shared_ptr<UseLock::ReadGuard> read_guard();
+  PINION_INTERNAL std::shared_ptr<UseLock::ReadGuard> read_guard();
 
  private:
   Core(const Settings& settings, at::Device device, Hooks hooks, std::optional<int64_t> seed);
@@ -103,7 +105,7 @@ class Core {
   void check_weight(const at::Tensor& weight) const;
   at::Tensor find(const hash::Column& ids);
   at::Tensor train(const at::Tensor& weight, const hash::Column& ids, const Bags& bags,
-                   bool growing, const std::optional<Request>& request, int64_t& misses);
+                   bool growing, const std::optional<ShardCall>& request, int64_t& misses);
   std::unique_ptr<RowChange> plan_change(const at::Tensor& weight, const RowEdit& edit);
   void load_locked(const at::Tensor& weight, const Entries& entries);
 

@@ -52,7 +52,7 @@ HashEmbeddingBase::HashEmbeddingBase(const HashEmbeddingOptions& options)
 HashEmbeddingBase::~HashEmbeddingBase() = default;
 
 Keys HashEmbeddingBase::keys() const {
-  const Keys keys = std::get<0>(core_->keys());
+  const Keys keys = core_->keys().first;
   return keys.text ? keys : keys.to(weight.device());
 }
 
@@ -99,9 +99,11 @@ void HashEmbeddingBase::load(torch::serialize::InputArchive& archive) {
 }
 
 at::Tensor HashEmbeddingBase::look_up(const Keys& ids, const embedding::BagInput* bags) {
-  return std::get<0>(core_->forward(
-      weight, core_->column_of(ids), bags != nullptr ? std::optional(*bags) : std::nullopt,
-      {.training = is_training(), .growing = growing, .sparse = sparse_}));
+  return core_
+      ->forward(weight, core_->column_of(ids),
+                bags != nullptr ? std::optional(*bags) : std::nullopt,
+                {.training = is_training(), .growing = growing, .sparse = sparse_})
+      .first;
 }
 
 at::Tensor HashEmbeddingImpl::forward(const Keys& ids) {

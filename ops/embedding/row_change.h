@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/memory/growable.h"
 
 namespace pinion::embedding {
@@ -69,6 +70,7 @@ class RowChange {
 };
 
 // A new tensor whose row i is tensor[old_rows[i]], or `fill` if that is -1.
-at::Tensor reordered(const at::Tensor& tensor, const at::Tensor& old_rows, double fill);
+PINION_INTERNAL at::Tensor reordered(const at::Tensor& tensor, const at::Tensor& old_rows,
+                                     double fill);
 
 }  // namespace pinion::embedding

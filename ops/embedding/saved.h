@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/embedding/index.h"
 
 namespace pinion::embedding {
@@ -22,7 +23,8 @@ inline constexpr std::array kEntryNames{"weight",       "keys",         "key_tex
 // In that order.
 using Entries = std::vector<std::pair<std::string, at::Tensor>>;
 
-Entries entries_of(const at::Tensor& weight, const Keys& keys, const std::string& kind);
+PINION_INTERNAL Entries entries_of(const at::Tensor& weight, const Keys& keys,
+                                   const std::string& kind);
 
 // With a seed, they also have what a run needs to go on exactly. Only the weight is not a copy.
 Entries entries_of(const at::Tensor& weight, const Index& index, std::optional<int64_t> seed);

@@ -17,8 +17,8 @@ Routed route(const hash::Query& ids, const std::string& kind, int64_t ranks) {
   if (ids.valid.defined()) {
     const at::Tensor present = ids.valid.nonzero().view(-1);
     Routed routed = route({.keys = ids.keys.take(present), .valid = {}}, kind, ranks);
-    at::Tensor& picks = std::get<2>(routed);
-    picks = at::full({ids.keys.count()}, -1, at::kLong).index_copy_(0, present, picks);
+    routed.picks =
+        at::full({ids.keys.count()}, -1, at::kLong).index_copy_(0, present, routed.picks);
     return routed;
   }
   const auto [distinct, picks] = hash::relabel(ids.keys);

@@ -7,25 +7,30 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/embedding/bags.h"
 #include "ops/hash/columns.h"
 
 namespace pinion::embedding {
 
-// Takes a vector of ids on the CPU. Returns the distinct ones, grouped by owner and otherwise in
-// order; how many each rank owns; each id's position among them, or -1; and their occurrences.
-using Routed = std::tuple<Keys, std::vector<int64_t>, at::Tensor, at::Tensor>;
-Routed route(const hash::Query& ids, const std::string& kind, int64_t ranks);
+struct Routed {
+  Keys distinct;                // grouped by owner, and otherwise in order of first occurrence
+  std::vector<int64_t> counts;  // how many of them each rank owns
+  at::Tensor picks;             // each id's position among them, or -1 for a null
+  at::Tensor occurrences;       // of each distinct id
+};
+
+// Takes a vector of ids on the CPU.
+PINION_INTERNAL Routed route(const hash::Query& ids, const std::string& kind, int64_t ranks);
 
 // Throws as a lookup of ids with this shape would. Returns the number of bags.
-int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
-                   const at::Tensor& weight);
+PINION_INTERNAL int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
+                                   const at::Tensor& weight);
 
 // A row of `received` for each of the picks, or for each bag of them. The gradient is dense.
-at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
-                         const std::optional<BagInput>& input);
+PINION_INTERNAL at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
+                                         const std::optional<BagInput>& input);
 
 }  // namespace pinion::embedding

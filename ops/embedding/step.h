@@ -8,6 +8,8 @@
 #include <optional>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::embedding {
 
 struct StepOptions {
@@ -20,11 +22,12 @@ struct StepOptions {
   double initial_accumulator_value;
 
   // Throws c10::ValueError.
-  void check() const;
+  PINION_INTERNAL void check() const;
 };
 
 // None, Adagrad's sum, or Adam's two moments, as they are before the first step.
-std::vector<at::Tensor> initial_state(const at::Tensor& weight, const StepOptions& options);
+PINION_INTERNAL std::vector<at::Tensor> initial_state(const at::Tensor& weight,
+                                                      const StepOptions& options);
 
 struct StepJob {
   at::Tensor weight;
@@ -36,6 +39,6 @@ struct StepJob {
 
 // Checks every job before it runs the first. State that has another device or dtype than it should
 // is converted in place.
-void step(const std::vector<StepJob>& jobs);
+PINION_INTERNAL void step(const std::vector<StepJob>& jobs);
 
 }  // namespace pinion::embedding

@@ -96,7 +96,7 @@ std::shared_ptr<Graph> Graph::create(size_t node_types, std::vector<EdgeType> ed
 
 void Graph::check(const Edges& edges) const {
   const auto& [type, sources, targets, weights, times] = edges;
-  const std::string& of = std::get<std::string>(types_.at(type));
+  const std::string& of = types_.at(type).suffix;
   const uint64_t count = sources.shape.empty() ? 0 : sources.shape[0];
   TORCH_CHECK_VALUE(count <= kMaxEdges - edges_[type].edges, "a graph holds at most ", kMaxEdges,
                     " edges of one type");
@@ -121,9 +121,8 @@ void Graph::add(const std::vector<Edges>& edges) {
   std::vector<hash::TypedTable> nodes = nodes_;
   for (const Edges& each : edges) {
     check(each);
-    const auto& [name, source, target, weighted, timed] = types_[std::get<0>(each)];
-    widen_for_ids(std::get<1>(each), nodes[source]);
-    widen_for_ids(std::get<2>(each), nodes[target]);
+    widen_for_ids(each.sources, nodes[types_[each.type].source]);
+    widen_for_ids(each.targets, nodes[types_[each.type].target]);
   }
   if (sent_) {
     for (size_t type = 0; type < nodes.size(); ++type) {
@@ -155,8 +154,8 @@ void Graph::add(const std::vector<Edges>& edges) {
   // Only memory can run out from here on. That may leave nodes without edges, which no sample
   // shows.
   for (Checked& each : all) {
-    each.ends[0] = number(each.keys[0], nodes[std::get<1>(types_[each.type])].table);
-    each.ends[1] = number(each.keys[1], nodes[std::get<2>(types_[each.type])].table);
+    each.ends[0] = number(each.keys[0], nodes[types_[each.type].source].table);
+    each.ends[1] = number(each.keys[1], nodes[types_[each.type].target].table);
   }
   for (size_t type = 0; type < nodes.size(); ++type) {
     // Doubling may have left half of a new graph's table unused.
@@ -168,15 +167,14 @@ void Graph::add(const std::vector<Edges>& edges) {
   }
   std::deque<Addition> additions;
   for (Checked& each : all) {
-    additions.emplace_back(
-        edges_[each.type],
-        NewEdges{.sources = each.ends[0],
-                 .targets = each.ends[1],
-                 .times = span_of<int64_t>(each.ticks),
-                 .weights = span_of<double>(each.weights),
-                 .nodes = nodes[std::get<2>(types_[each.type])].table.header().rows,
-                 .free_ends = [&each] { each.ends = {}; }},
-        torch_threads());
+    additions.emplace_back(edges_[each.type],
+                           NewEdges{.sources = each.ends[0],
+                                    .targets = each.ends[1],
+                                    .times = span_of<int64_t>(each.ticks),
+                                    .weights = span_of<double>(each.weights),
+                                    .nodes = nodes[types_[each.type].target].table.header().rows,
+                                    .free_ends = [&each] { each.ends = {}; }},
+                           torch_threads());
   }
   nodes_.swap(nodes);
   for (Addition& addition : additions) {
@@ -192,8 +190,8 @@ Graph::Nodes Graph::nodes(size_t type) {
 Graph::Listed Graph::list() {
   const auto guard = lock_->read_guard(false);
   Listed listed;
-  std::ranges::transform(nodes_, std::back_inserter(std::get<0>(listed)), copy_of);
-  std::ranges::transform(edges_, encodings_, std::back_inserter(std::get<1>(listed)), list_edges);
+  std::ranges::transform(nodes_, std::back_inserter(listed.nodes), copy_of);
+  std::ranges::transform(edges_, encodings_, std::back_inserter(listed.edges), list_edges);
   return listed;
 }
 
@@ -202,9 +200,9 @@ void Graph::borrow(const Sent& sent) {
   sent_ = sent;
   nodes_ = nodes;
   for (size_t type = 0; type < edges.size(); ++type) {
-    const auto& [count, encoding, parts] = edges[type];
+    const auto& [count, time_type, parts] = edges[type];
     edges_[type].edges = count;
-    encodings_[type].type = encoding;
+    encodings_[type].type = time_type;
     auto part = parts.begin();
     for (Memory* memory : edges_[type].parts()) {
       const at::Tensor& bytes = *part++;
@@ -221,24 +219,26 @@ Graph::Sent Graph::send(const hash::Map::Share& share) {
   }
   const c10::InferenceMode normal_tensors(false);
   Sent sent;
-  std::get<1>(sent) = types_;
+  sent.types = types_;
   for (hash::TypedTable nodes : nodes_) {
     nodes.table = hash::shared_copy(nodes.table, share);
-    std::get<0>(sent).push_back(std::move(nodes));
+    sent.nodes.push_back(std::move(nodes));
   }
   for (size_t type = 0; type < edges_.size(); ++type) {
     std::vector<at::Tensor> parts;
     for (const Memory* memory : edges_[type].parts()) {
       parts.push_back(shared_bytes(memory->bytes(), share));
     }
-    std::get<2>(sent).emplace_back(edges_[type].edges, encodings_[type].type, std::move(parts));
+    sent.edges.push_back({.count = edges_[type].edges,
+                          .time_type = encodings_[type].type,
+                          .parts = std::move(parts)});
   }
   borrow(sent);
   return sent;
 }
 
 std::shared_ptr<Graph> Graph::receive(const Sent& sent) {
-  std::shared_ptr<Graph> graph = create(std::get<0>(sent).size(), std::get<1>(sent));
+  std::shared_ptr<Graph> graph = create(sent.nodes.size(), sent.types);
   graph->borrow(sent);
   return graph;
 }

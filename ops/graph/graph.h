@@ -3,17 +3,18 @@
 
 #include <ATen/core/Tensor.h>
 #include <pinion/keys.h>
+#include <pinion/neighbor_sampler.h>
 
 #include <cstdint>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "backend/graph/adjacency.h"
 #include "backend/graph/sample.h"
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/use_lock.h"
 #include "ops/graph/timestamp_encoding.h"
 #include "ops/hash/columns.h"
@@ -29,43 +30,81 @@ class Graph {
   using MaybeTensor = std::optional<at::Tensor>;
   using Counts = std::vector<int64_t>;
 
-  // A name for messages, which may be empty; the types of the sources and targets; and whether the
-  // edges have weights, and times.
-  using EdgeType = std::tuple<std::string, size_t, size_t, bool, bool>;
-  // The type, sources, targets, weights and times.
-  using Edges = std::tuple<size_t, hash::Column, hash::Column, MaybeColumn, MaybeColumn>;
-  // The type, keys and times.
-  using Seeds = std::tuple<size_t, hash::Column, MaybeColumn>;
-  // Keys and their kind.
-  using Nodes = std::tuple<Keys, std::string>;
-  // The nodes, the seed of each in a disjoint sample, and the count of each hop.
-  using SampledNodes = std::tuple<Nodes, MaybeTensor, Counts>;
-  // The positions of both ends, the ids, and the count of each hop.
-  using SampledEdges = std::tuple<at::Tensor, at::Tensor, Counts>;
-  using Sampled = std::tuple<std::vector<SampledNodes>, std::vector<SampledEdges>>;
-  // In order of id: the positions of both ends among the nodes, as uint32; weights; times and their
-  // kind. An edge of weight 0 has arbitrary ends and an arbitrary time.
-  using ListedEdges = std::tuple<at::Tensor, MaybeTensor, MaybeTensor, std::string>;
-  using Listed = std::tuple<std::vector<Nodes>, std::vector<ListedEdges>>;
-  // All the state, for another process of this build.
-  using SentEdges = std::tuple<uint64_t, hash::KeyType, std::vector<at::Tensor>>;
-  using Sent =
-      std::tuple<std::vector<hash::TypedTable>, std::vector<EdgeType>, std::vector<SentEdges>>;
+  struct EdgeType {
+    std::string suffix;  // names the type in messages, as in "edge_index" + suffix; may be empty
+    size_t source = 0;   // this and the next are node types
+    size_t target = 0;
+    bool weighted = false;
+    bool timed = false;
+  };
+  struct Edges {
+    size_t type = 0;
+    hash::Column sources;
+    hash::Column targets;
+    MaybeColumn weights;
+    MaybeColumn times;
+  };
+  struct Seeds {
+    size_t type = 0;
+    hash::Column ids;
+    MaybeColumn times;
+  };
+  struct Nodes {
+    Keys keys;
+    std::string kind;
+  };
 
-  static std::shared_ptr<Graph> create(size_t node_types, std::vector<EdgeType> edge_types);
+  struct SampledNodes {
+    Nodes nodes;
+    MaybeTensor batch;  // each node's seed, in a disjoint sample
+    Counts counts;      // for each hop
+  };
+  using SampledEdges = Subgraph::Edges;
+  struct Sampled {
+    std::vector<SampledNodes> nodes;
+    std::vector<SampledEdges> edges;
+  };
+
+  // In order of id. An edge of weight 0 has arbitrary ends and an arbitrary time.
+  struct ListedEdges {
+    at::Tensor ends;  // positions among the nodes, as uint32
+    MaybeTensor weights;
+    MaybeTensor times;
+    std::string time_kind;
+  };
+  struct Listed {
+    std::vector<Nodes> nodes;
+    std::vector<ListedEdges> edges;
+  };
+
+  struct SentEdges {
+    uint64_t count = 0;
+    hash::KeyType time_type;
+    std::vector<at::Tensor> parts;  // the bytes of Adjacency::parts()
+  };
+  // All the state, for another process of this build.
+  struct Sent {
+    std::vector<hash::TypedTable> nodes;
+    std::vector<EdgeType> types;
+    std::vector<SentEdges> edges;
+  };
+
+  PINION_INTERNAL static std::shared_ptr<Graph> create(size_t node_types,
+                                                       std::vector<EdgeType> edge_types);
 
   // A type occurs at most once, here and among the seeds.
-  void add(const std::vector<Edges>& edges);
+  PINION_INTERNAL void add(const std::vector<Edges>& edges);
   // Each edge type has a fan-out for each hop, and a seed for its draws. Times imply `disjoint`.
-  Sampled sample(const std::vector<Seeds>& seeds, const std::vector<Counts>& fanouts,
-                 const std::vector<uint64_t>& draws, Rules rules);
+  PINION_INTERNAL Sampled sample(const std::vector<Seeds>& seeds,
+                                 const std::vector<Counts>& fanouts,
+                                 const std::vector<uint64_t>& draws, Rules rules);
 
-  Nodes nodes(size_t type);
-  Listed list();
+  PINION_INTERNAL Nodes nodes(size_t type);
+  PINION_INTERNAL Listed list();
 
   // Moves the graph to shared memory. Whichever process adds edges later copies it first.
-  Sent send(const hash::Map::Share& share);
-  static std::shared_ptr<Graph> receive(const Sent& sent);
+  PINION_INTERNAL Sent send(const hash::Map::Share& share);
+  PINION_INTERNAL static std::shared_ptr<Graph> receive(const Sent& sent);
 
  private:
   class Workspace;

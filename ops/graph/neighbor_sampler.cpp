@@ -25,8 +25,8 @@ Graph::Edges columns_of(size_t type, const Edges& edges) {
 }
 
 std::string name_of(const EdgeType& type) {
-  return c10::str("('", std::get<0>(type), "', '", std::get<1>(type), "', '", std::get<2>(type),
-                  "')");
+  const auto& [source, relation, target] = type;
+  return c10::str("('", source, "', '", relation, "', '", target, "')");
 }
 
 size_t index_of(const std::vector<EdgeType>& types, const EdgeType& type) {
@@ -49,10 +49,12 @@ NeighborSampler::NeighborSampler(const std::vector<Edges>& edges, const SamplerO
   for (const Edges& each : edges) {
     TORCH_CHECK_VALUE(std::ranges::count(edge_types_, each.type) == 0, "the edge type ",
                       name_of(each.type), " is given twice; use add_edges() for more of its edges");
-    const size_t source = node_type(std::get<0>(each.type));
-    types.emplace_back(each.type == EdgeType() ? "" : " of " + name_of(each.type), source,
-                       node_type(std::get<2>(each.type)), each.weight.has_value(),
-                       each.time.has_value());
+    const auto& [source, relation, target] = each.type;
+    types.push_back({.suffix = each.type == EdgeType() ? "" : " of " + name_of(each.type),
+                     .source = node_type(source),
+                     .target = node_type(target),
+                     .weighted = each.weight.has_value(),
+                     .timed = each.time.has_value()});
     columns.push_back(columns_of(edge_types_.size(), each));
     edge_types_.push_back(each.type);
     options_.num_neighbors_by_type.emplace(each.type, options.num_neighbors);
@@ -80,16 +82,17 @@ Subgraph NeighborSampler::sample(const Keys& seeds, uint64_t seed, const std::st
     draws.push_back(source.bits());
   }
   const auto [nodes, edges] = core_->sample(
-      {{type - node_types_.begin(), column_on_cpu(seeds), maybe_column(time)}}, fanouts, draws,
+      {{static_cast<size_t>(type - node_types_.begin()), column_on_cpu(seeds), maybe_column(time)}},
+      fanouts, draws,
       {.replace = options_.replace, .disjoint = options_.disjoint, .last = options_.last});
 
   Subgraph result;
   for (size_t i = 0; i < nodes.size(); ++i) {
-    const auto& [keys, batch, counts] = nodes[i];
-    result.nodes.emplace(node_types_[i], Subgraph::Nodes{std::get<Keys>(keys), batch, counts});
+    const auto& [found, batch, counts] = nodes[i];
+    result.nodes.emplace(node_types_[i], Subgraph::Nodes{found.keys, batch, counts});
   }
   for (size_t i = 0; i < edges.size(); ++i) {
-    result.edges.emplace(edge_types_[i], std::make_from_tuple<Subgraph::Edges>(edges[i]));
+    result.edges.emplace(edge_types_[i], edges[i]);
   }
   return result;
 }

@@ -8,13 +8,14 @@
 #include <string>
 
 #include "backend/graph/array.h"
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/columns.h"
 #include "ops/hash/table.h"
 
 namespace pinion::graph {
 
 // Returns its length. Throws c10::ValueError unless it is a vector without nulls or NaN.
-int64_t check_column(const hash::Column& column, const std::string& name);
+PINION_INTERNAL int64_t check_column(const hash::Column& column, const std::string& name);
 
 // The same, and throws c10::TypeError for a mask.
 int64_t check_ids(const hash::Column& ids, const std::string& name);

@@ -86,7 +86,7 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
   }
   for (const Seeds& each : seeds) {
     check_seeds(each, timed);
-    found.at(std::get<0>(each)) = find_seeds(std::get<1>(each), nodes_.at(std::get<0>(each)));
+    found.at(each.type) = find_seeds(each.ids, nodes_.at(each.type));
   }
   const size_t hops = fanouts.empty() ? 0 : fanouts[0].size();
   std::vector<std::vector<int64_t>> limits(edges_.size());
@@ -100,8 +100,8 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
       limits[type] = limits_of(seeds, encodings_[type]);
     }
     relations.push_back({.edges = &edges_[type],
-                         .source_type = std::get<1>(types_[type]),
-                         .target_type = std::get<2>(types_[type]),
+                         .source_type = types_[type].source,
+                         .target_type = types_[type].target,
                          .fanouts = fanouts[type],
                          .seed = draws.at(type),
                          .limits = limits[type]});
@@ -112,9 +112,8 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
   try {
     sample.start(known, rules);
     for (const Seeds& each : seeds) {
-      const at::Tensor& nodes = found[std::get<0>(each)].nodes;
-      sample.add_seeds(std::get<0>(each),
-                       std::span(nodes.const_data_ptr<int64_t>(), nodes.numel()));
+      const at::Tensor& nodes = found[each.type].nodes;
+      sample.add_seeds(each.type, std::span(nodes.const_data_ptr<int64_t>(), nodes.numel()));
     }
     sample.run(relations, hops, torch_threads());
   } catch (const std::length_error& error) {
@@ -126,12 +125,13 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
     const auto& [set, counts] = sample.nodes(type);
     const Keys keys =
         keys_after(found[type].keys, set.nodes().subspan(counts[0]), nodes_[type].table);
-    std::get<0>(result).emplace_back(
-        Nodes(keys, found[type].kind),
-        rules.disjoint ? MaybeTensor(as_int64(set.origins())) : std::nullopt, counts);
+    result.nodes.push_back(
+        {.nodes = {.keys = keys, .kind = found[type].kind},
+         .batch = rules.disjoint ? MaybeTensor(as_int64(set.origins())) : std::nullopt,
+         .counts = counts});
   }
   for (size_t type = 0; type < edges_.size(); ++type) {
-    std::get<1>(result).push_back(as_tensors(sample.edges(type)));
+    result.edges.push_back(as_tensors(sample.edges(type)));
   }
   return result;
 }

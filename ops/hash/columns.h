@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/key_types.h"
 #include "ops/hash/table.h"
 
@@ -49,11 +50,12 @@ Column column_of(const Keys& keys, const std::string& kind);
 
 // Each of these throws c10::TypeError for keys of another category than the table's.
 
-Query encode_query(const Column& column, const TypedTable& table);
+PINION_INTERNAL Query encode_query(const Column& column, const TypedTable& table);
 
 // Without a type, chooses the one that holds every key. Throws c10::ValueError if a key does not
 // fit.
-std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<KeyType>& type);
+PINION_INTERNAL std::pair<Keys, KeyType> encode_keys(const Column& column,
+                                                     const std::optional<KeyType>& type);
 
 // Replaces `table` by a copy of a wider type if the keys need that, and returns them in its type.
 // Nulls become arbitrary keys, here and in encode_keys().

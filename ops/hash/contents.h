@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <pinion/keys.h>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/table.h"
 
 namespace pinion::hash {
@@ -12,12 +13,12 @@ namespace pinion::hash {
 at::Tensor live_rows(const Table& table);
 
 // A copy of those rows' keys. Numbers are on the table's device, and strings on the CPU.
-Keys keys_at(const Table& table, const at::Tensor& rows);
+PINION_INTERNAL Keys keys_at(const Table& table, const at::Tensor& rows);
 
 // Throws c10::ValueError unless every key is of the table's kind.
 void check_kind(const TypedTable& typed);
 
 // The same, and also unless the table is one that Pinion could have made.
-void validate(const TypedTable& typed);
+PINION_INTERNAL void validate(const TypedTable& typed);
 
 }  // namespace pinion::hash

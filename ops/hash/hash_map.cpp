@@ -14,8 +14,7 @@ HashMap::HashMap(const Keys& keys, int64_t capacity)
     : core_(hash::Map::create(
           {{.table = hash::build({keys.items.detach(), keys.text}, capacity, hash::fresh_seed()),
             .kind = keys.text ? hash::kStrKind : hash::kNumberKind},
-           capacity,
-           std::nullopt})) {}
+           capacity})) {}
 
 at::Tensor HashMap::find(const Keys& query) const {
   return hash::Lookup(core_->snapshot().table, query).find();
@@ -26,7 +25,7 @@ at::Tensor HashMap::contains(const Keys& query) const {
 }
 
 Keys HashMap::keys() const {
-  return std::get<Keys>(core_->contents());
+  return core_->contents().keys;
 }
 
 at::Tensor HashMap::insert(const Keys& keys) {

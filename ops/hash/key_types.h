@@ -11,6 +11,8 @@
 #include <string>
 #include <string_view>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::hash {
 
 inline constexpr const char* kNumberKind = "number";
@@ -33,11 +35,11 @@ using Attoseconds = __int128_t;
 
 // The length of one tick, or 0 if the kind is not a time.
 Attoseconds time_unit(std::string_view kind);
-bool is_kind(std::string_view kind);
-bool is_time_kind(std::string_view kind);
+PINION_INTERNAL bool is_kind(std::string_view kind);
+PINION_INTERNAL bool is_time_kind(std::string_view kind);
 bool is_text_kind(std::string_view kind);
 // A plural noun for messages, such as "timestamps".
-std::string describe_category(const std::string& category);
+PINION_INTERNAL std::string describe_category(const std::string& category);
 
 // Throws c10::ValueError unless this is a kind, and every key of the vector is of that kind.
 void check_kind(const Keys& keys, std::string_view kind);

@@ -106,11 +106,11 @@ at::Tensor Map::insert(const Keys& keys, Growth growth) {
   return change([&](TypedTable& typed) { return hash::insert(typed.table, keys, growth); });
 }
 
-std::tuple<at::Tensor, bool> Map::insert_column(const Column& keys) {
+std::pair<at::Tensor, bool> Map::insert_column(const Column& keys) {
   return change([&](TypedTable& typed) {
     const KeyType before = typed.type();
     const Keys encoded = widen_for(keys, typed);
-    return std::tuple(hash::insert(typed.table, encoded, Growth::kAllowed), typed.type() != before);
+    return std::pair(hash::insert(typed.table, encoded, Growth::kAllowed), typed.type() != before);
   });
 }
 
@@ -136,7 +136,7 @@ at::Tensor Map::compact() {
   return change([&](TypedTable& typed) { return hash::compact(typed.table, reserved_); });
 }
 
-std::tuple<Keys, at::Tensor, KeyType> Map::contents() {
+Map::Contents Map::contents() {
   const std::scoped_lock lock(lock_);
   const TypedTable typed = snapshot();
   const at::Tensor rows = live_rows(typed.table);
@@ -147,7 +147,7 @@ std::shared_ptr<Map> Map::copy(const std::function<at::Tensor(const at::Tensor&)
   const std::scoped_lock lock(lock_);
   TypedTable typed = snapshot();
   typed.table = typed.table.transformed(transform);
-  std::shared_ptr<Map> copied = create({typed, reserved_, std::nullopt});
+  std::shared_ptr<Map> copied = create({typed, reserved_});
   copied->unvalidated_ = unvalidated_;
   return copied;
 }
@@ -185,7 +185,7 @@ Map::Exported Map::for_saving() {
     return copy_to(at::kCPU, false)->for_saving();
   }
   copy_on_write_ = true;
-  return {snapshot(), reserved_, std::nullopt};
+  return {snapshot(), reserved_};
 }
 
 Map::Exported Map::for_sending(const Share& share) {

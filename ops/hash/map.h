@@ -8,8 +8,9 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <tuple>
+#include <utility>
 
+#include "backend/runtime/internal_api.h"
 #include "backend/runtime/table_locks.h"
 #include "ops/hash/columns.h"
 #include "ops/hash/table.h"
@@ -24,47 +25,55 @@ class Map {
  public:
   // Moves a storage into shared memory. Only torch.multiprocessing knows how to allocate that.
   using Share = std::function<void(const at::Storage&)>;
-  // A table, the size last reserved, and the ProcessMutex of a table that its owner still changes.
-  using Exported = std::tuple<TypedTable, int64_t, std::optional<at::Tensor>>;
+  struct Exported {
+    TypedTable table;
+    int64_t reserved = 0;                       // the size last given to reserve()
+    std::optional<at::Tensor> process_mutex{};  // a ProcessMutex, if the owner still changes it
+  };
+  struct Contents {
+    Keys keys;  // those that are not erased
+    at::Tensor rows;
+    KeyType type;
+  };
 
   // With `borrowed`, others read the table too, so the first change copies it.
-  static std::shared_ptr<Map> create(const Exported& contents, bool borrowed = false);
+  PINION_INTERNAL static std::shared_ptr<Map> create(const Exported& contents,
+                                                     bool borrowed = false);
 
   // For a table whose contents may be damaged. A change that finds it so throws c10::ValueError.
   void validate_before_change() { unvalidated_ = true; }
 
   // Compiled graphs take a handle in place of the table's tensors, which may be replaced. It has
   // the map's id as its lines, and an empty tensor of the map's device and dtype as its keys.
-  [[nodiscard]] TypedTable handle() const;
+  [[nodiscard]] PINION_INTERNAL TypedTable handle() const;
   // Null if these tensors are a table rather than a handle.
   static std::shared_ptr<Map> from_handle(at::TensorList parts);
 
   // For lookups, which need no lock. Later changes may show in it.
   [[nodiscard]] TypedTable snapshot() const { return *table_.get(); }
   // Runs the action with no change by another thread or process in between.
-  void locked(const std::function<void()>& action);
+  PINION_INTERNAL void locked(const std::function<void()>& action);
 
   at::Tensor insert(const Keys& keys, Growth growth);
   // Widens the map's type if it must and may. Also returns whether it did.
-  std::tuple<at::Tensor, bool> insert_column(const Column& keys);
+  PINION_INTERNAL std::pair<at::Tensor, bool> insert_column(const Column& keys);
   at::Tensor erase(const Keys& keys, const std::optional<at::Tensor>& valid);
-  at::Tensor erase_column(const Column& keys);
-  void reserve(int64_t size);
-  at::Tensor compact();
+  PINION_INTERNAL at::Tensor erase_column(const Column& keys);
+  PINION_INTERNAL void reserve(int64_t size);
+  PINION_INTERNAL at::Tensor compact();
 
-  // The keys that are not erased, their rows, and their type.
-  std::tuple<Keys, at::Tensor, KeyType> contents();
+  PINION_INTERNAL Contents contents();
   // A new map, whose tensors are transform(tensor).
   std::shared_ptr<Map> copy(const std::function<at::Tensor(const at::Tensor&)>& transform);
-  std::shared_ptr<Map> copy_to(at::Device device, bool non_blocking);
-  std::shared_ptr<Map> copy_pinned();
+  PINION_INTERNAL std::shared_ptr<Map> copy_to(at::Device device, bool non_blocking);
+  PINION_INTERNAL std::shared_ptr<Map> copy_pinned();
 
   // Keeps the table in shared memory from now on. Other processes see this one's changes.
-  void share(const Share& share);
+  PINION_INTERNAL void share(const Share& share);
   // A table that no later change alters.
-  Exported for_saving();
+  PINION_INTERNAL Exported for_saving();
   // A table in shared memory. Later changes show in it only if share() was called.
-  Exported for_sending(const Share& share);
+  PINION_INTERNAL Exported for_sending(const Share& share);
 
  private:
   Map(TypedTable table, int64_t reserved) : table_(std::move(table)), reserved_(reserved) {}

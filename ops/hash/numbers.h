@@ -8,6 +8,8 @@
 
 #include <string>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::hash {
 
 struct Converted {
@@ -16,12 +18,12 @@ struct Converted {
 };
 
 // Either mask may be undefined, which is true everywhere.
-at::Tensor both(const at::Tensor& mask, const at::Tensor& other);
+PINION_INTERNAL at::Tensor both(const at::Tensor& mask, const at::Tensor& other);
 
 // The flat position of the first true element, or -1.
 int64_t first_true(const at::Tensor& mask);
 
-Converted cast_exactly(const at::Tensor& numbers, at::ScalarType dtype);
+PINION_INTERNAL Converted cast_exactly(const at::Tensor& numbers, at::ScalarType dtype);
 
 // The same, but throws c10::ValueError unless every number is exact.
 at::Tensor cast_keys(const at::Tensor& numbers, at::ScalarType dtype);

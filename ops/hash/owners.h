@@ -7,13 +7,15 @@
 #include <cstdint>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::hash {
 
 // A 64-bit word for each of a vector of numbers or times, which depends only on its value.
-at::Tensor value_words(const at::Tensor& items, const std::string& kind);
+PINION_INTERNAL at::Tensor value_words(const at::Tensor& items, const std::string& kind);
 
 // The owner of each of a vector of keys, on their device. It depends only on the key's value, and
 // not on its dtype or time unit, or on a table's seed.
-at::Tensor owners(const Keys& keys, const std::string& kind, int64_t ranks);
+PINION_INTERNAL at::Tensor owners(const Keys& keys, const std::string& kind, int64_t ranks);
 
 }  // namespace pinion::hash

@@ -7,6 +7,7 @@
 #include <functional>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/values.h"
 
@@ -14,11 +15,11 @@ namespace pinion::hash {
 
 // Throws c10::ValueError for a row that is not finite, and names it by describe(row). The result is
 // on the values' device.
-Values quantize(const Values& values, int64_t bits,
-                const std::function<std::string(int64_t row)>& describe);
+PINION_INTERNAL Values quantize(const Values& values, int64_t bits,
+                                const std::function<std::string(int64_t row)>& describe);
 
 // Throws c10::ValueError unless the stored bytes are quantised rows of that shape.
-void check_quantized(const Values& values);
+PINION_INTERNAL void check_quantized(const Values& values);
 
 // A stored row, on the CPU, whose every element expands to `fill`.
 at::Tensor constant_row(const Values& values, float fill);

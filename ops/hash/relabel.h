@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::hash {
 
 struct Relabelled {
@@ -14,7 +16,7 @@ struct Relabelled {
 };
 
 // The numbers start at 0. Both results are on the keys' device.
-Relabelled relabel(const Keys& keys);
+PINION_INTERNAL Relabelled relabel(const Keys& keys);
 
 // Not from PyTorch's generator: building a table must not change a seeded program's numbers.
 uint64_t fresh_seed();

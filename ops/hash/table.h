@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/hash/layout.h"
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/key_types.h"
 #include "ops/hash/numbers.h"
 
@@ -55,7 +56,7 @@ class Table {
   [[nodiscard]] int64_t capacity() const { return keys_.count(); }
   [[nodiscard]] int64_t text_capacity() const { return keys_.text ? keys_.text->numel() : 0; }
   // On a device, this waits for the current stream.
-  [[nodiscard]] Header header() const;
+  [[nodiscard]] PINION_INTERNAL Header header() const;
 
   // Checks that the table can be asked for these keys, and returns them contiguous. They are on the
   // CPU or on its device; or, to read a table in pinned memory, on a GPU.

@@ -70,7 +70,7 @@ Values values_in(const MappedFile& file, const Header& header) {
 }  // namespace
 
 std::shared_ptr<Map> TableFile::map() const {
-  std::shared_ptr<Map> map = Map::create({typed, reserved, std::nullopt});
+  std::shared_ptr<Map> map = Map::create({typed, reserved});
   map->validate_before_change();
   return map;
 }

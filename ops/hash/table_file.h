@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/hash/map.h"
 #include "ops/hash/table.h"
 #include "ops/hash/values.h"
@@ -22,14 +23,14 @@ struct TableFile {
   std::optional<Values> values{};
 
   // Lookups in a damaged table are safe, but changes are not, so its first change validates it.
-  [[nodiscard]] std::shared_ptr<Map> map() const;
+  [[nodiscard]] PINION_INTERNAL std::shared_ptr<Map> map() const;
 };
 
 // If this throws, the file is unchanged.
-void write_file(const std::filesystem::path& path, const TableFile& contents);
+PINION_INTERNAL void write_file(const std::filesystem::path& path, const TableFile& contents);
 
 // Throws c10::ValueError if the header is damaged, and with `verify` if anything is. `name` is for
 // messages.
-TableFile read_file(int descriptor, const std::string& name, bool verify);
+PINION_INTERNAL TableFile read_file(int descriptor, const std::string& name, bool verify);
 
 }  // namespace pinion::hash

@@ -45,7 +45,7 @@ at::Tensor copy_kernel(const at::Tensor& part, at::Device device, bool non_block
 // A map that was built inside the graph has no handle yet, and no other user either.
 std::shared_ptr<Map> map_for(at::TensorList parts) {
   std::shared_ptr<Map> map = Map::from_handle(parts);
-  return map != nullptr ? map : Map::create({{Table(parts), {}}, 0, std::nullopt});
+  return map != nullptr ? map : Map::create({{Table(parts), {}}});
 }
 
 at::Tensor after_change(at::TensorList parts, const at::Tensor& result) {

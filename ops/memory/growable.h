@@ -8,13 +8,15 @@
 
 #include <cstdint>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // at::empty(), for a tensor that may grow later.
 at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options);
 
 // Whether the memory is known to be this process's alone.
-bool is_private_memory(const at::Tensor& tensor);
+PINION_INTERNAL bool is_private_memory(const at::Tensor& tensor);
 
 // The constructor does all that can fail, and changes nothing that shows.
 class Resize {

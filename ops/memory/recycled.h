@@ -6,10 +6,12 @@
 
 #include <memory>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // at::empty(). On the CPU it reuses the memory of such tensors that have been freed.
-at::Tensor recycled_empty(at::IntArrayRef size, const at::TensorOptions& options);
+PINION_INTERNAL at::Tensor recycled_empty(at::IntArrayRef size, const at::TensorOptions& options);
 
 // Freed memory is kept, up to 256 MiB, only while one of these exists.
 std::shared_ptr<void> keep_recycling();

@@ -2,10 +2,12 @@
 
 #include <c10/core/Storage.h>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion {
 
 // Copies `storage` into `shared`, which has its size, and gives it that memory. Lookups in progress
 // finish on the old memory. Does nothing if another thread has moved the storage meanwhile.
-void move_storage(const c10::Storage& storage, const c10::Storage& shared);
+PINION_INTERNAL void move_storage(const c10::Storage& storage, const c10::Storage& shared);
 
 }  // namespace pinion

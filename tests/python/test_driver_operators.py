@@ -13,7 +13,7 @@ def register(*operators):
     pinion.register(driver_with(*operators))
 
 def runs():
-    return sum(operator[-1] for operator in pinion._C.listed_operators())
+    return sum(operator.calls for operator in pinion._C.listed_operators())
 
 def spy(name, seen, flags=STRIDED | NUMBERS, **options):
     def kernel(call):
@@ -253,7 +253,7 @@ def test_exactly_the_structured_and_the_published_operators_can_be_listed(run):
                 register(operator(name, print))
         assert str(refusal.value).partition("one of ")[2].split(", ") == sorted(published())
         register(*[operator(name, print) for name in accepted])
-        assert {plain or out for plain, _, out, *_ in pinion._C.listed_operators()} == accepted
+        assert {each.plain or each.out for each in pinion._C.listed_operators()} == accepted
     """)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import sim_control as sim
 import torch
-import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
 from torch_pinion import HashMap
 
@@ -62,7 +61,7 @@ def run_sequence(rng, kind, device, steps, most):
     assert as_python(table.keys()) == list(model.rows)
     assert [row for _, row in table.items()] == list(model.rows.values())
     assert table.find(list(model.rows)).tolist() == list(model.rows.values())
-    pinion._C.validate(table._table)
+    table._table.native.validate()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,7 +117,7 @@ def test_a_map_widens_unless_its_dtype_was_chosen(device, keys, more, dtype, era
     assert table.insert(more).tolist() == [3]
     assert table.dtype == dtype
     assert table.find(keys).tolist() == [-1] * erased + [1, 2][erased - 1 :]
-    pinion._C.validate(table._table)
+    table._table.native.validate()
 
 
 def test_a_refused_insert_changes_nothing(device):

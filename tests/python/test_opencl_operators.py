@@ -30,7 +30,7 @@ def staged():
 
 
 def calls_run():
-    return sum(operator[-1] for operator in pinion._C.listed_operators())
+    return sum(operator.calls for operator in pinion._C.listed_operators())
 
 
 def both(function, *arguments):

@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch_pinion import _C
 from torch_pinion._keys.encoding import as_keys
 
 pytestmark = pytest.mark.setups("unregistered")
@@ -15,7 +14,7 @@ RANKS = 1000
 
 def owners(keys):
     encoded, key_type = as_keys(keys)
-    return _C.owners(encoded, key_type.kind, RANKS).tolist()
+    return encoded.native.owners(key_type.kind, RANKS).tolist()
 
 
 def mixed(word):

@@ -122,15 +122,25 @@ def test_a_later_version_than_the_installed_one_is_not_found(prefix, tmp_path):
 
 def exports(library):
     lines = run_command("nm", "-DC", "--defined-only", library).stdout.splitlines()
-    return {re.sub(r"(\[abi:\w+\])?(\(.*)?$", "", line.split(maxsplit=2)[2]) for line in lines}
+    names = (line.split(maxsplit=2)[2] for line in lines if "[abi:internal]" not in line)
+    return {re.sub(r"(\[abi:\w+\])?(\(.*)?$", "", name) for name in names}
 
 
 def test_only_public_symbols_are_exported_and_none_is_lost(prefix):
     public = set((ROOT / "tests" / "fixtures" / "exports.txt").read_text().splitlines())
-    for_the_extension = {"pinion::python_calls"} if any(prefix.glob("_C.*")) else set()
-    assert exports(prefix / "lib" / "libpinion_torch.so") == public | for_the_extension
+    assert exports(prefix / "lib" / "libpinion_torch.so") == public
     for name in ("host", "sim"):
         assert exports(prefix / "lib" / f"libpinion_driver_{name}.so") == {"pinion_driver"}
+
+
+def test_only_the_internal_functions_that_the_extension_calls_are_exported(prefix):
+    def functions(library, which):
+        lines = run_command("nm", "-DC", which, library).stdout
+        return set(re.findall(r"pinion::\S*\[abi:internal\]", lines))
+
+    called = functions(next(prefix.glob("_C.*.so")), "--undefined-only")
+    assert "pinion::hash::Map::create[abi:internal]" in called
+    assert functions(prefix / "lib" / "libpinion_torch.so", "--defined-only") == called
 
 
 def test_the_c_headers_are_plain_c(prefix):

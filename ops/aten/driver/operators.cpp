@@ -354,8 +354,11 @@ std::vector<ListedOperator> listed_operators() {
         types.push_back(type);
       }
     }
-    operators.emplace_back(name_of(group.plain), name_of(group.in_place), name_of(group.out), types,
-                           listed.calls());
+    operators.push_back({.plain = name_of(group.plain),
+                         .in_place = name_of(group.in_place),
+                         .out = name_of(group.out),
+                         .dtypes = types,
+                         .calls = listed.calls()});
   }
   return operators;
 }

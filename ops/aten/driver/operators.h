@@ -7,10 +7,10 @@
 #include <functional>
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "backend/runtime/driver.h"
+#include "backend/runtime/internal_api.h"
 
 namespace pinion {
 
@@ -24,10 +24,15 @@ void check_operators(const Driver& driver);
 // Call once, for the registered driver.
 Offers offers_for(const Driver& driver);
 
-// The names of its plain, in-place and out= forms, empty for one that it lacks, the dtypes that it
-// takes, and how many calls the driver has run.
-using ListedOperator =
-    std::tuple<std::string, std::string, std::string, std::vector<at::ScalarType>, int64_t>;
-std::vector<ListedOperator> listed_operators();
+struct ListedOperator {
+  // The names of its three forms. One that it lacks is empty.
+  std::string plain;
+  std::string in_place;
+  std::string out;
+  std::vector<at::ScalarType> dtypes;
+  int64_t calls;  // that the driver has run
+};
+
+PINION_INTERNAL std::vector<ListedOperator> listed_operators();
 
 }  // namespace pinion

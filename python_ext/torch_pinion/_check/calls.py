@@ -47,8 +47,10 @@ class Call:
 
 def calls_run() -> dict[Operator, int]:
     """How many calls the driver has run, for each operator that it lists."""
-    listed = _C.listed_operators()
-    return {Operator(plain, own, out, tuple(dtypes)): n for plain, own, out, dtypes, n in listed}
+    return {
+        Operator(each.plain, each.in_place, each.out, tuple(each.dtypes)): each.calls
+        for each in _C.listed_operators()
+    }
 
 
 def describe(inputs: dict[str, Any]) -> str:

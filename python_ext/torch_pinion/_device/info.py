@@ -51,7 +51,7 @@ def main() -> None:
         **{f"Driver {name}": _driver(name) for name in _DRIVERS},
         "Lock limit": _lock_limit(),
         "Huge pages": _huge_pages(),
-        "Vector path": _C.vector_path(),
+        "Vector path": _C.VECTOR_PATH,
         "Threads": torch.get_num_threads(),
     }
     for label, value in rows.items():

@@ -28,7 +28,7 @@ def check_races() -> Iterator[None]:
 
     A race takes the place of an exception from the block, which it may have caused.
     """
-    finish = _C.start_race_check(_LIBRARIES)
+    finish = _C.RaceCheck(_LIBRARIES).finish
     try:
         yield
     except Exception as error:

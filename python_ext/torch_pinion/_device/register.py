@@ -47,13 +47,14 @@ def register(
         raise TypeError(f"register: driver must be a name or a path, not {driver!r}")
     if not isinstance(name, str | None):
         raise TypeError(f"register: name must be a string, not {name!r}")
-    options = _C.Options()
-    options.driver = driver if isinstance(driver, str) else os.path.abspath(driver)
-    options.devices = _count("devices", devices, bits=31)
-    options.device_memory_limit = _count("device_memory_limit", device_memory_limit, bits=63)
-    options.pinned_memory_limit = _count("pinned_memory_limit", pinned_memory_limit, bits=63)
-    options.strict_lock = bool(strict_lock)
-    options.driver_options = {key: _as_text(value) for key, value in driver_options.items()}
+    options = _C.Options(
+        driver=driver if isinstance(driver, str) else os.path.abspath(driver),
+        devices=_count("devices", devices, bits=31),
+        device_memory_limit=_count("device_memory_limit", device_memory_limit, bits=63),
+        pinned_memory_limit=_count("pinned_memory_limit", pinned_memory_limit, bits=63),
+        strict_lock=bool(strict_lock),
+        driver_options={key: _as_text(value) for key, value in driver_options.items()},
+    )
 
     with _lock:
         name = _C.choose_device_name(name)

@@ -1,10 +1,11 @@
 """Reads keys through the Arrow C data interface, which needs no Arrow library."""
 
 import decimal
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from .. import _C
@@ -121,7 +122,8 @@ def _read_text(array: _C.ArrowSlice, name: str, width: str, null: _Mask) -> Colu
         STR if name[-1] in "uU" else UUID if array.extension_name() == "arrow.uuid" else BYTES
     )
     if name in ("vu", "vz"):
-        ends, text, _ = array.string_views()
+        strings = array.string_views()
+        ends, text = strings.items, cast(torch.Tensor, strings.text)
         return uniform(category, ends.numpy(), null, text=text.numpy())
     if name == "w":
         offsets, index = (array.offset + np.arange(array.length + 1)) * int(width), 1

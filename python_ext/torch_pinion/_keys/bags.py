@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
 from .arrow import offers_arrow, read_arrow_lists
 from .column import NUMBER, Column, shown
 from .containers import read_column
 from .encoding import as_keys
+from .key_types import KeyType, encode_keys
 
 
 def read_bags(data: Any) -> tuple[Any, Tensor | None]:
@@ -104,4 +104,4 @@ def _as_numbers(data: Any) -> Tensor:
     column = data if isinstance(data, Column) else read_column(data)
     if column.category not in (NUMBER, None) or (column.null is not None and column.null.any()):
         raise ValueError("per_sample_weights must all be numbers, and none may be null")
-    return _C.encode_keys(column, (NUMBER, torch.float64))[0][0]
+    return encode_keys(column, KeyType(NUMBER, torch.float64))[0].items

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import decimal
-import enum
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -23,16 +22,12 @@ _CATEGORIES = [NUMBER, STR, BYTES, UUID, TIMESTAMP, DURATION]
 
 _LONGEST_SHOWN = 60
 
-
-class Origin(enum.IntEnum):
-    """As in ops/hash/columns.h, which also describes `Run` and `Column`."""
-
-    TYPED = 0
-    PYTHON_FLOAT = 1
-    HUGE_INTEGER = 2
+Origin = _C.Origin
 
 
 class Run(NamedTuple):
+    """ops/hash/columns.h describes this and `Column`."""
+
     values: Tensor
     where: Tensor | None = None
     unit: str = ""
@@ -46,6 +41,15 @@ class Column(NamedTuple):
     null: Tensor | None = None
     text: Tensor | None = None
     element: Callable[[int], Any] | None = None  # the user's own object at a flat position
+
+    @property
+    def native(self) -> _C.Column:
+        category = self.category or ""
+        runs = [
+            _C.Run(values, where, f"{category}[{unit}]" if unit else category, origin)
+            for values, where, unit, origin in self.runs
+        ]
+        return _C.Column(category, self.shape, runs, self.null, self.text, self.describe)
 
     def at(self, position: int) -> Any:
         """The number or time at a flat position."""
@@ -75,7 +79,8 @@ class Column(NamedTuple):
             null = null | self.null.take(picks)
         runs, text = [], None
         for run in self.runs:
-            values, text, _ = _C.take((run.values, self.text, None), picks)
+            taken = _C.Keys(run.values, self.text).take(picks)
+            values, text = taken.items, taken.text
             where = ~null if run.where is None else run.where.take(picks) & ~null
             runs.append(run._replace(values=values.view(picks.shape), where=where))
         return Column(

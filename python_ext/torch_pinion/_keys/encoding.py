@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C, _compat
+from .. import _compat
 from .column import BYTES, NUMBER, STR, Column, first_true
 from .containers import MAX_NESTING, check_count, plain_tensor, read_column
-from .key_types import Encoded, KeyArray, KeyType
+from .key_types import Encoded, KeyArray, KeyType, encode_keys
 from .objects import read_uniform
 
 
@@ -54,10 +54,7 @@ def as_keys(keys: Any, dtype: Any = None) -> tuple[Encoded, KeyType]:
 
 @_compat.never_traced
 def _read_and_fit(keys: Any, dtype: Any) -> tuple[Encoded, KeyType]:
-    encoded, key_type = _C.encode_keys(
-        read_keys(keys), None if dtype is None else KeyType.named(dtype)
-    )
-    return Encoded(*encoded), KeyType(*key_type)
+    return encode_keys(read_keys(keys), None if dtype is None else KeyType.named(dtype))
 
 
 def trace_keys(keys: Any, kind: str, dtype: torch.dtype) -> Encoded | None:
@@ -99,5 +96,5 @@ def unique(keys: Any) -> tuple[KeyArray, Tensor]:
         key's position among them, in the shape of `keys`.
     """
     encoded, key_type = as_keys(keys)
-    distinct, inverse = _C.unique(encoded)
-    return key_type.decode(Encoded(*distinct)), inverse
+    distinct, inverse = encoded.unique()
+    return key_type.decode(distinct), inverse

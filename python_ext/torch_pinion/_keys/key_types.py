@@ -29,11 +29,42 @@ BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch
 
 
 class Encoded(NamedTuple):
-    """Keys as the operators take them."""
+    """Keys as the operators take them.
+
+    torch.compile can trace a named tuple, but no class of the extension. So this, `KeyType`,
+    `Table` and `Values` are named tuples, which `native` and `of` convert for calls of the extension.
+    """
 
     items: Tensor
     text: Tensor | None = None
     valid: Tensor | None = None  # false where an element can equal no key
+
+    @staticmethod
+    def of(keys: _C.Keys | _C.Query) -> Encoded:
+        if isinstance(keys, _C.Keys):
+            return Encoded(keys.items, keys.text)
+        own = keys.keys
+        return Encoded(own.items, own.text, keys.valid)
+
+    @property
+    def native(self) -> _C.Keys:
+        return _C.Keys(self.items, self.text)
+
+    @property
+    def native_query(self) -> _C.Query:
+        return _C.Query(self.native, self.valid)
+
+    def take(self, positions: Tensor) -> Encoded:
+        return Encoded.of(self.native.take(positions))
+
+    def unique(self) -> tuple[Encoded, Tensor]:
+        """The distinct keys in order of first occurrence, and each key's position among them."""
+        distinct, positions = self.native.unique()
+        return Encoded.of(distinct), positions
+
+    def cast_exactly(self, dtype: torch.dtype) -> Encoded:
+        """A number that the dtype cannot represent becomes invalid."""
+        return Encoded.of(self.native_query.cast_exactly(dtype))
 
 
 class KeyType(NamedTuple):
@@ -41,6 +72,10 @@ class KeyType(NamedTuple):
 
     kind: str
     dtype: torch.dtype = torch.int64
+
+    @staticmethod
+    def of(key_type: _C.KeyType) -> KeyType:
+        return KeyType(key_type.kind, key_type.dtype)
 
     @staticmethod
     def named(dtype: Any) -> KeyType:
@@ -86,3 +121,10 @@ class KeyType(NamedTuple):
         data, convert = text.numpy(force=True).tobytes(), _FROM_TEXT[self.kind]
         spans = itertools.pairwise([0, *items.tolist()])
         return np.fromiter((convert(data[begin:end]) for begin, end in spans), object, len(items))
+
+
+def encode_keys(column: Column, key_type: KeyType | None = None) -> tuple[Encoded, KeyType]:
+    """By default, in the type that holds every key."""
+    wanted = None if key_type is None else _C.KeyType(key_type.kind, key_type.dtype)
+    keys, chosen = column.native.encode(wanted)
+    return Encoded.of(keys), KeyType.of(chosen)

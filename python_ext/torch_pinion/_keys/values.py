@@ -1,7 +1,7 @@
 """Reads a table's values from the containers that keys come in."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from .. import _C, _compat
 from .arrow import offers_arrow
 from .column import NUMBER, Column
 from .containers import read_column
-from .key_types import BITS
+from .key_types import BITS, Encoded
 
 
 def read_values(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -43,7 +43,7 @@ def _copy_numbers(column: Column, dtype: torch.dtype) -> Tensor:
         where = torch.ones_like(null) if where is None else where
         if not inexact and dtype != torch.bool:  # fractions are cut off, but nothing wraps round
             whole = numbers.trunc() if numbers.is_floating_point() else numbers
-            where = _C.cast_exactly((whole, None, where), dtype)[2]
+            where = cast(Tensor, Encoded(whole, valid=where).cast_exactly(dtype).valid)
         bits = BITS[dtype.itemsize]  # PyTorch has few kernels for unsigned dtypes
         values = numbers.to(dtype).view(bits).where(where, values.view(bits)).view(dtype)
         unread &= ~where

@@ -47,12 +47,15 @@ class CachedHashTensor:
                     raise ValueError(
                         "CachedHashTensor: the table must store its values as they are"
                     )
-                self._core = _C.create_cache(
-                    source._table, source._as_stored, self._device, min(self._max_rows, 2**62)
+                self._core = _C.Cache(
+                    source._table.native,
+                    source._as_stored.native,
+                    self._device,
+                    min(self._max_rows, 2**62),
                 )
                 self._stored = stored
             elif _compat.write_count(stored) != self._writes:
-                _C.cache_invalidate(self._core, None)
+                self._core.invalidate()
             self._writes = _compat.write_count(stored)
             return self._core, source._table
 
@@ -102,7 +105,7 @@ class CachedHashTensor:
             fill = torch.scalar_tensor(number, dtype=self.dtype, device="cpu")
         core, table = self._current()
         try:
-            return _C.cache_get(core, table.query(_on_host(keys)), fill)
+            return core.get(table.query(_on_host(keys)).native_query, fill)
         except IndexError as error:  # C++ has no KeyError to raise
             raise KeyError(str(error)) from None
 
@@ -113,7 +116,7 @@ class CachedHashTensor:
     def prefetch(self, keys: Any) -> None:
         """Starts copying the rows that a lookup of these keys would miss, on a side stream."""
         core, table = self._current()
-        _C.cache_prefetch(core, table.query(_on_host(keys)))
+        core.prefetch(table.query(_on_host(keys)).native_query)
 
     @_compat.never_traced
     def __setitem__(self, keys: Any, rows: Any) -> None:
@@ -123,16 +126,16 @@ class CachedHashTensor:
             core, _ = self._current()
             positions = self._source.find(keys)
             self._source[keys] = _on_host(rows)
-            _C.cache_invalidate(core, positions)
+            core.invalidate(positions)
             self._writes = _compat.write_count(self._source._plain())
 
     def invalidate(self) -> None:
         """Drops all cached rows. Call it after the table was written other than through this."""
-        _C.cache_invalidate(self._current()[0], None)
+        self._current()[0].invalidate()
 
     def stats(self) -> dict[str, int]:
         """Returns `hits` and `misses`, of known keys, and `rows_copied` and `bytes_copied`."""
-        return _C.cache_stats(self._current()[0])
+        return self._current()[0].stats()
 
 
 def _on_host(value: Any) -> Any:

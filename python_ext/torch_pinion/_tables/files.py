@@ -9,7 +9,7 @@ from .. import _C, _compat
 from . import mappings
 from .hash_map import HashMap
 from .hash_tensor import HashTensor, of_file
-from .table import Table, checked_device
+from .table import checked_device
 
 FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -21,10 +21,10 @@ def save_file(table: HashMap | HashTensor, path: FilePath) -> None:
     The file holds the keys, the hash table and the values, but no gradients or attributes.
     """
     if isinstance(table, HashMap):
-        stored, reserved, _ = _C.for_saving(table._core)
-        contents = mappings.Contents(Table(*stored), reserved, None)
+        saved = table._core.for_saving()
+        contents = _C.TableFile(saved.table, saved.reserved, None)
     elif isinstance(table, HashTensor):
-        contents = mappings.Contents(table._table, 0, table._as_stored)
+        contents = _C.TableFile(table._table.native, 0, table._as_stored.native)
     else:
         raise TypeError(
             f"save_file takes a HashMap or a HashTensor, not {type(table).__name__}. "
@@ -32,7 +32,7 @@ def save_file(table: HashMap | HashTensor, path: FilePath) -> None:
         )
     if b"\0" in (name := os.fsencode(path)):
         raise ValueError("save_file: the path has a null byte")
-    if error := _C.write_file(name, contents):
+    if error := contents.write(name):
         raise OSError(error, os.strerror(error), os.fspath(path))
 
 
@@ -52,5 +52,5 @@ def load_file(
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
     contents = mappings.read(descriptor, repr(os.fsdecode(path)), bool(verify))
     if contents.values is None:
-        return HashMap._of(_C.map_of_file(contents)).to(target)
+        return HashMap._of(contents.map()).to(target)
     return cast(HashTensor, of_file(HashTensor, contents).to(target))

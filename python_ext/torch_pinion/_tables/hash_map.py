@@ -90,9 +90,9 @@ class HashMap:
 
     @_compat.never_traced
     def _adopt(self, core: _C.Map | None = None) -> _C.Map:
-        core = core or _C.create_map((self._traced, self._capacity, None), False)
+        core = core or _C.Map(_C.ExportedMap(self._traced.native, self._capacity))
         adopted: _C.Map = vars(self).setdefault("_adopted", core)  # one thread wins
-        self._traced = Table(*_C.handle(adopted))
+        self._traced = Table.of(adopted.handle())
         _by_identity[id(self)] = self
         return adopted
 
@@ -105,12 +105,12 @@ class HashMap:
         """The current table. It stays readable however the map changes."""
         if torch.compiler.is_dynamo_compiling():
             return _snapshot_untraced(self)
-        return Table(*_C.snapshot(self._core))
+        return Table.of(self._core.snapshot())
 
     def _locked(self, action: Callable[[], T]) -> T:
         """Runs the action with no other thread's change in between."""
         results: list[T] = []
-        _C.locked(self._core, lambda: results.append(action()))
+        self._core.locked(lambda: results.append(action()))
         return results[0]
 
     @property
@@ -180,8 +180,8 @@ class HashMap:
 
     @_compat.never_traced
     def _contents(self) -> tuple[Encoded, Tensor, KeyType]:
-        keys, rows, key_type = _C.contents(self._core)
-        return Encoded(*keys), rows, KeyType(*key_type)
+        contents = self._core.contents()
+        return Encoded.of(contents.keys), contents.rows, KeyType.of(contents.type)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_as_list(self.keys()))
@@ -191,7 +191,7 @@ class HashMap:
 
     @_compat.never_traced
     def __len__(self) -> int:
-        return _C.size(self._core)
+        return self._core.size()
 
     def __repr__(self) -> str:
         return f"HashMap({len(self)} keys, dtype={self._traced.key_type}, device='{self.device}')"
@@ -214,7 +214,7 @@ class HashMap:
 
     @_compat.never_traced
     def _insert(self, keys: Any) -> Tensor:
-        rows, widened = _C.insert(self._core, self._read(keys))
+        rows, widened = self._core.insert(self._read(keys).native)
         if widened:
             self._locked(lambda: self._adopt(self._core))
         return rows
@@ -233,7 +233,7 @@ class HashMap:
 
     @_compat.never_traced
     def _erase(self, keys: Any) -> Tensor:
-        return _C.erase(self._core, read_column(keys))
+        return self._core.erase(read_column(keys).native)
 
     @_compat.never_traced
     def pop(self, key: Any, default: T = _REQUIRED) -> int | T:
@@ -252,7 +252,7 @@ class HashMap:
     @_compat.never_traced
     def reserve(self, size: int) -> None:
         """Makes room for the map to reach `size` keys. An erased key's row is not used again."""
-        _C.reserve(self._core, check_size(operator.index(size)))
+        self._core.reserve(check_size(operator.index(size)))
 
     @_compat.never_traced
     def compact(self) -> Tensor:
@@ -260,7 +260,7 @@ class HashMap:
 
         The map shrinks to its keys, or to the size last reserved.
         """
-        return _C.compact(self._core)
+        return self._core.compact()
 
     def __ior__(self, other: Any) -> HashMap:
         if not isinstance(other, HashMap) or len(other) > 0:
@@ -282,8 +282,10 @@ class HashMap:
         return self.copy()
 
     def __reduce__(self) -> Reduced:
-        table, reserved, _ = _C.for_saving(self._core)
-        return reduced(load_map, {"table": Table(*table), "reserved": reserved}, self, HashMap)
+        saved = self._core.for_saving()
+        return reduced(
+            load_map, {"table": Table.of(saved.table), "reserved": saved.reserved}, self, HashMap
+        )
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> HashMap:
         """Returns the map on `device`: itself if it is there, or else a copy."""
@@ -292,18 +294,18 @@ class HashMap:
 
     @_compat.never_traced
     def _copy_to(self, device: torch.device, non_blocking: bool) -> HashMap:
-        return self._of(_C.copy_to(self._core, checked_device(device), non_blocking))
+        return self._of(self._core.copy_to(checked_device(device), non_blocking))
 
     def pin_memory(self) -> HashMap:
         """Returns the map in pinned memory: itself if it is there, or else a copy."""
-        return self if self.is_pinned() else self._of(_C.copy_pinned(self._core))
+        return self if self.is_pinned() else self._of(self._core.copy_pinned())
 
     def is_pinned(self) -> bool:
         return all(part.is_pinned() for part in self._parts())
 
     def share_memory_(self) -> HashMap:
         """Moves the map to shared memory, where it stays as it grows."""
-        _C.share(self._core, share)
+        self._core.share(share)
         return self
 
     def is_shared(self) -> bool:
@@ -320,7 +322,7 @@ _snapshot_untraced: Callable[[HashMap], Table] = _compat.never_traced(lambda tab
 @_compat.run_while_tracing
 def _keep_for_export(identity: int) -> None:
     table = _by_identity[identity]
-    table._exported = Table(*_C.snapshot(table._core))
+    table._exported = Table.of(table._core.snapshot())
 
 
 @loader
@@ -328,21 +330,21 @@ def load_map(version: int, state: dict[str, Any]) -> HashMap:
     table, reserved = fields(version, state, table=Table, reserved=int)
     require(0 <= reserved <= len(table.keys), "it reserves more than it has room for")
     cls: type[HashMap] = class_of(state, HashMap)
-    return cls._of(_C.create_map((table, reserved, None), False))
+    return cls._of(_C.Map(_C.ExportedMap(table.native, reserved)))
 
 
 def _send(table: HashMap) -> Reduced:
     if (file := mappings.file_of(table._parts())) is not None:
         return _receive_file, (type(table), file)
-    return _receive, (type(table), _C.for_sending(table._core, share))
+    return _receive, (type(table), table._core.for_sending(share))
 
 
 def _receive_file(cls: type[HashMap], file: Any) -> HashMap:
-    return cls._of(_C.map_of_file(mappings.receive(file)))
+    return cls._of(mappings.receive(file).map())
 
 
-def _receive(cls: type[HashMap], contents: Any) -> HashMap:
-    return cls._of(_C.create_map(contents, True))
+def _receive(cls: type[HashMap], contents: _C.ExportedMap) -> HashMap:
+    return cls._of(_C.Map(contents, borrowed=True))
 
 
 ForkingPickler.register(HashMap, _send)

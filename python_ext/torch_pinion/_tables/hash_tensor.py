@@ -135,8 +135,10 @@ class HashTensor(Wrapper):
         def key_of(row: int) -> str:
             return shown(table.key_type.decode(table.keys_at(slice(row, row + 1)))[0])
 
-        values = self._as_stored if self._stored is not None else (self._plain(), self.dtype, 0, ())
-        packed = Values(*_C.quantize(values, operator.index(bits), key_of))
+        values = self._as_stored._replace(
+            stored=self._plain() if self._stored is None else self._stored
+        )
+        packed = Values.of(values.native.quantize(operator.index(bits), key_of))
         return self._of_quantized(table, self.size(0), packed)
 
     def _with_values(self, values: Tensor) -> HashTensor:
@@ -284,7 +286,7 @@ class HashTensor(Wrapper):
         own, table = self._table, other._table
         keys = table.keys_at()
         column = table.key_type.column(keys._replace(items=keys.items.cpu()))
-        rows = own.find(Encoded(*_C.encode_query(column, own)))
+        rows = own.find(own.encode(column))
         if len(self) != len(other) or first_true(rows < 0) is not None:
             raise ValueError(
                 "copy_: the two HashTensors have different keys. Assign by key with "
@@ -354,9 +356,9 @@ def _receive_file(cls: type[HashTensor], file: Any) -> HashTensor:
     return of_file(cls, mappings.receive(file))
 
 
-def of_file(cls: type[HashTensor], contents: mappings.Contents) -> HashTensor:
-    table, values = contents.table, cast(Values, contents.values)
-    size = _C.counts(table)[0]
+def of_file(cls: type[HashTensor], contents: _C.TableFile) -> HashTensor:
+    table, values = Table.of(contents.table), Values.of(cast(_C.Values, contents.values))
+    size = contents.table.size()
     if values.stored is None:
         return cls._of_positions(table, size, values.dtype)
     if values.bits:
@@ -374,14 +376,14 @@ def load_tensor(version: int, state: dict[str, Any]) -> HashTensor:
         version, state, **types, requires_grad=bool, attributes=dict
     )
     require(
-        table.device.type == "meta" or _C.counts(table) == (size, size),
+        table.device.type == "meta" or table.native.size() == table.native.rows() == size,
         "its keys and rows differ in number",
     )
     packed = None
     if "bits" in state:
         packed = Values(values, dtype, *fields(version, state, bits=int, row_shape=tuple))
         try:
-            _C.check_quantized(packed)
+            packed.native.check_quantized()
         except (TypeError, ValueError, RuntimeError):
             require(False, "its quantised rows do not fit their shape")
     stored_dtype = dtype if packed is None else torch.uint8

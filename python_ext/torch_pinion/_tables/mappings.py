@@ -10,16 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from .. import _C
-from .quantized import Values
 from .table import Table
-
-
-class Contents(NamedTuple):
-    """A `TableFile` of ops/hash/table_file.h."""
-
-    table: Table
-    reserved: int
-    values: Values | None
 
 
 class _Source(NamedTuple):
@@ -32,17 +23,18 @@ class _Source(NamedTuple):
 _sources: weakref.WeakKeyDictionary[UntypedStorage, _Source] = weakref.WeakKeyDictionary()
 
 
-def read(descriptor: int, name: str, verify: bool) -> Contents:
+def read(descriptor: int, name: str, verify: bool) -> _C.TableFile:
     """Takes over the descriptor."""
     try:
-        table, reserved, values = _C.read_file(descriptor, name, verify)
+        contents = _C.TableFile.read(descriptor, name, verify)
     except BaseException:
         os.close(descriptor)
         raise
-    contents = Contents(Table(*table), reserved, values and Values(*values))
-    stored = [] if values is None or values[0] is None else [values[0]]
-    storage = contents.table.lines.untyped_storage()
-    _sources[storage] = _Source(descriptor, name, _layout(contents.table.parts + stored))
+    parts = Table.of(contents.table).parts
+    if contents.values is not None and contents.values.stored is not None:
+        parts.append(contents.values.stored)
+    storage = parts[0].untyped_storage()
+    _sources[storage] = _Source(descriptor, name, _layout(parts))
     weakref.finalize(storage, os.close, descriptor).atexit = False
     return contents
 
@@ -55,7 +47,7 @@ def file_of(parts: list[Tensor]) -> Any:
     return DupFd(source.descriptor), source.name
 
 
-def receive(file: Any) -> Contents:
+def receive(file: Any) -> _C.TableFile:
     descriptor, name = file
     return read(descriptor.detach(), name, verify=False)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._keys.key_types import Encoded
 from .table import Table
 
@@ -22,6 +23,14 @@ class Values(NamedTuple):
     dtype: torch.dtype
     bits: int
     row_shape: tuple[int, ...]
+
+    @staticmethod
+    def of(values: _C.Values) -> "Values":
+        return Values(values.stored, values.dtype, values.bits, tuple(values.row_shape))
+
+    @property
+    def native(self) -> _C.Values:
+        return _C.Values(self.stored, self.dtype, self.bits, self.row_shape)
 
 
 def gather(table: Table, query: Encoded, values: Values, fill: Any, out: Tensor | None) -> Tensor:

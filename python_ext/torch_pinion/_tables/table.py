@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compile import shapes  # noqa: F401  (registers the operators' result shapes)
-from .._keys.column import NUMBER, first_true, shown
+from .._keys.column import NUMBER, Column, first_true, shown
 from .._keys.containers import plain_tensor, read_column
 from .._keys.encoding import simple_keys, trace_keys
 from .._keys.key_types import BITS, Encoded, KeyArray, KeyType
@@ -33,6 +33,14 @@ class Table(NamedTuple):
     text: Tensor | None
     kind: str
     fixed: bool = False
+
+    @staticmethod
+    def of(table: _C.Table) -> Table:
+        return Table(table.lines, table.keys, table.text, table.kind, table.fixed)
+
+    @property
+    def native(self) -> _C.Table:
+        return _C.Table(self.lines, self.keys, self.text, self.kind, self.fixed)
 
     @staticmethod
     def build(
@@ -87,7 +95,10 @@ class Table(NamedTuple):
 
     @_compat.never_traced
     def _read_query(self, query: Any) -> Encoded:
-        return simple_keys(query, self.kind) or Encoded(*_C.encode_query(read_column(query), self))
+        return simple_keys(query, self.kind) or self.encode(read_column(query))
+
+    def encode(self, column: Column) -> Encoded:
+        return Encoded.of(_C.encode_query(column.native, self.native))
 
     def find(self, query: Encoded, if_missing: str | None = None) -> Tensor:
         """With `if_missing`, a miss is a `KeyError` whose message ends with it."""
@@ -122,7 +133,8 @@ class Table(NamedTuple):
 
     @_compat.never_traced
     def keys_at(self, rows: slice = slice(None)) -> Encoded:
-        return Encoded(*_C.keys_at(self, torch.arange(_C.counts(self)[0], device="cpu")[rows]))
+        table = self.native
+        return Encoded.of(table.keys_at(torch.arange(table.size(), device="cpu")[rows]))
 
     def decoded_keys(self) -> KeyArray:
         return self.key_type.decode(self.keys_at())
@@ -162,7 +174,7 @@ def load_table(version: int, state: dict[str, Any]) -> Table:
     lines, bits, *text = parts
     table = Table(lines, bits.view(dtype), text[0] if text else None, kind, fixed)
     try:
-        _C.validate(table)
+        table.native.validate()
     except (TypeError, ValueError) as error:
         require(False, str(error))
     return table
@@ -177,9 +189,9 @@ def checked_device(device: torch.device | str | int) -> torch.device:
 
 def find_duplicate(keys: Encoded, key_type: KeyType) -> tuple[str, int, int] | None:
     """The first duplicate key of a vector, as a user would write it, and its two positions."""
-    rows = _C.unique(keys)[1]
+    rows = keys.unique()[1]
     positions = torch.arange(len(rows), device=rows.device)
     if (position := first_true(rows != positions)) is None:
         return None
-    key = key_type.decode(Encoded(*_C.take(keys, positions[position])))[0]
+    key = key_type.decode(keys.take(positions[position]))[0]
     return shown(key), int(rows[position]), position

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._keys.column import NUMBER, Column, first_true
 from .._keys.containers import read_column
-from .._keys.key_types import Encoded, KeyType
+from .._keys.key_types import Encoded, KeyType, encode_keys
 from .._tables.hash_tensor import HashTensor
 from .._tables.table import Table
 
@@ -27,7 +27,7 @@ def column_of(items: Tensor, kind: str = NUMBER, text: Tensor | None = None) -> 
     if text is None:
         return column
     return column._replace(
-        element=lambda at: key_type.decode(Encoded(*_C.take((items, text, None), _one(at))))[0]
+        element=lambda at: key_type.decode(Encoded(items, text).take(_one(at)))[0]
     )
 
 
@@ -57,8 +57,8 @@ def read_ends(edge_index: Any, name: str = "edge_index") -> tuple[Column, Column
 def read_times(times: Any, name: str) -> tuple[Tensor, str]:
     """A vector of numbers or ticks, and their kind."""
     column = on_cpu(times)
-    _C.check_column(column, name)
-    (items, text, _), (kind, _) = _C.encode_keys(column, None)
+    _C.check_column(column.native, name)
+    (items, text, _), (kind, _) = encode_keys(column)
     if text is not None:
         raise TypeError(f"{name} must hold numbers or times, not {_C.describe_category(kind)}")
     return items, kind
@@ -66,9 +66,9 @@ def read_times(times: Any, name: str) -> tuple[Tensor, str]:
 
 def rows_of(ids: Column, table: Table, complaint: str) -> Tensor:
     """`complaint` ends the message for an id that the table lacks."""
-    if _C.check_column(ids, "the ids") == 0:
+    if _C.check_column(ids.native, "the ids") == 0:
         return torch.empty(0, dtype=torch.int64, device="cpu")
-    rows = table.find(Encoded(*_C.encode_query(ids, table)))
+    rows = table.find(table.encode(ids))
     if (position := first_true(rows < 0)) is not None:
         raise ValueError(f"the node {ids.describe(position)} {complaint}")
     return rows
@@ -100,4 +100,4 @@ class NodeTimes(NamedTuple):
 
     def at(self, ids: Column) -> Column:
         rows = rows_of(ids, self.table, "has no time in node_time")
-        return column_of(_C.take((self.times, None, None), rows)[0], self.kind)
+        return column_of(Encoded(self.times).take(rows).items, self.kind)

@@ -123,14 +123,25 @@ class NeighborSampler:
 
     def _build(self, edges: list[Edges]) -> None:
         types = [
-            (f" of {kind}" * self._typed, *ends, weight is not None, time is not None)
+            _C.EdgeType(f" of {kind}" * self._typed, *ends, weight is not None, time is not None)
             for kind, ends, (*_, weight, time) in zip(
                 self._fanouts, self._end_types(), edges, strict=True
             )
         ]
-        self._timed = any(timed for *_, timed in types)
-        self._core = _C.create_graph(len(self._node_types), types)
-        _C.add_edges(self._core, [(index, *each) for index, each in enumerate(edges)])
+        self._timed = any(each.timed for each in types)
+        self._core = _C.Graph(len(self._node_types), types)
+        self._add(dict(zip(self._fanouts, edges, strict=True)))
+
+    def _add(self, edges: dict[EdgeType, Edges]) -> None:
+        index = list(self._fanouts).index
+        self._core.add(
+            [
+                _C.Edges(
+                    index(kind), sources.native, targets.native, _native(weights), _native(times)
+                )
+                for kind, (sources, targets, weights, times) in edges.items()
+            ]
+        )
 
     @_compat.never_traced
     def add_edges(self, edge_index: Any, edge_weight: Any = None, edge_time: Any = None) -> None:
@@ -138,9 +149,7 @@ class NeighborSampler:
 
         The arguments are as for the constructor. Workers that are running do not see the change.
         """
-        kinds = list(self._fanouts)
-        edges = self._read_edges(edge_index, edge_weight, edge_time)
-        _C.add_edges(self._core, [(kinds.index(kind), *each) for kind, each in edges.items()])
+        self._add(self._read_edges(edge_index, edge_weight, edge_time))
 
     def set_epoch(self, epoch: int) -> None:
         """With a `seed`, gives other samples from now on, in workers that are running too."""
@@ -170,22 +179,25 @@ class NeighborSampler:
             if times is None and name in self._node_times:
                 times = self._node_times[name].at(ids)
             is_idle = self._node_times and not self._timed  # no source has a time
-            given.append((self._node_types.index(name), ids, None if is_idle else times))
+            given.append(
+                _C.Seeds(
+                    self._node_types.index(name), ids.native, None if is_idle else _native(times)
+                )
+            )
         generator = self._generator(column for each in seeds.values() for column in each)
         draws = torch.randint(2**63 - 1, (len(self._fanouts),), generator=generator, device="cpu")
-        rules = self._replace, self._disjoint, self._last, induced
-        nodes, edges = _C.sample(
-            self._core, given, list(self._fanouts.values()), draws.tolist(), rules
-        )
+        rules = _C.SamplingRules(self._replace, self._disjoint, self._last, induced)
+        sampled = self._core.sample(given, list(self._fanouts.values()), draws.tolist(), rules)
 
-        keys = [KeyType(kind).decode(Encoded(*encoded)) for (encoded, kind), _, _ in nodes]
+        nodes, edges = sampled.nodes, sampled.edges
+        keys = [KeyType(each.nodes.kind).decode(Encoded.of(each.nodes.keys)) for each in nodes]
         fields: list[tuple[Iterable[Any], list[Any]]] = [
             (self._node_types, keys),
-            (self._fanouts, [edge_index for edge_index, _, _ in edges]),
-            (self._fanouts, [ids for _, ids, _ in edges]),
-            (self._node_types, [counts for _, _, counts in nodes]),
-            (self._fanouts, [counts for _, _, counts in edges]),
-            (self._node_types, [batch for _, batch, _ in nodes]),
+            (self._fanouts, [each.edge_index for each in edges]),
+            (self._fanouts, [each.ids for each in edges]),
+            (self._node_types, [each.counts for each in nodes]),
+            (self._fanouts, [each.counts for each in edges]),
+            (self._node_types, [each.batch for each in nodes]),
         ]
         return [dict(zip(*field, strict=True)) if self._typed else field[1][0] for field in fields]
 
@@ -199,8 +211,8 @@ class NeighborSampler:
 
     def _nodes(self, node_type: str) -> Column:
         """Those that edges name."""
-        (items, text, _), kind = _C.graph_nodes(self._core, self._node_types.index(node_type))
-        return column_of(items, kind, text)
+        nodes = self._core.nodes(self._node_types.index(node_type))
+        return column_of(nodes.keys.items, nodes.kind, nodes.keys.text)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
@@ -221,7 +233,7 @@ class NeighborSampler:
             self._epoch = None if self._seed is None else Epoch(state["_epoch"])
             self._node_times = {name: NodeTimes(*each) for name, each in self._node_times.items()}
         else:
-            self._core = _C.receive_graph(state["_core"])
+            self._core = _C.Graph.receive(state["_core"])
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -229,11 +241,15 @@ class NeighborSampler:
 
 
 def _send(sampler: NeighborSampler) -> tuple[Any, ...]:
-    state = vars(sampler) | {"_core": _C.send_graph(sampler._core, share)}
+    state = vars(sampler) | {"_core": sampler._core.send(share)}
     return copyreg.__newobj__, (type(sampler),), state  # type: ignore[attr-defined]
 
 
 ForkingPickler.register(NeighborSampler, _send)
+
+
+def _native(column: Column | None) -> _C.Column | None:
+    return None if column is None else column.native
 
 
 def _is_edge_type(kind: Any) -> bool:

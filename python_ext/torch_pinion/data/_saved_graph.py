@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _C
 from .._keys.column import Column
-from .._keys.key_types import BITS
+from .._keys.key_types import BITS, Encoded
 from .._tables.hash_map import HashMap
 from ._columns import column_of
 
@@ -17,15 +17,16 @@ Edges = tuple[Column, Column, Column | None, Column | None]  # sources, targets,
 
 
 def saved(core: _C.Graph) -> dict[str, Any]:
-    nodes, edges = _C.list_graph(core)
+    graph = core.listed()
+    nodes = [(each.keys.items, each.keys.text, each.kind) for each in graph.nodes]
     return {
         "version": VERSION,
         # Pickle cannot load every dtype.
-        "nodes": [
-            (items.view(BITS[items.itemsize]), items.dtype, text, kind)
-            for (items, text, _), kind in nodes
+        "nodes": [(items.view(BITS[items.itemsize]), items.dtype, *rest) for items, *rest in nodes],
+        "edges": [
+            (each.ends.view(torch.int32), each.weights, each.times, each.time_kind)
+            for each in graph.edges
         ],
-        "edges": [(ends.view(torch.int32), *rest) for ends, *rest in edges],
     }
 
 
@@ -38,7 +39,7 @@ def edges_in(graph: dict[str, Any], end_types: list[tuple[int, int]]) -> list[Ed
 
     def keys(node_type: int, rows: Tensor) -> Column:
         bits, dtype, text, kind = graph["nodes"][node_type]
-        items, text, _ = _C.take((bits.view(dtype), text, None), rows.long() & 0xFFFFFFFF)
+        items, text, _ = Encoded(bits.view(dtype), text).take(rows.long() & 0xFFFFFFFF)
         return column_of(items, kind, text)
 
     return [

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import _C
 from .._keys.column import NUMBER
-from .._keys.key_types import Encoded, KeyType
+from .._keys.key_types import Encoded, KeyType, encode_keys
 from ._checkpoint import joined
 from ._exchange import Peers, Route, lengths_of
 from ._sharded import group_by_owner
@@ -38,7 +38,7 @@ def _fitted(keys: Encoded, own: KeyType, key_type: KeyType) -> Encoded:
     if len(items) == 0:
         text = items.new_empty(0, dtype=torch.uint8) if key_type.has_text else None
         return Encoded(items.new_empty(0, dtype=key_type.dtype), text)
-    return Encoded(*_C.encode_keys(own.column(keys._replace(items=items)), key_type)[0])
+    return encode_keys(own.column(keys._replace(items=items)), key_type)[0]
 
 
 def key_columns(peers: Peers, keys: Encoded) -> tuple[DTensor, DTensor]:

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _C, _compat
+from .. import _compat
+from .._C import BagInput
 from .._keys.bags import read_bags
 from .._keys.column import NUMBER
 from .._keys.key_types import KeyArray
 from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
 from ..nn import HashEmbedding, HashEmbeddingBag, _registry
-from ..nn._ids import BagInput
 from ..nn._module import EmbeddingModule
 from ._channel import channel_of
 from ._input_dist import Batch, Prefetches, Shard, send_ids
@@ -47,7 +47,7 @@ class ShardedModule(EmbeddingModule):
                     f"max_rows must be at least the number of ranks, {peers.size}, not {total}"
                 )
         own = whole._ids.settings._replace(seed=None), whole.weight.dtype, options.get("mode")
-        seeds, settings = zip(*peers.gather((_C.embedding_seed(whole._ids.core), own)), strict=True)
+        seeds, settings = zip(*peers.gather((whole._ids.core.seed(), own)), strict=True)
         if len(set(settings)) > 1:
             raise ValueError(
                 f"the ranks must give a sharded embedding the same options, not {settings}"

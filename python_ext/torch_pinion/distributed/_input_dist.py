@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .._keys.column import Column, concatenate
-from .._keys.key_types import BITS, Encoded, KeyType
+from .._keys.key_types import BITS, Encoded, KeyType, encode_keys
 from ._channel import Channel
 from ._exchange import Peers, Route, lengths_of
 
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     @staticmethod
     def of(ids: Column) -> "Batch":
         ids = ids._replace(runs=[run._replace(values=run.values.cpu()) for run in ids.runs])
-        (items, text, _), (kind, _) = _C.encode_keys(ids, None)
+        (items, text, _), (kind, _) = encode_keys(ids)
         if items.is_floating_point() and items.itemsize < 4:  # NumPy, which joins them, lacks some
             items = items.float()
         valid = None if ids.null is None else ~ids.null.reshape(-1)
@@ -77,15 +77,18 @@ def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> Distribute
     try:
         if isinstance(batch, Exception):
             raise batch
-        (items, text, _), counts, picks, occurrences = _C.route(batch.keys, batch.kind, peers.size)
+        routed = _C.route(batch.keys.native_query, batch.kind, peers.size)
     except Exception as error:
         peers.exchange_status(shard.number, error, [bytes(_HEADER.size)] * peers.size)
         raise
 
+    items, text, counts = routed.distinct.items, routed.distinct.text, routed.counts
     # A message has the ids, or their lengths; then their occurrences; and then their text.
     count_dtype = torch.uint8 if shard.min_count < 256 else torch.int32
     columns = [items if text is None else lengths_of(items)]
-    columns += [occurrences.clamp_(max=shard.min_count).to(count_dtype)] * (shard.min_count > 1)
+    columns += [routed.occurrences.clamp_(max=shard.min_count).to(count_dtype)] * (
+        shard.min_count > 1
+    )
     sizes = [0 if text is None else int(part.sum()) for part in columns[0].split(counts)]
     parts = [column.split(counts) for column in columns] + (
         [] if text is None else [text.split(sizes)]
@@ -114,7 +117,7 @@ def send_ids(peers: Peers, shard: Shard, batch: Batch | Exception) -> Distribute
     device_types = {header.device_type for header in headers}
     return DistributedIds(
         Route(counts, [header.ids for header in headers]),
-        picks,
+        routed.picks,
         _joined(headers, fields[0::3], fields[2::3]),
         torch.cat(fields[1::3]).view(count_dtype).long() if count_bytes else None,
         device_types.pop() if len(device_types) == 1 else "mixed",

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _C
-from ..nn._ids import BagInput
+from .._C import BagInput
 from ._exchange import Peers, Route
 from ._input_dist import DistributedIds
 
@@ -27,7 +27,7 @@ class Lookup:
 
     def run(
         self,
-        serve: Callable[[Any], Tensor],
+        serve: Callable[[_C.ShardCall], Tensor],
         shape: tuple[int, ...],
         bags: BagInput | None,
         may_miss: bool,
@@ -45,7 +45,7 @@ class Lookup:
         try:
             count = math.prod(shape) if bags is None else _C.check_bags(bags, shape, weight)
             inbox = _Inbox(self.peers, weight, sum(inputs.route.sent), count, len(inputs.picks))
-            served = serve((inputs.occurrences, agree))
+            served = serve(_C.ShardCall(inputs.occurrences, agree))
             outgoing = served.detach().to(self.peers.wire)
         except Exception as caught:
             if self._status_exchange == "begun":

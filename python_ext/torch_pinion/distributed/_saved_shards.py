@@ -66,9 +66,9 @@ class Saver:
         self.settle(module)
         peers, own = (
             module._channel.ids(),
-            dict(_C.save_embedding(module._ids.core, module.weight, False)),
+            dict(module._ids.core.save(module.weight, False)),
         )
-        key_type = KeyType(*_C.embedding_type(module._ids.core))
+        key_type = KeyType.of(module._ids.core.key_type())
         lists = [
             _keys_in(own, *names, key_type)
             for names in (("keys", "key_text"), ("waiting_keys", "waiting_text"))
@@ -131,15 +131,17 @@ class Saver:
             peers, [batch.keys], KeyType(batch.kind, batch.keys.items.dtype)
         )
         keys, rows = spread(peers, keys, key_type.kind, {"weight": weight.cpu()})
-        distinct, places = _C.unique(keys)
+        distinct, places = keys.unique()
         given = rows["weight"]
-        own = given.new_empty(len(distinct[0]), given.size(1)).index_copy_(0, places, given)
+        own = given.new_empty(len(distinct.items), given.size(1)).index_copy_(0, places, given)
         with peers.together():
             if len(own) < len(given) and not own[places].view(torch.uint8).equal(
                 given.view(torch.uint8)
             ):
                 raise ValueError("from_pretrained: two ranks give one id different rows")
-            module._ids.load(module.weight, dict(_C.entries_of(own, distinct, key_type.kind)))
+            module._ids.load(
+                module.weight, dict(_C.entries_of(own, distinct.native, key_type.kind))
+            )
 
     # Optimizers
 
@@ -185,7 +187,7 @@ class Saver:
         rows = torch.full((len(keys.items),), -1, device="cpu")
         if key_type.kind.partition("[")[0] == ids.kind.partition("[")[0]:
             column = key_type.column(keys._replace(items=keys.items.cpu()))
-            rows = ids.find(Encoded(*_C.encode_query(column, ids)))
+            rows = ids.find(ids.encode(column))
         first = functools.partial(_followers.first_value, optimizer, module.weight)
         return {name: _C.reordered(each, rows, first(name)) for name, each in tensors.items()}
 
@@ -226,7 +228,7 @@ def _newest(
     )
     ages = rows.get("ages", torch.zeros(count, device="cpu"))
     kept = ages.argsort(stable=True)[-capacity:].sort().values
-    return Encoded(*_C.take(keys, kept)), {name: each[kept] for name, each in rows.items()}
+    return keys.take(kept), {name: each[kept] for name, each in rows.items()}
 
 
 _lenders = WeakIdKeyDictionary()

@@ -155,9 +155,9 @@ class ShardedHashTensor:
                 f"the table is on {device} and the query on {keys.items.device}; move it with .to()"
             )
         if table.kind == NUMBER:  # every rank must send keys of the same dtype
-            keys = Encoded(*_C.cast_exactly(keys, table.keys.dtype))
-        distinct, inverse = _C.unique(keys)
-        grouped, order, counts = group_by_owner(Encoded(*distinct), table.kind, self._peers.size)
+            keys = keys.cast_exactly(table.keys.dtype)
+        distinct, inverse = keys.unique()
+        grouped, order, counts = group_by_owner(distinct, table.kind, self._peers.size)
         places = torch.empty_like(order)
         places[order] = torch.arange(len(order), device=order.device)
         picks = places[inverse.view(-1)].view(inverse.shape)
@@ -209,9 +209,9 @@ class ShardedHashTensor:
 
 def group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tensor, list[int]]:
     """A vector of keys sorted by owner, their former positions, and each rank's count."""
-    owners = _C.owners(keys, kind, ranks)
+    owners = keys.native.owners(kind, ranks)
     order = owners.to(torch.int32).argsort(stable=True)
-    return Encoded(*_C.take(keys, order)), order, owners.bincount(minlength=ranks).tolist()
+    return keys.take(order), order, owners.bincount(minlength=ranks).tolist()
 
 
 def _agreed(

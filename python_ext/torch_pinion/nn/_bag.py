@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _C, _compat
 from .._keys.bags import read_bags, read_indices, read_weights, split_bags
-from ._ids import BagInput
 from ._module import EmbeddingModule
 
 
@@ -53,15 +52,15 @@ class HashEmbeddingBag(EmbeddingModule):
             )
             if tensors and (keys := self._traced_keys(flat)) is not None:
                 has_end = offsets is None or self.include_last_offset
-                bags = BagInput(bounds, has_end, per_sample_weights, self._is_mean())
-                return self._embed_in_graph(keys, bags)
+                mode = "mean" if self._is_mean() else "sum"
+                return self._embed_in_graph(keys, mode, bounds, has_end, per_sample_weights)
         return self._pool(ids, offsets, per_sample_weights)
 
     @_compat.never_traced
     def _pool(self, ids: Any, offsets: Any, weights: Any) -> Tensor:
         return self._embed(*self._read_bags(ids, offsets, weights))
 
-    def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, BagInput]:
+    def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, _C.BagInput]:
         has_end = self.include_last_offset
         ragged = None
         if offsets is None:
@@ -71,7 +70,7 @@ class HashEmbeddingBag(EmbeddingModule):
             offsets = read_indices(offsets)
         if weights is not None:
             weights = read_weights(weights, ragged)
-        return ids, BagInput(offsets, has_end, weights, self._is_mean())
+        return ids, _C.BagInput(offsets, has_end, weights, self._is_mean())
 
     def _is_mean(self) -> bool:
         if self.mode not in ("sum", "mean"):

@@ -29,4 +29,4 @@ class HashEmbedding(EmbeddingModule):
         """Returns a row for each id, in the ids' shape."""
         if (keys := self._traced_keys(ids)) is None:
             return self._embed(ids, None)
-        return self._embed_in_graph(keys, None).view(*keys.items.shape, self.embedding_dim)
+        return self._embed_in_graph(keys).view(*keys.items.shape, self.embedding_dim)

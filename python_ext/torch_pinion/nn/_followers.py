@@ -113,9 +113,9 @@ def _write_counts(optimizer: Optimizer, weight: Tensor) -> list[tuple[int, int]]
 
 
 class _Holding(dict[str, Any]):
-    """A step's keyword arguments, which end its holds even if the step raises."""
+    """A step's keyword arguments, which release its read guards even if the step raises."""
 
-    holds: list[_C.Hold]
+    guards: list[_C.ReadGuard]
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, _Holding] | None:
@@ -125,7 +125,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, _Ho
     if not modules:
         return None
     holding = _Holding(kwargs)
-    holding.holds = [_C.hold(module._ids.core) for module in sorted(modules, key=id)]
+    holding.guards = [module._ids.core.read_guard() for module in sorted(modules, key=id)]
     notes = _known.setdefault(optimizer, _Notes())
     notes.loaded = False
     notes.write_counts.clear()
@@ -137,8 +137,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, _Ho
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if isinstance(kwargs, _Holding):
-        for hold in kwargs.holds:
-            _C.release(hold)
+        for guard in kwargs.guards:
+            guard.release()
 
 
 def _is_pytorchs(optimizer: Optimizer) -> bool:

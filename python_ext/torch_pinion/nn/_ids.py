@@ -25,13 +25,6 @@ class Settings(NamedTuple):
     max_rows: int | None = None
 
 
-class BagInput(NamedTuple):
-    offsets: Tensor | None
-    include_last_offset: bool
-    weights: Tensor | None
-    mean: bool
-
-
 class Ids:
     """Shallow copies of a module share this, as they share the weight."""
 
@@ -41,25 +34,26 @@ class Ids:
         self, settings: Settings, device: torch.device, saved_seed: int | None = None
     ) -> None:
         self.settings = settings
-        hooks = _prepare_change, _followers.follow_loaded_ids
-        self.core = _C.create_embedding(settings, checked_device(device), hooks, saved_seed)
-        self.handle = _C.embedding_handle(self.core)
+        hooks = _C.EmbeddingHooks(prepare=_prepare_change, reloaded=_followers.follow_loaded_ids)
+        native = _C.EmbeddingSettings(**settings._asdict())
+        self.core = _C.Embedding(native, checked_device(device), hooks, saved_seed)
+        self.handle = self.core.handle()
         self.note_type()
 
     def note_type(self) -> None:
         """Compiled code needs the type to encode constants."""
-        self.key_type = KeyType(*_C.embedding_type(self.core))
+        self.key_type = KeyType.of(self.core.key_type())
 
     def keys(self) -> tuple[Encoded, KeyType]:
-        keys, key_type = _C.embedding_keys(self.core)
-        return Encoded(*keys), KeyType(*key_type)
+        keys, key_type = self.core.keys()
+        return Encoded.of(keys), KeyType.of(key_type)
 
     def load(self, weight: Tensor, entries: dict[str, Tensor]) -> None:
-        _C.load_embedding(self.core, weight, list(entries.items()))
+        self.core.load(weight, list(entries.items()))
         self.note_type()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _, *entries = _C.save_embedding(self.core, torch.empty(0, device="meta"), False)
+        _, *entries = self.core.save(torch.empty(0, device="meta"), False)
         return load_ids, (tuple(self.settings), dict(entries))
 
 
@@ -72,11 +66,11 @@ def load_ids(settings: tuple[Any, ...], entries: dict[str, Tensor]) -> Ids:
     return ids
 
 
-def _prepare_change(weight: Tensor, rows: int, reassigns: bool) -> list[Any]:
+def _prepare_change(weight: Tensor, rows: int, reassigns: bool) -> list[_C.Follower]:
     _sharing.check_change(weight, reassigns)
     if reassigns:
         _sharing.detach_aliases(weight)
     return [
-        (tensor, fill, _sharing.shared_room(tensor, rows))
+        _C.Follower(tensor, fill, _sharing.shared_room(tensor, rows))
         for tensor, fill in [(weight, 0.0), *_followers.state_by_row(weight)]
     ]

@@ -20,7 +20,7 @@ from .._tables.hash_tensor import HashTensor
 from .._tables.table import Table, checked_device
 from .._tables.wrapper import Wrap
 from . import _followers, _registry, _sharing
-from ._ids import ENTRIES, OPTION_ENTRIES, BagInput, Ids, Settings, load_ids
+from ._ids import ENTRIES, OPTION_ENTRIES, Ids, Settings, load_ids
 
 Module = TypeVar("Module", bound="EmbeddingModule")
 
@@ -90,7 +90,9 @@ class EmbeddingModule(torch.nn.Module):
         module.weight = torch.nn.Parameter(rows.detach().contiguous(), requires_grad=not freeze)
         module.growing = not freeze
         encoded, key_type = as_keys(keys)
-        module._ids.load(module.weight, dict(_C.entries_of(module.weight, encoded, key_type.kind)))
+        module._ids.load(
+            module.weight, dict(_C.entries_of(module.weight, encoded.native, key_type.kind))
+        )
         return module
 
     @property
@@ -111,7 +113,7 @@ class EmbeddingModule(torch.nn.Module):
 
         The last rows move into the gaps, with their gradients and optimizer state.
         """
-        return _C.erase_rows(self._ids.core, self.weight, self._read(ids))
+        return self._ids.core.erase(self.weight, self._read(ids).native)
 
     @_compat.never_traced
     def table(self) -> HashTensor:
@@ -132,7 +134,7 @@ class EmbeddingModule(torch.nn.Module):
         They count the ids that were looked up, those of them that gave zeros, and the ids that
         were admitted and evicted, since this object was made.
         """
-        stats = _C.embedding_stats(self._ids.core, self.weight)
+        stats = self._ids.core.stats(self.weight)
         return {
             name: stats[name]
             for name in ("rows", "nbytes", "lookups", "misses", "admitted", "evicted")
@@ -157,9 +159,18 @@ class EmbeddingModule(torch.nn.Module):
         )
 
     @_compat.never_traced
-    def _embed(self, ids: Any, bags: BagInput | None, request: Any = None) -> Tensor:
-        mode = self.training, self.growing, self.sparse
-        out, retyped = _C.embed(self._ids.core, self.weight, self._read(ids), bags, mode, request)
+    def _embed(
+        self, ids: Any, bags: _C.BagInput | None, shard_call: _C.ShardCall | None = None
+    ) -> Tensor:
+        out, retyped = self._ids.core.forward(
+            self.weight,
+            self._read(ids).native,
+            bags,
+            self.training,
+            self.growing,
+            self.sparse,
+            shard_call,
+        )
         if retyped:
             self._ids.note_type()
         return out
@@ -181,20 +192,26 @@ class EmbeddingModule(torch.nn.Module):
         is_empty = self.weight.size(0) == 0
         return trace_keys(ids, NUMBER if is_empty and isinstance(ids, Tensor) else kind, dtype)
 
-    def _embed_in_graph(self, keys: Encoded, bags: BagInput | None) -> Tensor:
+    def _embed_in_graph(
+        self,
+        keys: Encoded,
+        mode: str | None = None,
+        offsets: Tensor | None = None,
+        has_end: bool = False,
+        weights: Tensor | None = None,
+    ) -> Tensor:
         table = [self._ids.handle]
         if not torch.compiler.is_dynamo_compiling() or _compat.is_exporting():
             _keep_for_export(id(self))
             table = self._ids.exported.parts
-        mode = None if bags is None else "mean" if bags.mean else "sum"
-        arguments = (None, False, None) if bags is None else bags[:3]
-        return cast(Tensor, _lookup(table, keys.items, keys.text, self.weight, mode, *arguments)[0])
+        bags = mode, offsets, has_end, weights
+        return cast(Tensor, _lookup(table, keys.items, keys.text, self.weight, *bags)[0])
 
     # Moving and saving
 
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        _C.move_embedding(self._ids.core, checked_device(self.weight.device))
+        self._ids.core.move_to(checked_device(self.weight.device))
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -202,20 +219,20 @@ class EmbeddingModule(torch.nn.Module):
         if (released := vars(self).pop("_map", None)) is not None:  # the first pickles' attribute
             table = released._table
             keys = table.keys_at(slice(len(self.weight)))
-            _, *entries = _C.entries_of(self.weight, keys, table.kind)
+            _, *entries = _C.entries_of(self.weight, keys.native, table.kind)
             self._ids = load_ids((self.embedding_dim,), dict(entries))
-        _C.move_embedding(self._ids.core, self.weight.device)
+        self._ids.core.move_to(self.weight.device)
         self._watch()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Plain tensors alone, so that any checkpoint format can hold them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        entries = dict(_C.save_embedding(self._ids.core, self.weight, True))
+        entries = dict(self._ids.core.save(self.weight, True))
         _followers.note_state(self.weight)
         _registry.note_lender(entries["key_kind"], self)
         if "seed" not in entries:  # torch.save keeps the metadata, though other formats do not
             metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
-            metadata["seed"] = _C.embedding_seed(self._ids.core)
+            metadata["seed"] = self._ids.core.seed()
         if keep_vars or prefix + "weight" not in destination:
             del entries["weight"]
         destination.update({prefix + name: entry for name, entry in entries.items()})

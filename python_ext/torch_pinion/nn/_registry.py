@@ -8,8 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _C
-
 _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _lenders = WeakIdKeyDictionary()
 
@@ -45,8 +43,8 @@ def lender_of(key_kind: Tensor) -> Any:
 @contextlib.contextmanager
 def held(module: Any) -> Iterator[None]:
     """No other thread adds or moves a row meanwhile."""
-    hold = _C.hold(module._ids.core)
+    guard = module._ids.core.read_guard()
     try:
         yield
     finally:
-        _C.release(hold)
+        guard.release()

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._C import StepOptions
 from .._tables.hash_tensor import HashTensor
 
 
@@ -20,16 +21,6 @@ class Rule(enum.IntEnum):
     ADAM = 3
 
 
-class StepOptions(NamedTuple):
-    rule: Rule
-    lr: float
-    weight_decay: float
-    eps: float = 0.0
-    beta1: float = 0.0
-    beta2: float = 0.0
-    initial_accumulator_value: float = 0.0
-
-
 class RowOptimizer(torch.optim.Optimizer):
     _state_names: tuple[str, ...] = ()
 
@@ -39,7 +30,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """State exists from the start, so that no checkpointer takes a step to create it."""
         options = self._options(self.defaults | param_group)
-        _C.check_step_options(options)
+        options.check()
         super().add_param_group(param_group)
         for parameter in self.param_groups[-1]["params"]:
             if parameter.requires_grad and not parameter.is_meta:
@@ -72,7 +63,7 @@ class RowOptimizer(torch.optim.Optimizer):
                     state = self._state_of(parameter, options)
                     tensors = [state[name] for name in self._state_names]
                     values = _values(parameter), _values(gradient)
-                    jobs.append((*values, tensors, state["step"], options))
+                    jobs.append(_C.StepJob(*values, tensors, state["step"], options))
         _C.step(jobs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._base import RowOptimizer, Rule, StepOptions
+from .._C import StepOptions
+from ._base import RowOptimizer, Rule
 
 
 class SGD(RowOptimizer):

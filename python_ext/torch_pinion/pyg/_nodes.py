@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._keys.column import NUMBER, Column, first_true
-from .._keys.key_types import Encoded, KeyType
+from .._keys.key_types import Encoded, KeyType, encode_keys
 from .._tables.cached import CachedHashTensor
 from .._tables.hash_map import HashMap
 from .._tables.hash_tensor import HashTensor
@@ -45,13 +45,13 @@ class Nodes:
 
     def positions(self, ids: Column, source: str) -> Tensor:
         """`source` says where the ids are from."""
-        if _C.check_column(ids, source) == 0:
+        if _C.check_column(ids.native, source) == 0:
             return torch.empty(0, dtype=torch.int64, device="cpu")
         if self.table is not None:
             complaint = f"of {source} is not among the keys of {self.label}, from x or node_keys"
             return rows_of(ids, self.table, complaint)
         advice = "For raw ids, give a HashTensor as x, or node_keys"
-        items = _C.encode_keys(ids, None)[0][0]
+        items = encode_keys(ids)[0].items
         if ids.category != NUMBER or items.is_floating_point() or items.is_complex():
             raise TypeError(f"{source} must hold the positions of {self.label}. {advice}")
         positions = items.long()
@@ -67,8 +67,8 @@ class Nodes:
         positions = torch.arange(len(self), device="cpu") if positions is None else positions
         if self.table is None:
             return column_of(positions)
-        items, text, _ = _C.keys_at(self.table, positions)
-        return column_of(items, self.table.kind, text)
+        keys = self.table.native.keys_at(positions)
+        return column_of(keys.items, self.table.kind, keys.text)
 
     def rows_in(self, table: HashTensor) -> Tensor:
         """Each node's row, on the CPU, and zeros for a node that the table lacks."""
