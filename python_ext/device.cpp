@@ -47,11 +47,11 @@ void bind_device(py::module_& module) {
   module.attr("VECTOR_PATH") =
       hash::best_vector_path() == hash::VectorPath::kAvx2 ? "AVX2" : "portable";
   bind_record(module, "Options", field("driver", &Options::driver),
-                field("devices", &Options::devices),
-                field("device_memory_limit", &Options::device_memory_limit),
-                field("pinned_memory_limit", &Options::pinned_memory_limit),
-                field("strict_lock", &Options::strict_lock),
-                field("driver_options", &Options::driver_options));
+              field("devices", &Options::devices),
+              field("device_memory_limit", &Options::device_memory_limit),
+              field("pinned_memory_limit", &Options::pinned_memory_limit),
+              field("strict_lock", &Options::strict_lock),
+              field("driver_options", &Options::driver_options));
   bind_result(module, "ListedOperator", field("plain", &ListedOperator::plain),
               field("in_place", &ListedOperator::in_place), field("out", &ListedOperator::out),
               field("dtypes", &ListedOperator::dtypes), field("calls", &ListedOperator::calls));

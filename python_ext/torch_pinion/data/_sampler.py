@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
-from .. import _C, _compat
+from .. import _C, _compat, _migrations
 from .._device.storages import share
 from .._keys.column import Column
 from .._keys.key_types import Encoded, KeyType
 from . import _saved_graph
 from ._columns import NodeTimes, column_of, digest, on_cpu, read_ends
 from ._epoch import Epoch
-from ._saved_graph import Edges, _Edges
+from ._saved_graph import Edges
 from ._subgraph import ONLY_TYPE, DisjointSubgraph, EdgeType, Subgraph
 
-__all__ = ["DisjointSubgraph", "NeighborSampler", "Subgraph", "_Edges"]  # pickles name them here
+# Pickles name these classes in this module.
+__all__ = ["DisjointSubgraph", "NeighborSampler", "Subgraph"]
+_Edges = _migrations.SamplerEdges1
 
 Seeds = dict[str, tuple[Column, Column | None]]  # ids and times, by node type
 
@@ -223,8 +225,7 @@ class NeighborSampler:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_edges" in state:  # format version 1
-            graph = {kind: each.edge_index() for kind, each in vars(self).pop("_edges").items()}
+        if (graph := _migrations.pop_sampler_edges(vars(self))) is not None:
             edge_index = graph if self._typed else graph[ONLY_TYPE]
             NeighborSampler.__init__(self, edge_index, self._fanouts, seed=self._seed)
             self.set_epoch(int(state["_epoch"]))

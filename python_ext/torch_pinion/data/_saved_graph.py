@@ -8,7 +8,6 @@ from torch import Tensor
 from .. import _C
 from .._keys.column import Column
 from .._keys.key_types import BITS, Encoded
-from .._tables.hash_map import HashMap
 from ._columns import column_of
 
 VERSION = 2
@@ -53,17 +52,3 @@ def edges_in(graph: dict[str, Any], end_types: list[tuple[int, int]]) -> list[Ed
             end_types, graph["edges"], strict=True
         )
     ]
-
-
-class _Edges:
-    """The edges of one type in format version 1, grouped by target."""
-
-    _targets: HashMap
-    _starts: Tensor
-    _sources_and_ids: Tensor
-
-    def edge_index(self) -> Tensor:
-        sources, ids = self._sources_and_ids.cpu().unbind(1)
-        targets = torch.as_tensor(self._targets.keys(), device="cpu")
-        ends = torch.stack([sources, targets.repeat_interleave(self._starts.cpu().diff())])
-        return torch.empty_like(ends).index_copy_(1, ids, ends)

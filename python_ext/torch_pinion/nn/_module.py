@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from .. import _C, _compat
+from .. import _C, _compat, _migrations
 from .._compat import dynamo
 from .._keys.column import NUMBER, Column
 from .._keys.containers import check_count, read_column, with_missing_as_null
@@ -216,11 +216,8 @@ class EmbeddingModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (released := vars(self).pop("_map", None)) is not None:  # the first pickles' attribute
-            table = released._table
-            keys = table.keys_at(slice(len(self.weight)))
-            _, *entries = _C.entries_of(self.weight, keys.native, table.kind)
-            self._ids = load_ids((self.embedding_dim,), dict(entries))
+        if (entries := _migrations.pop_embedding_entries(vars(self), self.weight)) is not None:
+            self._ids = load_ids((self.embedding_dim,), entries)
         self._ids.core.move_to(self.weight.device)
         self._watch()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
+from .. import _migrations
 from .. import data as plain
 from .._keys.column import NUMBER, Column
 from .._keys.key_types import Encoded, KeyType
@@ -26,11 +27,6 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
     The arguments are those of `NeighborLoader`.
     """
-
-    # What the first release's pickles lack.
-    _subgraph_type = SubgraphType.directional
-    _keyed: frozenset[str] = frozenset()
-    _misread: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -87,6 +83,9 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         self._misread = tuple(
             name for group in self._keyed for name in _by_position(source, self._nodes[group])
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(_migrations.with_pyg_sampler_defaults(state))
 
     def set_epoch(self, epoch: int) -> None:
         self._sampler.set_epoch(epoch)
