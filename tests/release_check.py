@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
-TOOLS = ["scikit-build-core", "pybind11", "cmake", "ninja"]
+TOOLS = ["scikit-build-core", "pybind11", "pybind11-stubgen", "cmake", "ninja"]
 
 
 class Step:
@@ -70,6 +70,8 @@ def wheel(step):
     """Built against the oldest PyTorch, so that installing it must choose that one."""
     step.pip(f"torch=={OLDEST}.*", "build", *TOOLS)
     file = step.distribution("wheel")
+    if f"+pt{OLDEST.replace('.', '')}-" not in file:
+        raise OSError(f"the name of {file} does not show PyTorch {OLDEST}")
     step.new_environment()
     step.pip(file)
     step.use_without_source()

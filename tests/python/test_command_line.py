@@ -23,7 +23,7 @@ def test_info_shows_versions_drivers_and_the_machine():
     kib = min(512, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] % 2**63 // 1024)
     limited = ["sh", "-c", f'ulimit -l {kib} && exec "$@"', "sh"]
     rows = rows_of(run_command(*limited, sys.executable, *INFO))
-    assert rows["Pinion"] == importlib.metadata.version("torch-pinion")
+    assert rows["Pinion"] == importlib.metadata.version("torch-pinion").partition("+")[0]
     assert rows["PyTorch"].startswith(torch.__version__)
     assert rows["Driver host"].startswith("1 device")
     assert rows["Driver sim"].startswith("2 device")
@@ -49,8 +49,9 @@ def test_no_command_is_a_usage_message():
     assert "{demo,info,check-operators,run}" in result.stderr
 
 
-def test_the_package_requires_the_pytorch_that_built_it():
+def test_the_package_names_and_requires_the_pytorch_that_built_it():
     major, minor = map(int, torch.__version__.split(".")[:2])
+    assert importlib.metadata.version("torch-pinion") == f"{pinion.__version__}+pt{major}{minor}"
     (needed,) = (r for r in importlib.metadata.requires("torch-pinion") if re.match("torch[<>]", r))
     assert set(needed[5:].split(",")) == {
         f">={major}.{minor}.0.dev0",
