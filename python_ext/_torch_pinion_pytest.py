@@ -1,4 +1,4 @@
-"""The pytest plugin. It stands outside the package, so that it imports nothing unless asked."""
+"""The pytest plugin. It is outside the package, so that Pinion is imported only on request."""
 
 from collections.abc import Generator
 
@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may ask whether there is a GPU."""
+    """Runs `as_cuda()` this early because a conftest.py may check whether there is a GPU."""
     if early_config.known_args_namespace.pinion_as_cuda:
         import torch_pinion
 

@@ -49,7 +49,7 @@ __all__ = [
 
 __version__ = _build_info.VERSION
 
-# For CMAKE_PREFIX_PATH. An editable install keeps what was built apart from this file.
+# For CMAKE_PREFIX_PATH. In an editable install, the built files are not beside this one.
 cmake_prefix_path = os.path.dirname(_C.__file__)
 
 if TYPE_CHECKING:

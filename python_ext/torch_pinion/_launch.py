@@ -1,4 +1,4 @@
-"""`as_cuda()` and `python -m torch_pinion run`, and how they reach the processes that follow."""
+"""`as_cuda()` and `python -m torch_pinion run`, and how child processes inherit their setup."""
 
 import argparse
 import atexit
@@ -92,7 +92,7 @@ def _end_check(check: Any, process: int) -> None:
             check.__exit__(None, None, None)
     except RaceError as error:
         print(f"torch_pinion.RaceError: {error}", file=sys.stderr)
-        # An exit hook cannot set the status. This does, once Python has closed its files.
+        # A Python exit hook cannot set the status. This C hook does, after Python closes its files.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
@@ -109,7 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
-    """The program replaces this process, so its signals and its exit status are its own."""
+    """Replaces this process with the program, so signals and the exit status need no relay."""
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not program:
         parser.error("name a script to run")

@@ -1,7 +1,7 @@
 """`as_cuda()`: makes "cuda" mean the registered device. Nothing imports this until then.
 
-Requests for `cuda` are translated wherever they come from. Answers say `cuda` only to the program
-and its libraries: PyTorch's own code must keep to its paths for a PrivateUse1 device. Like
+A `cuda` argument is translated for every caller. Results say `cuda` only to the user's program
+and its libraries: PyTorch itself must stay on its code paths for a PrivateUse1 device. Like
 `_compat`, this package uses PyTorch's private API.
 """
 

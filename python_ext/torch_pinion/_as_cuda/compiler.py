@@ -1,4 +1,4 @@
-"""`torch.compile`: its backend, and what Dynamo must know about the stand-ins."""
+"""Patches `torch.compile`: its default backend, and how Dynamo treats the patched functions."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from .. import _compat
 from . import cuda_module, devices, names, training
 from .names import wrap
 
-# Their answers last as long as the process.
+# These return the same values for the life of the process, so Dynamo may fold them.
 _CUDA_FACTS = (
     "device_count",
     "get_device_capability",
@@ -40,7 +40,7 @@ def _with_our_backend(compile_model: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _fold_facts(dynamo: ModuleType) -> None:
-    """Dynamo knows PyTorch's own functions by identity, so their stand-ins are new to it."""
+    """Dynamo constant-folds PyTorch's functions by identity, so register their replacements."""
     tables = dynamo.variables.torch
     dynamo.utils.common_constant_types.add(cuda_module.Properties)
     facts = [getattr(torch.cuda, name) for name in _CUDA_FACTS]
@@ -49,7 +49,7 @@ def _fold_facts(dynamo: ModuleType) -> None:
         dynamo.allow_in_graph(function)
         tables.constant_fold_functions[function] = None
     tables.constant_fold_functions_need_guards[torch.cuda.current_device] = None
-    # A guard would ask as PyTorch, and so get another answer than the program did.
+    # A guard would call it from PyTorch's code, and get a different result than the program did.
     tables.constant_fold_functions_need_guards.pop(torch.cuda.is_initialized, None)
 
 
@@ -61,7 +61,7 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
 
 
 def _skip_stand_ins(dynamo: ModuleType) -> None:
-    """Compiled apart from its caller, as after a graph break, one could not tell who asks."""
+    """A patch compiled as a separate frame, as after a graph break, cannot find its caller."""
     for module in (cuda_module, devices, names, training):
         for _, function in inspect.getmembers(module, inspect.isfunction):
             if function.__globals__ is vars(module):

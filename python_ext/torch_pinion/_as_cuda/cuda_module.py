@@ -1,4 +1,4 @@
-"""`torch.cuda`, from the device's own module."""
+"""Replaces the functions of `torch.cuda` with those of `torch.pinion`."""
 
 import functools
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from .. import _C
 from .._device import module
 from .names import NAME, for_the_program, translate, translating, true_type, wrap
 
-# Libraries choose bfloat16 by it.
+# Libraries check the compute capability to decide whether to use bfloat16.
 CAPABILITY = 8, 0
 
-# PyTorch asks these before it uses CUDA itself.
+# PyTorch calls these before it uses CUDA itself, so it must still get the real results.
 _QUESTIONS = ("is_available", "is_initialized", "device_count")
 
 
@@ -42,7 +42,7 @@ def _event(
 
 
 class _StandIn(type):
-    """For a class that only makes objects of another."""
+    """Metaclass of a factory class: `isinstance` checks the `torch.pinion` class of its name."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         true = getattr(module, cls.__name__, None)
@@ -50,7 +50,7 @@ class _StandIn(type):
 
 
 def _like(original: Any, function: Any) -> Any:
-    """A class stays a class, for annotations and `isinstance`."""
+    """If `original` is a class, so is its replacement, for annotations and `isinstance`."""
     call = translating(function)
     if not isinstance(original, type):
         return call

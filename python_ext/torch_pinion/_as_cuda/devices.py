@@ -12,13 +12,13 @@ from torch.utils import _device
 from .. import _C
 from .names import NAME, asked_by_program, translate, translated, translating, true_type, wrap
 
-# Those with a `device` that are not ATen's operators.
+# Functions that take a `device` and are not ATen operators.
 _FACTORIES = ("tensor", "as_tensor", "asarray", "from_dlpack", "get_device_module")
 _METHODS = ("to", "new", "new_tensor", "pin_memory", "is_pinned")
 
 
 class _Cuda(str):
-    """A device's type. It also equals the true name, for code that knows about Pinion."""
+    """The `device.type` "cuda". It also equals the real name, for code that knows Pinion."""
 
     __slots__ = ()
     __hash__ = str.__hash__
@@ -120,7 +120,7 @@ def _patch_tensors() -> None:
     wrap("cuda", lambda _: getattr(torch.UntypedStorage, NAME), torch.UntypedStorage)
     for cls in (Tensor, torch.UntypedStorage):
         cls.is_cuda = property(is_cuda)  # type: ignore[assignment]
-    # A lazy module's parameters refuse all but a list of methods.
+    # A lazy module's uninitialised parameters allow only listed methods, so list the patched `to`.
     vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(Tensor.to)
     for name in list(vars(torch.cuda)):
         if name.endswith("Tensor") and hasattr(torch, name) and name != "Tensor":

@@ -1,4 +1,4 @@
-"""Translates names of devices, and tells who is asking."""
+"""Translates device names, and detects whether a caller is the user's program or PyTorch."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ NAME = _compat.device_type()
 
 _read_type: Callable[[torch.device], str] = vars(torch.device)["type"].__get__
 
-# The compiler evaluates the program's own questions in these.
+# Dynamo evaluates the user's code in these modules, so calls from them count as the program's.
 _FOR_THE_PROGRAM = tuple(
     f"torch._dynamo.variables.{name}" for name in ("builtin", "constant", "misc", "tensor", "torch")
 )
@@ -27,7 +27,7 @@ def _is_internal(module: str | None) -> bool:
 
 
 def asked_by_program() -> bool:
-    """Of the function that calls this."""
+    """Whether the calling function was itself called by user code, not by PyTorch or Pinion."""
     if torch.compiler.is_dynamo_compiling():
         return _traced_from_program()
     frame = sys._getframe(1).f_back
@@ -58,7 +58,7 @@ def translated(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, An
 
 
 def translating(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function to which "cuda" can only be a device, in any argument."""
+    """Translates "cuda" in every argument. Use it only where that can only mean a device."""
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ def translating(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def translating_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same, if "cuda" is also a default."""
+    """Like `translating`, but also translates "cuda" in the default arguments."""
     signature, inner = inspect.signature(function), translating(function)
 
     @functools.wraps(function)
@@ -83,7 +83,7 @@ def translating_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def wrap(name: str, wrapper: Callable[[Any], Any], *owners: Any) -> None:
-    """Replaces the first owner's attribute in all of them, if this version of PyTorch has it."""
+    """Wraps the first owner's attribute, if this PyTorch has it, and sets it on all owners."""
     if (original := getattr(owners[0], name, None)) is not None:
         wrapped = wrapper(original)
         for owner in owners:
@@ -91,7 +91,7 @@ def wrap(name: str, wrapper: Callable[[Any], Any], *owners: Any) -> None:
 
 
 def for_the_program(answer: Callable[..., Any]) -> Callable[[Any], Any]:
-    """A wrapper that leaves PyTorch the true answer."""
+    """A wrapper that calls `answer` for the user's program, and the original for PyTorch."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from .names import NAME, translating, translating_defaults, wrap
 
 
 def _for_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
-    """These mean `cuda` when no device is named."""
+    """For autocast functions whose `device_type` is `cuda` if omitted: passes the device's."""
     inner = translating(function)
 
     @functools.wraps(function)

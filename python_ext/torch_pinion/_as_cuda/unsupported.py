@@ -43,7 +43,7 @@ def install() -> None:
         wrap(name, graphs, torch.cuda.graphs, torch.cuda)
     wrap("__new__", lambda _: staticmethod(graphs(None)), torch.cuda.CUDAGraph)
     wrap("__init__", graphs, torch.cuda.graph)
-    # Whatever has not been translated ends here, as may a function that was imported too early.
+    # Every untranslated use of CUDA reaches this, as may a function imported before as_cuda().
     wrap(
         "_lazy_init",
         _refusing("calls to the CUDA runtime"),

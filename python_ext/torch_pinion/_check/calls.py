@@ -14,15 +14,15 @@ from .. import _C, _compat
 from .._compat import op_db
 from .copies import CPU, copy_to, tensors_in
 
-# An operator's samples come from the entries with its name, and from this many that use it.
+# Samples come from the OpInfo entries named after an operator, and this many others that call it.
 OTHER_ENTRIES = 2
-# So many samples of every entry are run to see which operators it uses.
+# How many samples of each entry are run to find the operators that it calls.
 SURVEYED_SAMPLES = 2
 
 
 @dataclass(frozen=True)
 class Operator:
-    """The names of its forms, of which one that it lacks is empty, and the dtypes that it takes."""
+    """An operator's overload names (empty for a missing overload) and its supported dtypes."""
 
     plain: str
     in_place: str
@@ -71,7 +71,7 @@ class Finder:
         self._entries = self._survey()
 
     def calls(self) -> Iterator[Call]:
-        """In each dtype that an operator takes. No two have the same layouts and numbers."""
+        """Yields calls in each supported dtype, skipping repeats of layouts and scalar values."""
         seen = set()
         for entry, wanted in self._entries:
             dtypes = {dtype for operator in wanted for dtype in operator.dtypes}
@@ -84,7 +84,7 @@ class Finder:
                             yield call
 
     def _survey(self) -> list[tuple[Any, set[Operator]]]:
-        """Chooses entries, each with the operators that it is to give samples of."""
+        """Chooses OpInfo entries, each with the operators whose calls are taken from it."""
         chosen: dict[int, set[Operator]] = collections.defaultdict(set)
         users: dict[Operator, list[tuple[int, int]]] = collections.defaultdict(list)
         for place, entry in enumerate(op_db.ENTRIES):
@@ -102,18 +102,18 @@ class Finder:
                 for operator, count in used.items():
                     users[operator].append((count, place))
         for operator, entries in users.items():
-            for _, place in sorted(entries)[:OTHER_ENTRIES]:  # those that do the least besides
+            for _, place in sorted(entries)[:OTHER_ENTRIES]:  # those with the fewest calls
                 chosen[place].add(operator)
         return [(op_db.ENTRIES[place], wanted) for place, wanted in sorted(chosen.items())]
 
     def _watch(self, sample: Callable[[], Any], dtype: torch.dtype) -> tuple[list[Call], int]:
-        """Runs a sample and its backward pass. Returns the listed calls, and the count of all."""
+        """Runs a sample and its backward. Returns listed operators' calls, and the total count."""
         calls: list[Call] = []
         count = itertools.count()
 
         def see(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             next(count)
-            if name.startswith("aten::arange"):  # which comes to its out= form only inside PyTorch
+            if name.startswith("aten::arange"):  # the watcher never sees its inner out= call
                 name, args = "aten::arange.start_out", (0, *args) if len(args) == 1 else args
                 op, kwargs = op_db.operator(name), {"step": kwargs.get("step", 1)}
             if name in self._by_form:
@@ -124,7 +124,7 @@ class Finder:
                     kept = copy_to(_compat.replace_tensors(Tensor, Tensor.detach, inputs), CPU)
                     calls.append(Call(self._by_form[name], kept, dtype))
 
-        # Some samples, and many with a number in place of a tensor, are refused by the CPU.
+        # The CPU rejects some samples, including many that have a scalar in place of a tensor.
         with contextlib.suppress(Exception), op_db.Watcher(see):
             results = [tensor for tensor in tensors_in(sample()) if tensor.requires_grad]
             torch.autograd.backward(results, [torch.rand_like(tensor) for tensor in results])

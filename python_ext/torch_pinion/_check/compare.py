@@ -14,7 +14,7 @@ from .._compat import op_db
 from .calls import Call, calls_run, describe
 from .copies import CPU, copy_to, spread, tensors_in
 
-# Both relative and absolute. Sums may be taken in any order.
+# Used as both rtol and atol. They allow for sums in any order.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 SPECIAL_VALUES = (math.nan, math.inf, -math.inf, 0.0)
 INDEX_NAMES = ("index", "indices", "target")
@@ -22,11 +22,11 @@ INDEX_NAMES = ("index", "indices", "target")
 
 @dataclass(frozen=True)
 class Case:
-    form: str  # its name
+    form: str  # the overload's name
     arguments: dict[str, Any]
     note: str = ""
-    must_raise: bool = False  # if the CPU does; other calls that it refuses prove nothing
-    # What an out= form must write. Some of the CPU's ignore the strides of `out`.
+    must_raise: bool = False  # if the CPU raises. Otherwise a call that the CPU rejects is skipped
+    # The expected outputs of an out= overload, as some CPU kernels ignore the strides of `out`.
     written: dict[str, Tensor] | None = None
 
     def run(self, device: torch.device) -> list[Tensor]:
@@ -84,7 +84,7 @@ def _starting_with(tensor: Tensor, values: tuple[float, ...]) -> Tensor:
 
 
 def difference(case: Case, device: torch.device) -> str | None:
-    """What the device did other than the CPU, if anything."""
+    """Describes how the device's result differs from the CPU's. None if they agree."""
     try:
         expected = case.run(CPU)
     except Exception:
@@ -104,7 +104,7 @@ def difference(case: Case, device: torch.device) -> str | None:
         except AssertionError as error:
             before = calls_run()
             case.run(device)
-            if calls_run() == before:  # it is staged, so the CPU's own kernel differs
+            if calls_run() == before:  # it ran in the fallback, so the driver is not at fault
                 return None
             return f"tensor {place} of its results and arguments: {' '.join(str(error).split())}"
     return None

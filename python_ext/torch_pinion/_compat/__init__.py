@@ -34,7 +34,7 @@ def device_type() -> str:
 
 def register_device_module(name: str, module: ModuleType) -> None:
     torch._register_device_module(name, module)
-    # This initialises the device in PyTorch's eyes. Until then it skips `synchronize()`.
+    # This makes PyTorch mark the device as initialised. Until then it skips `synchronize()`.
     torch.accelerator.current_device_index()
 
 
@@ -57,7 +57,7 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        # Those behind this one may watch the same module, or find an editable installation.
+        # Ask the later finders, which may watch the same module or find an editable install.
         behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in behind)), None)
         if spec is not None and spec.loader is not None:
@@ -65,7 +65,7 @@ class _ImportWatcher:
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:  # a loader may serve many
+                if module.__name__ == name:  # a loader may load other modules too
                     self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
@@ -92,8 +92,8 @@ def in_pinning_thread() -> bool:
 
 
 def compute_alone_on_this_thread() -> None:
-    """`torch.set_num_threads(1)`, which would also change every thread that starts later."""
-    torch.get_num_threads()  # or PyTorch would set this thread's count at its first operator
+    """Like `torch.set_num_threads(1)`, but without affecting threads that start later."""
+    torch.get_num_threads()  # initialises the count now, or the first operator would reset it
     if set_count := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None):
         set_count(1)
 
@@ -123,7 +123,7 @@ def make_dense_wrapper(
 
 
 def may_overlap(tensor: Tensor, other: Tensor) -> bool:
-    """Compiled code reads everything before it writes, so there nothing does."""
+    """Whether they share storage. False in compiled code, which reads all before it writes."""
     if torch.compiler.is_dynamo_compiling():
         return False
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
@@ -146,14 +146,14 @@ def functions_named(name: str) -> list[Callable[..., Any]]:
 
 
 def never_traced(function: F) -> F:
-    """`torch.compiler.disable`, without the second that it takes to import the compiler."""
+    """Like `torch.compiler.disable`, but without importing Dynamo, which takes a second."""
     disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
-    # Or the compiler would take each call for a frame to compile, with guards on its arguments.
+    # Skip the wrapper's frame, or Dynamo would compile it, with guards on its arguments.
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
@@ -161,7 +161,7 @@ def never_traced(function: F) -> F:
 
 
 def run_while_tracing(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, again without that import."""
+    """Like `torch.compiler.assume_constant_result`, but without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -188,14 +188,14 @@ def notes_on_this_graph() -> set[str]:
 
 
 def as_plain_tangent(values: Tensor) -> Tensor:
-    """Tells AOTAutograd that a subclass's gradient is a plain tensor. It still flattens that."""
+    """Gives AOTAutograd a plain tensor as a subclass's gradient, which it tries to flatten."""
     tangent = values.detach()
     tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
     return tangent
 
 
 def describe_for_cache(tensors: Sequence[Tensor], context: str) -> str:
-    """All that a compiled graph can depend on in a subclass and its inner tensors."""
+    """A cache key: everything about a subclass and its inner tensors that affects a graph."""
     facts = [
         (t.shape, t.stride(), t.storage_offset(), t.dtype, t.device, t.requires_grad)
         for t in tensors
@@ -245,7 +245,7 @@ def write_count(tensor: Tensor) -> int:
 
 
 def after_optimizer_is_made_or_loaded(action: Callable[[torch.optim.Optimizer], None]) -> None:
-    """PyTorch has no global hook for that, but its constructor and `__setstate__` share a call."""
+    """PyTorch has no such hook, so this wraps a method that `__init__` and `__setstate__` call."""
     shared = torch.optim.Optimizer._patch_step_function
 
     @functools.wraps(shared)
@@ -272,7 +272,7 @@ def _jit_trace() -> Any:
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Operators inside it run on real tensors, and none of those three records them."""
+    """Operators inside it run on real tensors, unrecorded by export, make_fx and jit.trace."""
     from torch.utils._python_dispatch import _disable_current_modes
 
     with contextlib.ExitStack() as stack:
@@ -287,8 +287,8 @@ def outside_tracing() -> Iterator[None]:
 def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
     """Calls action(wrapper, is_new) as DDP is made or unpickled, before it sends anything.
 
-    It returns the `id`s of parameters with sparse gradients. DDP expects those only from PyTorch's
-    own embedding classes.
+    `action` returns the `id`s of parameters with sparse gradients, which DDP otherwise expects only
+    from PyTorch's own embedding classes.
     """
     cls: Any = torch.nn.parallel.DistributedDataParallel
     list_parameters = cls._build_params_for_reducer

@@ -21,7 +21,7 @@ def install(device_module: ModuleType) -> None:
     _prefer_device_to_cuda(device_module)
     _keep_sparse_parameters()
     atexit.register(_let_autograd_settle)
-    # A lazy module's parameters refuse all but a list of methods, which has `cuda`.
+    # A lazy module's uninitialised parameters allow only listed methods. Add ours, beside `cuda`.
     move = getattr(Tensor, device_type())
     vars(nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(move)
     # These two take seconds to import.
@@ -30,12 +30,12 @@ def install(device_module: ModuleType) -> None:
 
 
 def device_index(device: Any) -> int:
-    """As `torch.nn.parallel` reads a device. The CPU's is -1."""
+    """The device's index, as `torch.nn.parallel` computes it. It is -1 for the CPU."""
     return torch._utils._get_device_index(device, optional=True, allow_cpu=True)
 
 
 def _prefer_device_to_cuda(device_module: ModuleType) -> None:
-    """Beside a GPU, `DataParallel` would choose `cuda`, and then use the device's streams."""
+    """With a GPU present, `DataParallel` would choose `cuda` but use this device's streams."""
     original: Callable[[], Any] = torch._utils._get_available_device_type
 
     def available_device_type() -> Any:
@@ -63,7 +63,7 @@ def _is_busy_in_autograd(status: bytes) -> bool:
 
 
 def _keep_sparse_parameters() -> None:
-    """`Module.to` would replace a COO parameter, and move only the label of a compressed one."""
+    """`Module.to` would replace a COO parameter, and relabel a compressed one but not move it."""
     apply: Callable[..., Any] = nn.Module._apply
 
     @functools.wraps(apply)
@@ -81,7 +81,7 @@ def _keep_sparse_parameters() -> None:
 
 @torch.no_grad()
 def _move_sparse(parameter: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
-    """Only moves it. PyTorch then applies `fn` as usual, within one device."""
+    """Changes only the device. PyTorch then applies `fn` as usual, on the new device."""
     for tensor in (parameter, parameter.grad):
         if tensor is not None and tensor.layout != torch.strided:
             device = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device)).device
@@ -123,7 +123,7 @@ def _register_device_interface(device_module: ModuleType) -> None:
 
 
 def _save_from_any_device(filesystem: ModuleType) -> None:
-    """A checkpoint's loader downloads from one type of device, and waits for one device of it."""
+    """A checkpoint save handles one device type and waits for one device, so copy others first."""
     loader = filesystem._OverlappingCpuLoader
     initialise = loader.__init__
 

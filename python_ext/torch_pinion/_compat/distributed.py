@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 def private_group(like: dist.ProcessGroup, backend: str) -> dist.ProcessGroup:
     """A new group with the same ranks and timeout, which only those ranks make.
 
-    PyTorch names a group by how many exist, on which the other ranks would then disagree.
+    It gets a special name: PyTorch's is a count of groups, which the other ranks would not advance.
     """
     ranks = dist.get_process_group_ranks(like)
     prefix = f"pinion-{hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()}-"

@@ -17,7 +17,7 @@ _callers: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 @run_while_tracing
 def pass_lists_unread() -> None:
-    """For the frame being compiled, which is about to break its graph at an embedding."""
+    """Applies this to the frame being compiled, before its graph break at an embedding."""
     _wrap_graph_breaks()
     _callers.add(_graph_being_traced().root_tx.f_code)
 
@@ -35,7 +35,7 @@ def _wrap_graph_breaks() -> None:
     compile_subgraph = OutputGraph.compile_subgraph
 
     def unread_as_opaque(variable: Any) -> Any:
-        """Compiled code fetches it from where it came from, whatever it is by then."""
+        """Makes an unread container opaque, so compiled code passes on its run-time value."""
         is_unread = type(variable) is LazyVariableTracker and not variable.is_realized()
         if is_unread and type(variable.peek_value()) in (list, tuple, dict):
             return UserDefinedObjectVariable(object(), source=variable.source)

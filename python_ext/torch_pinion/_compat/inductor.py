@@ -34,7 +34,7 @@ class _Refusal:
 
 
 def refusing_code_generator() -> type:
-    """Stands for each class that plain Inductor makes once a graph has device tensors."""
+    """A class that raises, for each code generator that Inductor creates for device tensors."""
     register_device_op_overrides(device_type(), DeviceOpOverrides())
     return _Refusal
 
@@ -48,7 +48,7 @@ def compile_with(
 ) -> Any:
     """Inductor, with `compile_part` for each graph that AOTAutograd makes."""
     settings = {**list_mode_options(mode or "default"), **(options or {})}
-    # That cache can store only Inductor's own results. The kernels' cache still works.
+    # AOTAutograd's cache can store only Inductor's own results. The kernel cache still works.
     with aot_config.patch(enable_autograd_cache=False):
         return compile_fx(graph, inputs, inner_compile=compile_part, config_patches=settings)
 
@@ -83,7 +83,7 @@ def draw_seeds(count: Any, device: torch.device) -> Tensor:
 
 
 def is_random(node: fx.Node) -> bool:
-    # This kernel has the tag, but refuses dropout.
+    # This kernel is tagged as random, but it rejects dropout, so it draws no random numbers.
     if node.target is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
         return False
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -49,5 +49,5 @@ def operator(name: str) -> Any:
 
 
 def argument_names(op: Any, *, outs: bool = False) -> list[str]:
-    """Those of its inputs, or else those that an out= form has for its results."""
+    """The names of the operator's inputs, or with `outs`, of its out= arguments."""
     return [argument.name for argument in op._schema.arguments if argument.is_out == outs]

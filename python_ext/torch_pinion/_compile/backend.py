@@ -77,7 +77,7 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
 
 
 def _graphs(module: fx.GraphModule) -> list[fx.Graph]:
-    """Its own graph, and those of branches and loops."""
+    """The module's graph, and the subgraphs of its branches and loops."""
     return [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
 
 

@@ -16,7 +16,7 @@ def _shapes_of(name: str) -> Callable[[F], F]:
 
 
 def _like_query(table: list[Tensor], query: Tensor, dtype: torch.dtype) -> Tensor:
-    """A GPU that reads a pinned table has the result too."""
+    """The result is on the table's device, or on the query's if a GPU queries a pinned table."""
     return (table[1] if query.device.type == "cpu" else query).new_empty(query.shape, dtype=dtype)
 
 

@@ -1,1 +1,1 @@
-"""`python -m torch_pinion demo`. It uses only what the package offers to everyone."""
+"""`python -m torch_pinion demo`. It uses only the package's public API."""

@@ -14,8 +14,8 @@ FANOUT = 10
 
 
 class Batch(NamedTuple):
-    features: Tensor  # [nodes, width]: the seeds, their neighbours, and then those of these
-    edge_index: Tensor  # [2, edges], of rows: the seeds' edges first
+    features: Tensor  # [nodes, width]: the seeds, then their 1-hop and 2-hop neighbours
+    edge_index: Tensor  # [2, edges], as row numbers in `features`: the seeds' edges first
     labels: Tensor  # [seeds]
     near_nodes: int  # the seeds and their neighbours
     near_edges: int

@@ -40,7 +40,7 @@ def read_lines(source: Path, name: str) -> list[str]:
         ) from None
     if len(data) > limit:
         raise ValueError(f"{name} is larger than the demo's limit of {MAX_FILE_MIB} MiB")
-    # Escapes keep texts in a legacy encoding distinct, which replacement characters would not.
+    # Backslash escapes keep undecodable strings distinct. Replacement characters would merge them.
     text = data.decode(json.detect_encoding(data), errors="backslashreplace")
     if not text.strip():
         raise ValueError(f"{name} is empty")

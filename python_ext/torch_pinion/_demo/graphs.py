@@ -88,7 +88,7 @@ def _read_rows(path: Path, name: str) -> list[Row]:
 
 
 def _separator_of(line: str) -> str:
-    """A class's name may contain any separator but a tab, so the one after the id decides."""
+    """Class names may contain any separator but a tab, so use the one that follows the id."""
     if "\t" in line:
         return "\t"
     if re.match(r'[\d"]+ +[\d"]', line):
@@ -97,7 +97,7 @@ def _separator_of(line: str) -> str:
 
 
 def _is_title(row: Row) -> bool:
-    """A line of data with one mistake still has numbers in half of its fields, and is reported."""
+    """Titles have numbers in under half their cells, so a data line with a typo is not skipped."""
     return 2 * sum(cell.isdigit() for cell in row.cells) < len(row.cells)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .files import read_columns
 
 NO_GENRES = "(no genres listed)"
-MAX_SCORE = 100  # so that the comma in 1,234 can only be a decimal one
+MAX_SCORE = 100  # so the comma in 1,234 is a decimal comma, never a thousands separator
 
 
 @dataclass

@@ -33,7 +33,7 @@ class Factorisation(nn.Module):
 
     def __init__(self, scores: Tensor, seed: int) -> None:
         super().__init__()
-        # One learning rate then suits any scale of ratings.
+        # Scores are standardised, so that one learning rate suits any scale of ratings.
         self.mean, self.spread = float(scores.mean()), float(scores.std()) or 1.0
         # With one seed, user "1" and film "1" would start from the same row.
         first, width = seed % 2**32 * 3, 1 + FACTORS

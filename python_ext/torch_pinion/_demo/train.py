@@ -95,7 +95,7 @@ def run(
     torch.manual_seed(seed + 1)  # so that dropout draws the same numbers on either device
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01, weight_decay=5e-4)
 
-    # One pass for all epochs, so that the next one's first batch is loaded ahead too.
+    # One iterator for all epochs, so that each epoch's first batch is prefetched too.
     steps = -(-len(training_ids) // TRAINING_BATCH)
     every = (b for n in range(epochs) for b in batches.epoch(n, training_ids, TRAINING_BATCH))
     loaded = iter(pinion.data.Prefetcher(every, device))

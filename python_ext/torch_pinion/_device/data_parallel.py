@@ -34,7 +34,7 @@ def _device(device: Any) -> torch.device:
 
 
 def _as_real(tensor: Tensor) -> Tensor:
-    """The callers turn complex tensors back themselves."""
+    """PyTorch's callers of `comm` expect real views, and convert them back to complex."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

@@ -1,4 +1,4 @@
-"""DLPack for device tensors, which PyTorch refuses once the device has a name of its own."""
+"""DLPack for device tensors, which PyTorch rejects once the PrivateUse1 device is renamed."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ def _is_ours(tensor: Tensor) -> bool:
 
 
 def install() -> None:
-    """Exports memory that the CPU can address as the CPU's, which every consumer knows."""
+    """Exports CPU-addressable memory as CPU memory, which every DLPack consumer supports."""
     export, locate = Tensor.__dlpack__, Tensor.__dlpack_device__
 
     @functools.wraps(locate)

@@ -10,7 +10,7 @@ import torch
 from .. import _compat
 from . import module as device_module
 
-# The module of each trainer's connector, the connector, its registry, and the package of the rest.
+# For each trainer: its connector's module, the connector class, the registry, and the root package.
 _TRAINERS = [
     *(
         (
@@ -65,7 +65,7 @@ class _Accelerator:
 
     @staticmethod
     def auto_device_count() -> int:
-        """Several would start more processes, which the user should ask for."""
+        """Several devices would start more processes, which the user should have to ask for."""
         return 1
 
     is_available = staticmethod(device_module.is_available)
@@ -90,14 +90,14 @@ def _plug_in(connector_name: str, registry_name: str, root: str, connectors: Mod
     )
 
     def strategy_on_the_device(self: Any) -> Any:
-        """Lightning puts a single device that it does not know on the CPU."""
+        """Lightning's single-device strategy would use the CPU for an unknown accelerator."""
         strategy = choose_strategy(self)
         if isinstance(self.accelerator, _Accelerator) and not isinstance(strategy, str):
             return type(strategy)(device=self._parallel_devices[0])
         return strategy
 
     def precision_on_the_device(self: Any) -> Any:
-        """And it casts for `cuda`."""
+        """Lightning's mixed precision would autocast and scale for `cuda`, not this device."""
         precision = choose_precision(self)
         if (
             isinstance(self.accelerator, _Accelerator)

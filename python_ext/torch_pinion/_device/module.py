@@ -147,7 +147,7 @@ def device(device: _Device) -> Iterator[None]:
 
 
 class _OnThisDevice(type):
-    """For classes that only make objects of PyTorch's own, whose methods refuse subclasses."""
+    """Metaclass of factories for `torch.Stream` and `Event`, whose methods reject subclasses."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         base = torch.Stream if cls is Stream else torch.Event
@@ -296,7 +296,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    """Inductor asks for these when it starts."""
+    """Provides the code generator classes that Inductor looks up when it starts."""
     if name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
         from .._compat.inductor import refusing_code_generator
 

@@ -64,7 +64,7 @@ def trim_pinned() -> None:
 def _apply(
     call: str, action: Callable[[list[UntypedStorage]], None], whole: Tensor | _Table
 ) -> None:
-    """A map must not replace its tensors meanwhile."""
+    """Runs `action` on the storages. A map stays locked, so that it cannot replace them."""
     locked = getattr(whole, "_locked", lambda run: run())
     locked(lambda: action(_storages(call, whole)))
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import _C
 
-# A race is reported at the innermost line outside these.
+# A race is reported at the innermost stack frame that is outside these paths.
 _LIBRARIES = [
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 ]
@@ -26,7 +26,7 @@ class RaceError(RuntimeError):
 def check_races() -> Iterator[None]:
     """Watches all threads inside a `with` block, and raises `RaceError` on leaving it.
 
-    A race takes the place of an exception from the block, which it may have caused.
+    If the block raises too, `RaceError` replaces that exception, as the race may have caused it.
     """
     finish = _C.RaceCheck(_LIBRARIES).finish
     try:

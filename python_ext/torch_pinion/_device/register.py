@@ -15,7 +15,7 @@ from . import data_parallel, dlpack, lightning, module, sharing, transformers
 _OPTIONS = ("devices", "device_memory_limit", "pinned_memory_limit", "strict_lock")
 
 _lock = threading.Lock()
-arguments: dict[str, Any] = {}  # with which another process can register the same device
+arguments: dict[str, Any] = {}  # so that another process can call `register` the same way
 
 
 def register(
@@ -41,7 +41,7 @@ def register(
         device_memory_limit: The most bytes that each device's pool may hold.
         pinned_memory_limit: The most bytes that the pinned pool may hold.
         strict_lock: Refuse pinned memory that cannot be locked in RAM, instead of warning once.
-        driver_options: The driver's own, passed on as text.
+        driver_options: Options specific to the driver, passed to it as text.
     """
     if not isinstance(driver, str | os.PathLike):
         raise TypeError(f"register: driver must be a name or a path, not {driver!r}")
@@ -83,7 +83,7 @@ def register(
 
 
 def _generate_methods(name: str) -> None:
-    """Such as `Tensor.pinion()`. The program may have generated some, and none may exist twice."""
+    """Adds `Tensor.pinion()` and the like, skipping existing ones, which PyTorch would reject."""
     torch.utils.generate_methods_for_privateuse1_backend(
         for_tensor=not hasattr(torch.Tensor, name),
         for_module=not hasattr(torch.nn.Module, name),

@@ -1,7 +1,7 @@
 """Refuses to send a device tensor to another process, without leaving the receiver waiting.
 
-A queue pickles on a thread of its own, where an error only loses the message. So the error is what
-gets sent.
+A queue pickles on a background thread, where an exception only drops the message. So the error is
+sent in place of the tensor, and raised in the receiver.
 """
 
 import multiprocessing.context
@@ -15,7 +15,7 @@ from .. import _compat
 
 
 class _Refusal:
-    """Lets a DataLoader's pinning thread pass the error on. Raising earlier would end it."""
+    """Defers the error so a DataLoader forwards it. Raising sooner kills its pinning thread."""
 
     def __init__(self, message: str) -> None:
         self.message = message

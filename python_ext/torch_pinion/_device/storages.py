@@ -8,8 +8,8 @@ from torch import UntypedStorage
 
 from .. import _C, _compat
 
-# PyTorch recognises shared memory by its deleter, so a pin cannot replace that. It is kept on the
-# storage's Python object instead, which lives exactly as long as the storage.
+# PyTorch recognises shared memory by its deleter, so pinning cannot replace the deleter. The pin is
+# this attribute of the storage's Python object, which lives exactly as long as the storage.
 _SHARED_PIN = "_pinion_pin"
 
 # Private memory that CUDA has pinned in place. Linux cannot share such pages with a child.
@@ -18,7 +18,7 @@ _HARMLESS_FORK_BYTES = 64 << 20
 
 
 def pin_all(storages: list[UntypedStorage]) -> None:
-    """If one fails, none is newly pinned."""
+    """If pinning one storage fails, unpins those that this call has pinned."""
     storages = [storage for storage in storages if not hasattr(storage, _SHARED_PIN)]
     fresh = [storage for storage in storages if not _C.is_pinned_storage(storage)]
     try:
@@ -42,7 +42,7 @@ def unpin_all(storages: list[UntypedStorage]) -> None:
 
 
 def share(storage: UntypedStorage) -> None:
-    """Like `share_memory_()`, but safe beside lookups, and pinned memory stays pinned."""
+    """Like `share_memory_()`, but safe during lookups, and pinned memory stays pinned."""
     if storage.device.type == "cpu" and not storage.is_shared():
         pinned = storage.nbytes() > 0 and _C.is_pinned_storage(storage)
         _C.move_storage(storage, _compat.new_shared_storage(storage.nbytes()))

@@ -1,4 +1,4 @@
-"""Keeps the `Trainer` of transformers, which is optional, on the device that Accelerate has."""
+"""Makes the `Trainer` of transformers, which is optional, use the device that Accelerate chose."""
 
 import functools
 from types import ModuleType
@@ -14,9 +14,9 @@ def install() -> None:
 
 
 def _follow_accelerate(arguments: ModuleType) -> None:
-    """It chooses from a list of its own, and would keep batches on the CPU beside a moved model."""
+    """`Trainer` knows a fixed list of devices, and would move the model but not its batches."""
     usual = getattr(getattr(arguments, "TrainingArguments", None), "device", None)
-    if (choose := getattr(usual, "fget", None)) is None:  # another version must still import
+    if (choose := getattr(usual, "fget", None)) is None:  # other versions must still import
         return
 
     @functools.wraps(choose)

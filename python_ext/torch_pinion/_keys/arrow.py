@@ -96,7 +96,7 @@ def _read(array: _C.ArrowSlice) -> Column:
     if name == "d":
         _, scale, bits, *_ = map(int, f"{parameters},128".split(","))
         return _read_decimals(array, bits // 8, scale, signed=True)
-    if name in ("_pli128", "_plu128"):  # Polars' own
+    if name in ("_pli128", "_plu128"):  # Polars' 128-bit integers
         return _read_decimals(array, 16, 0, signed=name == "_pli128")
     return _read_text(array, name, parameters, null)
 

@@ -17,7 +17,7 @@ from .key_types import KeyType, encode_keys
 
 
 def read_bags(data: Any) -> tuple[Any, Tensor | None]:
-    """The flat elements, and where each bag starts and the last ends. A matrix has no offsets."""
+    """The flat elements, and the bags' offsets including the last end. None for a matrix."""
     if isinstance(data, Tensor | list | tuple):
         return split_bags(data)
     pd, pl = sys.modules.get("pandas"), sys.modules.get("polars")
@@ -65,7 +65,7 @@ def _is_bag(data: Any) -> bool:
 
 
 def _as_bag(bag: Any, position: int) -> Any:
-    """A null bag is empty. pandas writes it as NaN."""
+    """A null bag is empty. pandas represents it as NaN."""
     if _is_bag(bag):
         return bag
     pd = sys.modules.get("pandas")

@@ -1,4 +1,4 @@
-"""Keys from any container, read without loss but not yet fitted to a table."""
+"""Keys from any container, read without loss but not yet converted to a table's key type."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Origin = _C.Origin
 
 
 class Run(NamedTuple):
-    """ops/hash/columns.h describes this and `Column`."""
+    """The elements of a column that share a type. See ops/hash/columns.h, also for `Column`."""
 
     values: Tensor
     where: Tensor | None = None
@@ -126,7 +126,7 @@ def concatenate(columns: list[Column]) -> Column:
             text_end += column.text.numel()
     runs = []
     for (_, unit, origin), (values, where) in merged.items():
-        if texts and null.any():  # a column of nulls has no end offsets, so it repeats the last
+        if texts and null.any():  # null-only columns have no end offsets, so fill them forward
             np.maximum.accumulate(values, out=values)
         runs.append(Run(borrow(values), None if where.all() else borrow(where), unit, origin))
 
@@ -181,7 +181,7 @@ def uniform(
 
 
 class _Writable:
-    """An array without its read-only flag, of which PyTorch warns. Nothing writes to it."""
+    """Hides an array's read-only flag, which PyTorch warns about. Nothing writes to the array."""
 
     def __init__(self, array: npt.NDArray[Any]) -> None:
         self.array = array
@@ -192,7 +192,7 @@ def borrow(array: npt.NDArray[Any]) -> Tensor:
     """A tensor for reading, which shares the array's memory if it can."""
     native = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
     array = np.require(array, native, ["C", "A", "E"]).view(native)
-    if array.size == 0 or min(array.strides, default=0) < 0:  # NumPy ignores those of length 1
+    if array.size == 0 or min(array.strides, default=0) < 0:  # possible in dimensions of length 1
         array = array.copy()
     elif not array.flags.writeable:
         array = np.asarray(_Writable(array))
@@ -200,6 +200,6 @@ def borrow(array: npt.NDArray[Any]) -> Tensor:
 
 
 def first_true(mask: Tensor) -> int | None:
-    """A flat position."""
+    """The flat position of the first true element, or None."""
     found = mask.reshape(-1).nonzero()
     return int(found[0]) if len(found) > 0 else None

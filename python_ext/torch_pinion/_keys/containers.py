@@ -1,6 +1,6 @@
 """Reads keys from tensors, arrays, data frames and Python's own containers.
 
-pandas, pyarrow and Polars are optional. An object can be theirs only if they are already imported.
+pandas, pyarrow and Polars are optional. Their types are checked only if they are already imported.
 """
 
 import math
@@ -69,7 +69,7 @@ def read_column(data: Any) -> Column:
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
-    """Without gradients; and of a `HashTensor`, its values."""
+    """The tensor detached from autograd. For a `HashTensor`, its values."""
     if tensor.layout != torch.strided:
         raise TypeError(f"keys must be a dense tensor, not one with layout {tensor.layout}")
     is_plain = type(tensor) is Tensor and not tensor.requires_grad
@@ -104,7 +104,7 @@ def _read_pandas(pd: Any, array: Any) -> Column:
     if isinstance(array, pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray):
         dtype = array.dtype.numpy_dtype
         return read_numpy(array.to_numpy(dtype, na_value=dtype.type(0)), array.isna())
-    if isinstance(array, pd.arrays.SparseArray):  # whose dense form may hold integers as floats
+    if isinstance(array, pd.arrays.SparseArray):  # np.asarray may turn its integers into floats
         array = array.astype(object)
     if isinstance(array.dtype, pd.DatetimeTZDtype):
         array = array.tz_convert(None)
@@ -114,7 +114,7 @@ def _read_pandas(pd: Any, array: Any) -> Column:
 
 
 def with_missing_as_null(data: Any, column: Column) -> Column:
-    """pandas turns integers with a missing one into floats with NaN, which is otherwise a key."""
+    """Marks pandas' NaNs as null, as they stand for missing integers. Elsewhere NaN is a key."""
     pd = sys.modules.get("pandas")
     if pd is None or column.category != NUMBER or not isinstance(data, pd.Series | pd.DataFrame):
         return column

@@ -15,7 +15,7 @@ from .objects import read_uniform
 
 
 def simple_keys(keys: Any, kind: str) -> Encoded | None:
-    """A short cut for the commonest Python keys: an integer, a string, or a flat list of either."""
+    """A fast path for the commonest Python keys: an integer, a string, or a flat list of either."""
     one = type(keys) in (int, str)
     if not one and type(keys) is not list:
         return None

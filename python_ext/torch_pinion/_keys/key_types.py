@@ -1,4 +1,4 @@
-"""Key types as Python users name them, and keys as they get them back."""
+"""Converts key types and keys between their Python forms and the forms that tables store."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch
 class Encoded(NamedTuple):
     """Keys as the operators take them.
 
-    torch.compile can trace a named tuple, but no class of the extension. So this, `KeyType`,
-    `Table` and `Values` are named tuples, which `native` and `of` convert for calls of the extension.
+    torch.compile can trace a named tuple, but not an extension class. So this, `KeyType`, `Table`
+    and `Values` are named tuples. `native` converts to the extension's class, and `of` from it.
     """
 
     items: Tensor
@@ -94,7 +94,7 @@ class KeyType(NamedTuple):
 
     @property
     def name(self) -> Any:
-        """The type as users know it."""
+        """The public `dtype`: a `torch.dtype`, a NumPy dtype, `str`, `bytes` or `UUID`."""
         if self.kind == NUMBER:
             return self.dtype
         return _TEXT_TYPES.get(self.kind) or np.dtype(self.kind)
@@ -107,12 +107,12 @@ class KeyType(NamedTuple):
         return self.kind if self.kind != NUMBER else str(self.dtype)
 
     def column(self, keys: Encoded) -> Column:
-        """Keys of this type, for another table to encode."""
+        """Wraps keys of this type as a `Column`, which another table can encode in its own type."""
         category, _, unit = self.kind.removesuffix("]").partition("[")
         return Column(category, keys.items.shape, [Run(keys.items, None, unit)], None, keys.text)
 
     def decode(self, keys: Encoded) -> KeyArray:
-        """A vector of keys, as users know them."""
+        """Converts a vector of encoded keys to the tensor or array that `keys()` returns."""
         items, text, _ = keys
         if self.kind == NUMBER:
             return items

@@ -30,7 +30,7 @@ from .column import (
     shown,
 )
 
-# As in bindings.h.
+# The values of `Tag` in bindings.h.
 _NULL, _INT, _UNSIGNED, _FLOAT, _TIMESTAMP, _DURATION, _STR, _BYTES, _UUID, _OTHER = range(10)
 
 # For each tag: the category, the dtype of its 64 bits, and the other fields of its run.
@@ -51,7 +51,7 @@ ReadArray = Callable[[npt.NDArray[Any]], Column]
 def read_uniform(
     objects: Sequence[Any], shape: tuple[int, ...], category: str
 ) -> tuple[Tensor, Tensor | None] | None:
-    """Items and text, if all the objects are int64 or all strings, as `category` has it."""
+    """Items and text if all objects are int64 (for NUMBER) or strings (for STR). Else None."""
     if not objects or (category, type(objects[0])) not in ((NUMBER, int), (STR, str)):
         return None
     seen, _, bits, ends, text = _C.scan_objects(tuple(objects), uuid.UUID, decimal.Decimal)
@@ -78,7 +78,7 @@ def read_tagged(
     ends: Any = b"",
     text_bytes: Any = b"",
 ) -> Column:
-    """From the buffers of `scan_objects`. `element` gives the objects that have no tag."""
+    """Builds a column from the buffers of `scan_objects`. `element` fetches `_OTHER` objects."""
     shape = tags.shape
     seen = int(np.bitwise_or.reduce(np.left_shift(1, tags, dtype=np.uint16), axis=None))
     mixed = seen.bit_count() > 1

@@ -34,7 +34,7 @@ def _from_container(data: Any, dtype: torch.dtype | None) -> Any:
 
 
 def _copy_numbers(column: Column, dtype: torch.dtype) -> Tensor:
-    """A container's memory may be read-only, and a table's values can be assigned to."""
+    """Copies, because a container's memory may be read-only and a table's values are writable."""
     inexact = dtype.is_floating_point or dtype.is_complex
     values = torch.full(column.shape, torch.nan if inexact else 0, dtype=dtype, device="cpu")
     null = torch.zeros_like(values, dtype=torch.bool) if column.null is None else column.null

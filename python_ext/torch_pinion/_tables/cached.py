@@ -1,4 +1,4 @@
-"""`CachedHashTensor`: the Python face of ops/cache/cache.h."""
+"""`CachedHashTensor`: the Python wrapper of ops/cache/cache.h."""
 
 import operator
 import threading
@@ -15,7 +15,7 @@ from .values import Number, checked_default
 
 
 class CachedHashTensor:
-    """Keeps the most used rows of a host table on a device. Its answers are exactly the table's.
+    """Keeps the most used rows of a host table on a device. Results equal the table's exactly.
 
     Keys may be on the CPU or on the device. Results are on the device, and have no gradients. Any
     method may be called from several threads at once, and on any stream.
@@ -39,7 +39,7 @@ class CachedHashTensor:
         self._current()
 
     def _current(self) -> tuple[_C.Cache, Table]:
-        """Notices what PyTorch can tell of changes to the table."""
+        """The cache and the table. Resets the cache if the values were replaced or written to."""
         source = self._source
         with self._lock:
             if (stored := source._stored) is not self._stored or stored is None:
@@ -130,7 +130,7 @@ class CachedHashTensor:
             self._writes = _compat.write_count(self._source._plain())
 
     def invalidate(self) -> None:
-        """Drops all cached rows. Call it after the table was written other than through this."""
+        """Drops all cached rows. Call it after a write to the table that bypassed the cache."""
         self._current()[0].invalidate()
 
     def stats(self) -> dict[str, int]:

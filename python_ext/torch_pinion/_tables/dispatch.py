@@ -22,7 +22,7 @@ def _alias(op: Any, tensor: Any) -> Any:
 
 
 def _copy_without_values(tensor: Any, like: Any, non_blocking: bool) -> Any:
-    """Only the dtype of its lookups changes, and not what it stores."""
+    """Copies quantised rows, if any. A new dtype changes only what lookups return."""
     if tensor._stored is None:
         if like.dtype != tensor.dtype:
             check_positions(len(tensor), like.dtype)
@@ -60,7 +60,7 @@ def _record_stream(op: Any, tensor: Any, stream: Any) -> None:
 
 
 def _detach_in_place(op: Any, tensor: Any) -> Any:
-    return tensor  # autograd has seen to the wrapper, and it never follows the values
+    return tensor  # autograd has detached the wrapper, and never tracks the inner values
 
 
 _WITH_TABLE: dict[Any, Callable[..., Any]] = {
@@ -74,7 +74,7 @@ _WITH_TABLE: dict[Any, Callable[..., Any]] = {
     aten.record_stream.default: _record_stream,
 }
 
-# Built on the operators above. They arrive whole only in inference mode.
+# Composites of the operators above. They arrive undecomposed only in inference mode.
 _COMPOSITE = {aten.to, aten.pin_memory, aten.contiguous}
 
 
@@ -97,7 +97,7 @@ def dispatch(cls: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     args, kwargs = _compat.replace_tensors(cls, cls._plain, (args, kwargs))
     result = op(*args, **kwargs)
-    # Below autograd nothing tells those who saved the values themselves that they changed.
+    # Bump the inner values' version, or a backward pass that saved them would not detect the write.
     for tensor in written:
         torch.autograd.graph.increment_version(tensor._plain())
     return result

@@ -1,4 +1,4 @@
-"""`HashMap`: the Python face of ops/hash/map.h."""
+"""`HashMap`: the Python wrapper of ops/hash/map.h."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _erase = torch.ops.pinion.hash_erase.default
 
 _REQUIRED: Any = object()
 
-# What runs during tracing can be given only constants.
+# Maps by `id`, because a function that runs during tracing takes only constant arguments.
 _by_identity: weakref.WeakValueDictionary[int, HashMap] = weakref.WeakValueDictionary()
 
 # The library's own fork handler runs too late to wait for changes that call back into Python.
@@ -53,8 +53,8 @@ class HashMap:
         capacity: As for `reserve`.
     """
 
-    # What compiled code passes to the operators: the core's handle. A map that was built in a graph
-    # has its own tensors here, and no core until eager code uses it.
+    # The table that compiled code passes to the operators: the core's handle. For a map built in a
+    # graph it is the real tensors, and the map has no core until eager code uses it.
     _traced: Table
     _exported: Table  # an exported program holds the table itself
     _capacity = 0
@@ -251,7 +251,7 @@ class HashMap:
 
     @_compat.never_traced
     def reserve(self, size: int) -> None:
-        """Makes room for the map to reach `size` keys. An erased key's row is not used again."""
+        """Reserves capacity for the map to reach `size` keys. Erased keys' rows are not reused."""
         self._core.reserve(check_size(operator.index(size)))
 
     @_compat.never_traced
@@ -351,5 +351,5 @@ ForkingPickler.register(HashMap, _send)
 
 
 def _as_list(keys: KeyArray) -> list[Any]:
-    """Times stay NumPy's, as Python's own have no nanoseconds."""
+    """Times stay NumPy scalars, because Python's `datetime` has no nanoseconds."""
     return keys.tolist() if isinstance(keys, Tensor) else list(keys)

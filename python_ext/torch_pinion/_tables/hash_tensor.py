@@ -57,7 +57,7 @@ class HashTensor(Wrapper):
         sparse_grad: bool = False,
         _keys_of: HashTensor | None = None,
     ) -> HashTensor:
-        if _keys_of is not None:  # torch.compile can trace no other way to make one
+        if _keys_of is not None:  # torch.compile can create a subclass only by its constructor
             return cast(HashTensor, Wrap.apply(value, _keys_of._table, cls, False))
         if value is not None:
             plain = value.as_tensor() if isinstance(value, HashTensor) else value
@@ -145,7 +145,7 @@ class HashTensor(Wrapper):
         cls = HashTensor if torch.compiler.is_dynamo_compiling() else type(self)
         return cls(None, values, _keys_of=self)
 
-    # What code written for PyG's class reads
+    # Private attributes of PyG's `HashTensor`, for code that reads them
 
     @property
     def _value(self) -> Tensor | None:
@@ -251,7 +251,7 @@ class HashTensor(Wrapper):
         return self._slice(slice(begin, begin + length))
 
     def squeeze(self, dim: int | Sequence[int] | None = None, *more: int) -> HashTensor:
-        """The first dimension stays."""
+        """Never removes the first dimension."""
         every = range(self.dim()) if dim is None else [dim, *more] if isinstance(dim, int) else dim
         if self._stored is None and all(self._is_first(each) for each in every):
             return cast(HashTensor, self.detach())
@@ -259,7 +259,7 @@ class HashTensor(Wrapper):
         return self._with_values(self.as_tensor().squeeze(dims))
 
     def unsqueeze(self, dim: int) -> HashTensor:
-        """Not in the first dimension."""
+        """Inserting a new first dimension is an `IndexError`."""
         if dim in (0, -self.dim() - 1):
             raise first_dimension_error()
         return self._with_values(self.as_tensor().unsqueeze(dim))
@@ -280,7 +280,7 @@ class HashTensor(Wrapper):
 
     @_compat.never_traced
     def _in_order_of(self, other: HashTensor) -> Tensor:
-        """This tensor's values for the same keys in another order."""
+        """This tensor's values, in the order of `other`'s keys. Both must have the same keys."""
         if self._lines is other._lines or other.is_meta:
             return self.as_tensor()
         own, table = self._table, other._table
@@ -345,7 +345,7 @@ def _gather_untraced(
 
 
 def _send(tensor: HashTensor) -> Reduced:
-    """PyTorch would move the memory itself, without waiting for lookups."""
+    """Pickles for another process. PyTorch would move the memory without waiting for lookups."""
     file = mappings.file_of(tensor._parts())
     if file is not None and not tensor.requires_grad and not tensor._attributes():
         return _receive_file, (type(tensor), file)

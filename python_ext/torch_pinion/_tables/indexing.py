@@ -1,4 +1,4 @@
-"""Splits a `HashTensor`'s index into what it asks of the first dimension, and the rest."""
+"""Splits a `HashTensor`'s index into the index of the first dimension, and the rest."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def split_index(index: Any, ndim: int) -> tuple[Any, tuple[Any, ...]]:
 
 
 def keeps_first_dimension(rest: tuple[Any, ...]) -> bool:
-    """Whether `x[:, *rest]` still starts with the rows: arrays that stand apart come first."""
+    """Whether `x[:, *rest]` keeps rows first. Non-adjacent array indices move to the front."""
     remaining = [entry for entry in rest if not _is_integer(entry)]
     arrays = [
         position
@@ -68,7 +68,7 @@ def _is_integer(entry: Any) -> bool:
 
 
 def _dimensions(entry: Any) -> int:
-    """How many a plain tensor's index would use."""
+    """How many dimensions this entry would consume when indexing a plain tensor."""
     if entry is None:
         return 0
     return _rank(entry) if _is_bool(entry) else 1

@@ -19,7 +19,7 @@ class _Source(NamedTuple):
     layout: list[Any]
 
 
-# By the storage of a table's lines. The file stays open, as its name may pass to another.
+# Keyed by the storage of a table's `lines`. The file stays open, as its path may be replaced.
 _sources: weakref.WeakKeyDictionary[UntypedStorage, _Source] = weakref.WeakKeyDictionary()
 
 
@@ -57,7 +57,7 @@ def _layout(parts: list[Tensor]) -> list[Any]:
 
 
 def _was_written(parts: list[Tensor]) -> bool:
-    """A page that is written to becomes anonymous memory, whoever wrote to it."""
+    """Whether any mapped page was written, by any code: the kernel then counts it as anonymous."""
     try:
         regions = re.findall(
             r"^(\w+)-(\w+) .*?^Anonymous: +(\d+).*?^Swap: +(\d+)",

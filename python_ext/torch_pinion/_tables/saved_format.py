@@ -1,4 +1,4 @@
-"""What the functions that load saved tables share. Each trusts neither its version nor its dict."""
+"""Helpers for the functions that load saved tables, which must validate the version and fields."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ Reduced = tuple[Any, tuple[Any, ...]]
 
 
 def loader(function: F) -> F:
-    """Gives a function the name by which files know it, and lets `weights_only` loads call it."""
+    """Gives a function the module name used in saved files, and allows it in `weights_only`."""
     function.__module__ = "torch_pinion._saved"
     torch.serialization.add_safe_globals([function])
     return function

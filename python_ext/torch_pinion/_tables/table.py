@@ -51,7 +51,7 @@ class Table(NamedTuple):
         fixed: bool = False,
         seed: int | None = None,
     ) -> Table:
-        # A seed of a graph's own would keep it out of the compiler's cache.
+        # A random seed would be a constant in the graph, so the compiler's cache would never hit.
         if seed is None and not torch.compiler.is_compiling():
             seed = secrets.randbits(63)
         if kind == NUMBER:

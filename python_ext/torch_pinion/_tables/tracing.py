@@ -1,6 +1,6 @@
 """Keeps a compiled graph's lookups and changes of a map in order.
 
-The graph sees only a handle, and not the table behind it. It orders calls by their writes to that.
+The graph sees only a handle, not the table behind it, and orders calls by writes to the handle.
 """
 
 import torch
@@ -24,13 +24,13 @@ def after_lookup(table: Table, rows: Tensor) -> None:
 
 
 def can_change(table: Table) -> bool:
-    """Whether the graph may hold the change. Otherwise that runs between two graphs."""
+    """Whether a modification may be traced. Otherwise it runs eagerly, at a graph break."""
     return not is_handle(table) or (not _compat.is_exporting() and _all_are_fenced())
 
 
 @_compat.run_while_tracing
 def _can_fence() -> bool:
-    """A subgraph may not write to its inputs."""
+    """A fence writes to the handle, which is impossible in a subgraph: its inputs are read-only."""
     if in_subgraph := _compat.tracing_a_subgraph():
         _compat.notes_on_this_graph().add(_UNFENCED)
     return not in_subgraph

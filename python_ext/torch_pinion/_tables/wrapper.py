@@ -1,6 +1,6 @@
 """The tensor subclass under `HashTensor`: a table and its values behind one tensor.
 
-It has no memory of its own, and it is what autograd follows. Nothing here takes a key.
+It has no memory of its own. Autograd tracks it, not the inner values. Nothing here takes a key.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Wrapper(Tensor):
     _kind: str
     _stored: Tensor | None
     _sparse_grad = False
-    # Of quantised rows, which `_stored` holds as bytes. The shape stays constant in compiled code.
+    # For quantised rows, which `_stored` holds as bytes. The shape is a constant in compiled code.
     _bits = 0
     _row_shape: tuple[int, ...] = ()
 
@@ -59,7 +59,7 @@ class Wrapper(Tensor):
         return wrapper
 
     def _remake(self, table: Table, values: Tensor | None, dtype: torch.dtype) -> Self:
-        """Outside autograd, a tensor with as many rows as this one."""
+        """A wrapper of `table` and `values` with as many rows as this one, unseen by autograd."""
         if values is None:
             return self._of_positions(table, self.size(0), dtype)
         if self._bits:
@@ -136,7 +136,7 @@ class Wrapper(Tensor):
         return _compat.format_wrapper(self, self._plain())
 
     def _attributes(self) -> dict[str, Any]:
-        """What others have set on this tensor, such as the mark of a parameter."""
+        """Attributes that other code has set on this tensor, such as `nn.Parameter`'s marker."""
         return {name: v for name, v in vars(self).items() if name not in _FIELDS}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 Settings = Callable[[], AbstractContextManager[Any]]
 
-# A source that is stuck must not hold up a `break` or the exit. Its thread ends when it returns.
+# How long a `break` or the exit waits for a stuck source. The thread ends once the source returns.
 PATIENCE_SECONDS = 5
 
 
@@ -49,20 +49,20 @@ class Ahead(Generic[T]):
                 self._changed.wait()
 
     def release_slot(self) -> None:
-        """Call it once for each item, as late as possible: the thread then contends for the GIL."""
+        """Call once per item, as late as possible: it wakes the thread, which takes the GIL."""
         with self._changed:
             self._free_slots += 1
             self._changed.notify_all()
 
     def pause(self, seconds: float | None) -> None:
-        """Waits that long for the item that is being loaded."""
+        """Stops the thread, waiting up to `seconds` for the item that is being loaded."""
         if sys.is_finalizing():  # the thread can no longer run, and may hold the lock
             return
         with self._changed:
             self._paused = True
             self._changed.notify_all()
             thread = self._thread
-            # The collector may call this from any thread.
+            # The garbage collector may call this from any thread, including the loading one.
             if thread is None or thread is threading.current_thread() or not thread.is_alive():
                 return
             if not self._changed.wait_for(lambda: self._thread is not thread, seconds):
@@ -80,7 +80,7 @@ class Ahead(Generic[T]):
             target=self._produce, args=(settings,), name="pinion-prefetch", daemon=True
         )
         self._thread = thread
-        atexit.register(self._stop_for_exit)  # so before the hooks that end the source's workers
+        atexit.register(self._stop_for_exit)  # runs before the hooks that end the source's workers
         thread.start()
 
     def _produce(self, settings: Settings) -> None:

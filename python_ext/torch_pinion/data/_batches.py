@@ -25,11 +25,11 @@ def map_batch(
 
 
 class _Visitor:
-    """Not a recursive closure, whose cycle would keep a batch until the collector runs."""
+    """A class, as a recursive closure's reference cycle would keep a batch alive until a GC."""
 
     def __init__(self, convert: Callable[[Leaf], Leaf], move: Callable[[Any], Any] | None) -> None:
         self._convert, self._move = convert, move
-        self._done: dict[int, tuple[Any, Any]] = {}  # the original is held to keep its id
+        self._done: dict[int, tuple[Any, Any]] = {}  # holds the original, so its id stays unique
 
     def __call__(self, value: Any) -> Any:
         is_leaf = isinstance(value, Leaf)
@@ -50,7 +50,7 @@ class _Visitor:
 
 
 def _moves_itself(value: Any) -> bool:
-    """A module's `to` would move the original, and an array's converts between units."""
+    """Whether to call its `to`. A module's works in place, and an array's converts units."""
     return (
         callable(getattr(type(value), "to", None))
         and not isinstance(value, PackedSequence | nn.Module | np.ndarray)
@@ -103,7 +103,7 @@ def _rebuild(value: Any, visit: Callable[[Any], Any]) -> Any:
 
 
 def _with_items(mapping: MutableMapping[Any, Any], visit: Callable[[Any], Any]) -> Any:
-    # Another mapping's shallow copy could share its contents with the original.
+    # Without `__copy__`, a shallow copy of a non-dict could share its contents with the original.
     own_copy = isinstance(mapping, dict) or hasattr(mapping, "__copy__")
     result = copy.copy(mapping) if own_copy else copy.deepcopy(mapping, _shared(mapping))
     for key, item in mapping.items():

@@ -75,7 +75,7 @@ def rows_of(ids: Column, table: Table, complaint: str) -> Tensor:
 
 
 def digest(column: Column) -> list[Any]:
-    """Numbers that stand for a vector. Python's hash of them is the same in every process."""
+    """Numbers that summarise a column, for seeding. Their `hash` is the same in every process."""
     numbers = [number for run in column.runs for number in run.values.reshape(-1).tolist()]
     if column.text is not None and numbers:
         numbers.append(zlib.crc32(column.text[: numbers[-1]].numpy().data))

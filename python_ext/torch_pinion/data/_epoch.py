@@ -1,4 +1,4 @@
-"""A number that reaches a loader's workers while they run."""
+"""An epoch number in shared memory, so that a loader's running workers see it change."""
 
 import mmap
 from multiprocessing.reduction import ForkingPickler
@@ -9,8 +9,8 @@ from torch import Tensor
 
 
 class Epoch:
-    """Forked workers inherit a mapping. A shared tensor holds a file open, so it is made only for
-    workers that are spawned."""
+    """Forked workers inherit an anonymous mmap. Spawned workers get a shared tensor, which is made
+    only on demand because it keeps a file descriptor open."""
 
     def __init__(self, value: int = 0) -> None:
         self._inherited = memoryview(mmap.mmap(-1, 8)).cast("q")

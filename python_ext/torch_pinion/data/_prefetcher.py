@@ -26,7 +26,7 @@ class _Pass(Ahead[Any]):
         self.loader, self.batches = loader, batches
 
 
-# Those that a consumer or a thread still holds, as several prefetchers may share a loader.
+# The passes still in use. The set is global, as several prefetchers may share a loader.
 _passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
 _passes_lock = threading.Lock()
 
@@ -35,7 +35,7 @@ class Prefetcher(Generic[T]):
     """Yields a loader's batches on `device`, in order and with their types.
 
     Args:
-        loader: Any iterable. It is advanced on a thread of the prefetcher's.
+        loader: Any iterable. It is advanced on a background thread.
         device: Pinion's or `cuda`. With `cpu`, batches are copied on the CPU.
         depth: How many batches may be held ahead of the consumer.
         cores: The cores for the threads that copy. By default they may use any.
@@ -116,14 +116,14 @@ class Prefetcher(Generic[T]):
         return ahead
 
     def _settings(self) -> Settings:
-        """This thread's, for the one that loads."""
+        """Captures this thread's stream and autograd modes, for the loading thread to apply."""
         device = self.device
         stream = torch.accelerator.current_stream(device) if self._uploader else None
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         @contextlib.contextmanager
         def settings() -> Iterator[None]:
-            if _computes_on_cpu(device):  # a second team of threads would fight the consumer's
+            if _computes_on_cpu(device):  # a second OpenMP pool would compete for the cores
                 _compat.compute_alone_on_this_thread()
             with (
                 stream or contextlib.nullcontext(),
@@ -136,7 +136,7 @@ class Prefetcher(Generic[T]):
 
 
 def _cannot_restart(loader: object) -> bool:
-    """Being an iterator does not tell: many loaders rewind in `__iter__` and return themselves."""
+    """True only for known one-shot iterators: many others rewind themselves in `__iter__`."""
     standard = type(loader).__module__ in ("builtins", "itertools")
     return (standard and isinstance(loader, Iterator)) or _compat.is_data_loader_iterator(loader)
 

@@ -1,4 +1,4 @@
-"""`NeighborSampler`: the Python face of ops/graph/graph.h."""
+"""`NeighborSampler`: the Python wrapper of ops/graph/graph.h."""
 
 import copyreg
 import operator
@@ -26,7 +26,7 @@ Seeds = dict[str, tuple[Column, Column | None]]  # ids and times, by node type
 
 
 class NeighborSampler:
-    """Follows edges backwards from seed nodes, and samples each node's.
+    """Follows edges backwards from seed nodes, and samples each node's incoming edges.
 
     Nodes are keys of any kind. Any method may be called from several threads at once, and one that
     raises has changed nothing.
@@ -43,7 +43,7 @@ class NeighborSampler:
         disjoint: Gives each seed a subgraph of its own. Times imply it.
         edge_weight: Edges are drawn in proportion to these. One of weight 0 is never taken.
         edge_time: Numbers or timestamps. No edge later than its seed's time is taken.
-        node_time: A `HashTensor`. An edge has its source's time, and a seed its own by default.
+        node_time: A `HashTensor`. Edges take their source node's time. Seeds default to theirs.
         temporal_strategy: "uniform", or "last" for the latest edges.
     """
 
@@ -147,7 +147,7 @@ class NeighborSampler:
 
     @_compat.never_traced
     def add_edges(self, edge_index: Any, edge_weight: Any = None, edge_time: Any = None) -> None:
-        """Adds edges, and their nodes if those are new. Their ids follow the earlier edges'.
+        """Adds edges, and their nodes if new. Edge ids continue from those of the earlier edges.
 
         The arguments are as for the constructor. Workers that are running do not see the change.
         """
@@ -161,7 +161,7 @@ class NeighborSampler:
 
     @_compat.never_traced
     def sample(self, seeds: Any, node_type: str | None = None, *, time: Any = None) -> Subgraph:
-        """`node_type` is that of the seeds, in a graph with types. `time` has one for each seed."""
+        """`node_type` is the seeds' type, in a graph with types. `time` has a time per seed."""
         types = self._node_types
         if (node_type not in types) if self._typed else (node_type is not None):
             known = f"one of {types}" if self._typed else "None in a graph without types"
@@ -212,7 +212,7 @@ class NeighborSampler:
         )
 
     def _nodes(self, node_type: str) -> Column:
-        """Those that edges name."""
+        """The nodes of this type that occur in an edge."""
         nodes = self._core.nodes(self._node_types.index(node_type))
         return column_of(nodes.keys.items, nodes.kind, nodes.keys.text)
 

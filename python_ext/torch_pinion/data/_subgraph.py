@@ -26,7 +26,7 @@ class Subgraph(NamedTuple):
 
 
 class DisjointSubgraph(Subgraph):
-    """Loaders rebuild a named tuple from its type and fields, so `batch` follows from those."""
+    """Loaders rebuild a named tuple from its fields alone, so `batch` is recomputed from them."""
 
     @functools.cached_property
     def batch(self) -> Any:

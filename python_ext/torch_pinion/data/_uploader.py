@@ -34,7 +34,7 @@ class Upload(NamedTuple):
 class Uploader:
     def __init__(self, device: torch.device, cores: list[int]) -> None:
         self._device, self._cores = device, cores
-        # One for all epochs, as a pool keeps its blocks by stream.
+        # One stream for all epochs, because the allocator caches blocks per stream.
         self._stream = torch.Stream(device)
 
     def start(self, batch: Any) -> Upload:
@@ -44,7 +44,7 @@ class Uploader:
         def send(leaf: Leaf) -> Leaf:
             nonlocal borrowed
             if leaf.device.type != "cpu" or (isinstance(leaf, Tensor) and not _is_dense(leaf)):
-                with source_stream:  # which knows of the work that made it
+                with source_stream:  # so the copy is ordered after the tensor's producer
                     return _copy_to(self._device, leaf)
             pinned = leaf if is_pinned(leaf) else _staged(leaf)
             borrowed |= pinned is leaf
@@ -66,7 +66,7 @@ class Uploader:
 
     @contextlib.contextmanager
     def placed(self) -> Iterator[None]:
-        """Gives the cores to the driver's thread for the stream, if it has one."""
+        """Sets the CPU affinity of the driver's thread for the copy stream, if it has one."""
         if not self._cores or self._device.type != _compat.device_type():
             yield
             return
@@ -79,7 +79,7 @@ class Uploader:
 
 
 class _UploadsOn(TorchFunctionMode):
-    """Gives a stream the uploads of a batch's own `to`, to overlap the consumer's work."""
+    """Runs the uploads in a batch's own `to` on the copy stream, to overlap the consumer's work."""
 
     def __init__(self, stream: torch.Stream, made: list[Tensor]) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class _UploadsOn(TorchFunctionMode):
 
 
 def copy_on_cpu(batch: Any) -> Any:
-    """As an upload does, it leaves the loader free to fill the same buffers again."""
+    """Copies a batch on the CPU, so that the loader may reuse its buffers, as after an upload."""
     cpu = torch.device("cpu")
     return map_batch(
         batch, functools.partial(_copy_to, cpu), functools.partial(_moved_by_itself, cpu)
@@ -107,7 +107,7 @@ def copy_on_cpu(batch: Any) -> Any:
 
 
 def _copy_to(device: torch.device, leaf: Leaf) -> Leaf:
-    """A table that is there already is not copied: it is looked up in, and not refilled."""
+    """Copies a leaf. A table already on `device` is not copied, as loaders do not refill tables."""
     if isinstance(leaf, HashMap | HashTensor) or leaf.device != device:
         return leaf.to(device)
     stays_pinned = type(leaf) is Tensor and _is_dense(leaf) and leaf.is_pinned()
@@ -115,7 +115,7 @@ def _copy_to(device: torch.device, leaf: Leaf) -> Leaf:
 
 
 def _moved_by_itself(device: torch.device, batch: Any) -> Any:
-    """`to` gets a copy, as it may work in place, and would keep tensors that are there already."""
+    """Calls `to` on a copy: it may work in place, and would not copy tensors already there."""
     copied = map_batch(
         batch, lambda leaf: _copy_to(device, leaf) if leaf.device == device else leaf
     )
@@ -134,14 +134,14 @@ def _staged(leaf: Leaf) -> Leaf:
     lazy = leaf.is_conj() or leaf.is_neg() or not _compat.has_own_memory(leaf)
     if lazy or leaf.stride() != pinned.stride() or leaf.requires_grad:
         return pinned.copy_(leaf)
-    # copy_() would start a second team of compute threads, on the cores of the first.
+    # copy_() would start a second OpenMP pool, which would compete with the consumer's for cores.
     _C.copy_bytes(pinned, leaf)
     return pinned
 
 
 @contextlib.contextmanager
 def _on_cores(cores: list[int]) -> Iterator[None]:
-    """Only for a block, so that threads and workers that the loader starts do not inherit them."""
+    """Sets CPU affinity only temporarily, so the loader's threads and workers do not inherit it."""
     if not cores:
         yield
         return

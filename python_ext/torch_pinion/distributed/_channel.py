@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Channel:
-    """All the embeddings of one user's group share it.
+    """The private process groups of all the embeddings that were given the same `group`.
 
-    Ids have a group of their own, as they may be sent in the background. So have the rows of each
-    device type, as its backward thread sends their gradients.
+    Ids use a separate group, as they may be sent in the background. Rows use one group per device
+    type, as each type has its own autograd thread, which sends their gradients.
     """
 
     def __init__(self, parent: dist.ProcessGroup) -> None:
@@ -31,7 +31,7 @@ class Channel:
         self._last: concurrent.futures.Future[Any] | None = None
 
     def ids(self) -> Peers:
-        """For use on this thread, after what has been started."""
+        """The group for ids, for use on this thread. Waits for background exchanges first."""
         if self._last is not None:
             concurrent.futures.wait([self._last])
             self._last = None
@@ -42,7 +42,7 @@ class Channel:
         return future
 
     def rows(self, device_type: str) -> Peers:
-        """Every rank must name the same type."""
+        """The group for rows. Every rank must pass the same device type."""
         if device_type not in self._rows:
             is_direct = device_type == "cuda" and self._has_nccl
             peers = _new_peers(self._ids.group, "cpu:gloo,cuda:nccl" if is_direct else "gloo")

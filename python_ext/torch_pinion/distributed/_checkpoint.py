@@ -1,4 +1,4 @@
-"""The saved form of a sharded table: whole columns, cut evenly over the ranks that there are."""
+"""The saved form of a sharded table: whole columns, split evenly over the current ranks."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ State = dict[str, Any]
 
 
 def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
-    """It holds copies, as `checkpoint.load` writes into them and may fail half way."""
+    """The state holds copies, as `checkpoint.load` writes into it and may fail half way."""
     columns = {"keys": keys.items, "values": values}
     if keys.text is not None:
         columns |= {"keys": lengths_of(keys.items), "text": keys.text}
@@ -31,7 +31,7 @@ def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
 
 
 def joined(peers: Peers, rows: Tensor) -> DTensor:
-    """A copy of the ranks' rows, end to end."""
+    """A copy of all ranks' rows, concatenated in rank order and split evenly as a `DTensor`."""
     total = sum(peers.gather(len(rows)))
     return _as_column(peers, peers.resplit(rows.to(peers.wire), _share(peers, total)), total)
 
@@ -58,7 +58,7 @@ def read_state(peers: Peers, path: Any, name: str) -> State:
 
 
 def from_state(peers: Peers, state: State) -> tuple[Encoded, KeyType, Tensor]:
-    """This rank's part of the rows, which is not yet the part that it owns."""
+    """The rows that this rank has read. They have not yet been sent to their owners."""
     with peers.together():
         if (version := state.get("version")) != VERSION:
             raise ValueError(
@@ -83,7 +83,7 @@ def from_state(peers: Peers, state: State) -> tuple[Encoded, KeyType, Tensor]:
 
 
 def _share(peers: Peers, total: int) -> int:
-    """As `torch.chunk` cuts, which `Shard` requires."""
+    """This rank's number of rows when split as by `torch.chunk`, which `Shard` requires."""
     most = -(-total // peers.size)
     return max(0, min(most, total - most * peers.rank))
 

@@ -1,4 +1,4 @@
-"""Keys and their rows, between their owners and whole columns that are cut evenly over the ranks.
+"""Moves keys and rows between their owning ranks and saved columns, which are split evenly.
 
 The columns are those of a local embedding's `state_dict`, so either kind of module loads both.
 """
@@ -18,7 +18,7 @@ from ._sharded import group_by_owner
 
 
 def in_one_type(peers: Peers, keys: list[Encoded], own: KeyType) -> tuple[list[Encoded], KeyType]:
-    """Each shard widens its type by itself, and an empty one may have none yet."""
+    """Casts to one key type for all ranks. Shards widen separately, or may have no type yet."""
     has_keys = any(len(each.items) > 0 for each in keys)
     types = list(dict.fromkeys(each for each in peers.gather(own if has_keys else None) if each))
     types = types or peers.gather(own)[:1]
@@ -42,7 +42,7 @@ def _fitted(keys: Encoded, own: KeyType, key_type: KeyType) -> Encoded:
 
 
 def key_columns(peers: Peers, keys: Encoded) -> tuple[DTensor, DTensor]:
-    """The keys, or where each ends in the whole text; and that text."""
+    """The key column (for strings, end offsets into all ranks' text), and the text column."""
     if keys.text is None:
         return joined(peers, keys.items), joined(peers, keys.items.new_empty(0, dtype=torch.uint8))
     before = sum(peers.gather(len(keys.text))[: peers.rank])
@@ -54,7 +54,7 @@ def kind_entry(key_type: KeyType) -> Tensor:
 
 
 def _part(peers: Peers, column: Any) -> Tensor:
-    """A plain tensor is a whole column, which every rank has."""
+    """This rank's even share of a column. A plain tensor is the whole column, on every rank."""
     if not isinstance(column, Tensor) or column.dim() == 0:
         raise ValueError("an entry is not a tensor of rows")
     if isinstance(column, DTensor):

@@ -29,7 +29,7 @@ Module = TypeVar("Module", bound="ShardedModule")
 
 
 class ShardedModule(EmbeddingModule):
-    """What `ShardedHashEmbedding` and its bag share."""
+    """The base class of `ShardedHashEmbedding` and `ShardedHashEmbeddingBag`."""
 
     def __init__(
         self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any
@@ -64,7 +64,7 @@ class ShardedModule(EmbeddingModule):
         _watch_scalers()
 
     def _note_weight(self) -> None:
-        vars(self)["_own_weight"] = self.weight  # FSDP would put another in its place
+        vars(self)["_own_weight"] = self.weight  # to detect that FSDP has replaced the weight
 
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
         super()._apply(fn, recurse)
@@ -157,7 +157,7 @@ class ShardedModule(EmbeddingModule):
 
     @_compat.never_traced
     def erase(self, ids: Any) -> Tensor:
-        """Removes the ids that any rank names, and returns a mask of this rank's that had a row."""
+        """Removes the ids that any rank passes. Returns which of this rank's ids had a row."""
         self._saver.settle(self, changes=True)
         peers, batch = self._channel.ids(), self._batch(lambda: ids)
         inputs = send_ids(peers, self._shard()._replace(number=~self._number), batch)
@@ -206,7 +206,7 @@ class ShardedHashEmbedding(ShardedModule, HashEmbedding):
 
     Args:
         embedding_dim: The width of a row.
-        group: By default, all ranks. It only names them: the exchanges use groups of their own.
+        group: By default, all ranks. It only selects the ranks: exchanges use private groups.
     """
 
     def forward(self, ids: Any) -> Tensor:
@@ -215,7 +215,7 @@ class ShardedHashEmbedding(ShardedModule, HashEmbedding):
 
 
 class ShardedHashEmbeddingBag(ShardedModule, HashEmbeddingBag):
-    """The same for a `HashEmbeddingBag`. `mode` and `include_last_offset` are keywords."""
+    """Like `ShardedHashEmbedding`, for bags. `mode` and `include_last_offset` are keyword-only."""
 
     def forward(self, ids: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """Returns a row for each of this rank's bags."""

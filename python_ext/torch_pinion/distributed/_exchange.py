@@ -40,8 +40,8 @@ class Peers:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         pairs = dist.get_backend_config(group).split(",")
         self._backends = dict(pair.split(":") for pair in pairs)
-        # Where tensors must be for the group to send them. It chooses the backend, so it never
-        # depends on what one rank happens to send.
+        # The device from which the group sends tensors. It selects the backend, on which all ranks
+        # must agree, so it never depends on the tensor that one rank happens to send.
         self.wire = torch.device("cpu")
         if "cpu" not in self._backends:
             self.wire = torch.device("cuda", torch.cuda.current_device())
@@ -59,7 +59,7 @@ class Peers:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, every rank raises. It must not communicate."""
+        """If the block raises on any rank, every rank raises. The block must not communicate."""
         try:
             yield
         except Exception as error:
@@ -81,9 +81,9 @@ class Peers:
     def exchange_status(
         self, call: int, error: Exception | None, notes: Sequence[bytes] = ()
     ) -> list[bytes]:
-        """One small exchange, which raises on every rank if any has an error or another `call`.
+        """A small all-to-all. Raises on every rank if any has an error or a different `call`.
 
-        `notes` has one for each rank, all of one length. Returns those meant for this one.
+        `notes` has a message for each rank, all of one length. Returns those sent to this rank.
         """
         head = struct.pack("<?q", error is not None, call)
         own = bytearray().join(head + note for note in notes or [b""] * self.size)
@@ -103,7 +103,7 @@ class Peers:
         return [part[len(head) :] for part in parts]
 
     def exchange_counts(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Each sequence has a number for each rank. Returns, for each, those meant for this one."""
+        """Each sequence has a number per rank. Returns, for each, the numbers sent to this rank."""
         table = torch.tensor(numbers, dtype=torch.int64, device=self.wire).t()
         return self.send(table, Route([1] * self.size, [1] * self.size)).t().tolist()
 
@@ -113,7 +113,7 @@ class Peers:
         return result.to(rows.device)
 
     def send_into(self, result: Tensor, rows: Tensor, route: Route) -> None:
-        """`result` is contiguous, and on the wire's device."""
+        """`result` must be contiguous, and on the device `self.wire`."""
         width = rows.shape[1:].numel() * rows.itemsize
         dist.all_to_all_single(  # as bytes, since backends take only some dtypes
             _bytes(result),
@@ -133,7 +133,7 @@ class Peers:
         return Encoded(received.cumsum(0), self.send(keys.text[: sum(sizes)], text_route))
 
     def resplit(self, rows: Tensor, wanted: int) -> Tensor:
-        """Cuts the ranks' rows, end to end, anew: this rank gets `wanted` of them."""
+        """Repartitions the concatenation of all ranks' rows, so that this rank gets `wanted`."""
         counts = self.exchange_counts([[len(rows)] * self.size, [wanted] * self.size])
         old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in counts)
         route = Route(

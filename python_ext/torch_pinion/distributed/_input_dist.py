@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     def of(ids: Column) -> "Batch":
         ids = ids._replace(runs=[run._replace(values=run.values.cpu()) for run in ids.runs])
         (items, text, _), (kind, _) = encode_keys(ids)
-        if items.is_floating_point() and items.itemsize < 4:  # NumPy, which joins them, lacks some
+        if items.is_floating_point() and items.itemsize < 4:  # NumPy cannot concatenate all these
             items = items.float()
         valid = None if ids.null is None else ~ids.null.reshape(-1)
         return Batch(Encoded(items.reshape(-1), text, valid), kind, tuple(ids.shape))
@@ -54,10 +54,10 @@ def _same(one: Tensor | None, other: Tensor | None) -> bool:
 
 
 class Shard(NamedTuple):
-    """What the ranks must know of each other's."""
+    """The facts about this rank's shard that the input distribution needs."""
 
     number: int  # of the module
-    kind: str  # empty if it takes any
+    kind: str  # of its keys; empty if it still accepts any kind
     device_type: str
     min_count: int
 
@@ -167,7 +167,7 @@ def _joined(headers: list[_Header], items: Any, texts: Any) -> Column:
 
 
 class Prefetches:
-    """The input distributions that were started ahead. Every rank has as many."""
+    """The prefetched input distributions. Every rank has the same number of them."""
 
     def __init__(self) -> None:
         self._started: deque[
@@ -182,7 +182,7 @@ class Prefetches:
         self._started.append((own, channel.start(lambda peers: send_ids(peers, shard, own))))
 
     def take(self, channel: Channel, shard: Shard, batch: Batch | Exception) -> DistributedIds:
-        """The earliest that has this batch on every rank, or else a new one."""
+        """The earliest prefetch that matches the batch on every rank, or else a new exchange."""
         if self._started:
             matches = bytes(
                 isinstance(batch, Batch)

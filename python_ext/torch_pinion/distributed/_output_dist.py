@@ -53,7 +53,7 @@ class Lookup:
             error = caught
         if self._status_exchange == "to come":
             self.peers.exchange_status(self.call, error)
-        if inputs.device_type != "cpu":  # a device may have filled up since
+        if inputs.device_type != "cpu":  # a device may have run out of memory in the meantime
             self.peers.exchange_status(self.call, error)
         elif error is not None:
             raise error
@@ -128,7 +128,7 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         def of_received() -> Tensor:
-            """Averaged over the ranks, on the side that has fewer rows."""
+            """Averages the gradient over the ranks, dividing whichever tensor has fewer rows."""
             ranks, is_smaller = ctx.lookup.peers.size, len(gradient) < len(ctx.received)
             own = gradient / ranks if is_smaller else gradient
             (summed,) = torch.autograd.grad(ctx.pooled, ctx.received, own, retain_graph=True)

@@ -85,7 +85,7 @@ class LoadPlanner(DefaultLoadPlanner):
                 entries[name] = self._replace(full_name, None, module._channel.ids())
             elif full_name in self._saved:
                 continue
-            elif name in ID_ENTRIES and name in of_module:  # a local module's state has its order
+            elif name in ID_ENTRIES and name in of_module:  # unsharded state uses the module's ids
                 entries[name] = of_module[name]
                 self._replacements.append((*self._drop(full_name), of_module[name]))
             elif name in OPTION_ENTRIES:
@@ -145,7 +145,7 @@ class LoadPlanner(DefaultLoadPlanner):
         self._count_item()
 
     def _count_item(self) -> None:
-        """After the last, modules and optimizers get what was read, as in any load in place."""
+        """After the last item, puts the loaded tensors into the modules and optimizers."""
         self._unread -= 1
         if self._unread == 0:
             for parent, key, tensor in self._replacements:

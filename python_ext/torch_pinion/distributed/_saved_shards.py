@@ -29,14 +29,14 @@ Entries = dict[str, Any]
 
 
 class _State(NamedTuple):
-    """Of one optimizer, for the ids that this rank owns."""
+    """One optimizer's loaded per-row state, for the ids that this rank owns."""
 
     ids: Table
     tensors: dict[str, Tensor]
 
 
 class Saver:
-    """One module's. All of its methods are collective."""
+    """Saves and loads one sharded module and its optimizer state. All methods are collective."""
 
     def __init__(self) -> None:
         # What a LoadPlanner has read for the module (under `None`) or an optimizer, and nobody has
@@ -49,7 +49,7 @@ class Saver:
         return Saver()
 
     def settle(self, module: Any, changes: bool = False) -> None:
-        """With `changes`, optimizer state is the module's own from now on."""
+        """Applies `self.read`. With `changes`, drops the by-id copy of loaded optimizer state."""
         if None in self.read:
             module.load_state_dict(self.read.pop(None))
         while self.read:
@@ -201,7 +201,7 @@ class Saver:
 
 
 def _common(peers: Any, tensors: dict[str, Tensor]) -> list[str]:
-    """In a very small shard, other state may happen to have as many rows."""
+    """The per-row state names that all ranks have. In a tiny shard, others may look per-row."""
     lists = peers.gather(list(tensors))
     return [name for name in lists[0] if all(name in each for each in lists)]
 
@@ -241,11 +241,11 @@ def lender_of(key_kind: Tensor) -> tuple[Any, Optimizer | None]:
 
 
 def _shards_in(optimizer: Optimizer, saved: Entries) -> Iterator[tuple[Any, Any]]:
-    """Each sharded module that has saved state, and the key of that."""
+    """Yields each sharded module that has saved state, with its key in `saved["state"]`."""
     keys = (key for group in saved["param_groups"] for key in group["params"])
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     modules = {id(module.weight): module for module in _registry.owners_of(parameters)}
-    for key, parameter in zip(keys, parameters, strict=False):  # PyTorch checks that
+    for key, parameter in zip(keys, parameters, strict=False):  # PyTorch checks the lengths
         if hasattr(module := modules.get(id(parameter)), "_saver") and key in saved["state"]:
             yield module, key
 
@@ -274,4 +274,4 @@ def _watch_optimizers() -> None:
             optimizer.register_load_state_dict_pre_hook(_before_loading)
 
     _compat.after_optimizer_is_made_or_loaded(hook)
-    register_optimizer_step_pre_hook(hook)  # one that is older may be given a shard later
+    register_optimizer_step_pre_hook(hook)  # an existing optimizer may be given a shard later

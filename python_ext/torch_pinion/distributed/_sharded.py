@@ -26,7 +26,7 @@ class ShardedHashTensor:
     """A `HashTensor` that is spread over the ranks of a group.
 
     Every rank must take part in making it, in each query, in the backward pass of each query, and
-    in saving and loading. It is no `nn.Module`, so that DDP leaves its shards alone.
+    in saving and loading. It is not an `nn.Module`, so that DDP does not synchronise its shards.
 
     Args:
         key: This rank's part of the keys: any part, or none. Keys must be distinct over all ranks.
@@ -66,7 +66,7 @@ class ShardedHashTensor:
             try:
                 table = Table.build(keys, key_type.kind, device, fixed=True)
             except ValueError:
-                # Its message gives positions in the shard, which nobody has seen.
+                # Its message gives positions in the shard, which mean nothing to the user.
                 if (duplicate := find_duplicate(keys, key_type)) is None:
                     raise
                 message = f"keys must be distinct over all ranks, but {duplicate[0]} is repeated"
@@ -81,7 +81,7 @@ class ShardedHashTensor:
 
     @property
     def local_values(self) -> nn.Parameter:
-        """Their rows. Its `grad` is the sum over all ranks' queries."""
+        """The rows of `local_keys()`. Their `grad` is the sum over all ranks' queries."""
         return self._values
 
     def __len__(self) -> int:
@@ -147,7 +147,7 @@ class ShardedHashTensor:
         return rows, found
 
     def _distinct(self, query: Any) -> tuple[Encoded, list[int], Tensor]:
-        """The keys to ask for, how many of each rank, and the position of each returned row or -1."""
+        """The distinct keys by owner, the count per rank, and each query key's position or -1."""
         table, device = self._table, self._values.device
         keys = table.query(query)
         if not keys.items.is_cpu and keys.items.device != device:
@@ -171,7 +171,7 @@ class ShardedHashTensor:
         return to_state(self._peers, self._table.keys_at(), self._table.kind, self._values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """`local_values` stays the same parameter. If the keys are the same, so is their order."""
+        """`local_values` stays the same parameter, in the same order if the keys are unchanged."""
         from ._checkpoint import from_state
 
         keys, key_type, values = from_state(self._peers, state_dict)
@@ -217,7 +217,7 @@ def group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tenso
 def _agreed(
     peers: Peers, keys: Encoded, key_type: KeyType, values: Tensor
 ) -> tuple[Encoded, KeyType, Tensor]:
-    """Gives a rank without keys the others' types, which must be the same."""
+    """Checks that the ranks' types agree, and gives those types to a rank that has no keys."""
     own = key_type, values.dtype, tuple(values.shape[1:]), values.requires_grad
     parts = peers.gather((len(values), own))
     types = [part for count, part in parts if count > 0] or [parts[0][1]]

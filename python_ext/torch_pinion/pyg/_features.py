@@ -1,6 +1,6 @@
 """Gives a sample its attributes.
 
-PyG does that by position, on a copy of the data with only what it can index. This adds the rest.
+PyG gathers by position, from a copy of the data with only what it can index. This adds the rest.
 """
 
 import copy
@@ -37,7 +37,7 @@ class Features:
                 for attr in source.store_attributes(name).values()
                 if source.typed or "edge" not in attr.attr_name
             ]
-        # `num_nodes` tells PyG which attributes are the nodes'. A batch has `x` for that.
+        # PyG needs `num_nodes` to find node attributes. It is removed from batches that have `x`.
         self._counted = [
             name
             for name in nodes
@@ -82,7 +82,7 @@ class Features:
         return source.edge_count(group) if group in source.edges else None
 
     def need_main_process(self) -> bool:
-        """A worker cannot use a device."""
+        """Whether any feature is on a device or in a device cache, which workers cannot use."""
         values = [value for _, _, value in self._apart]
         values += [value for storage in self.plain.stores for value in storage.values()]
         if isinstance(self._store, HashFeatureStore):
@@ -133,7 +133,7 @@ def _device_of(value: Any) -> torch.device:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    """A list may be ragged, or hold what NumPy would change, such as numbers among strings."""
+    """Lists become object arrays: they may be ragged, or mix types that NumPy would coerce."""
     if isinstance(value, list | tuple):
         return np.fromiter(value, object, len(value))
     return np.asarray(value)

@@ -86,7 +86,7 @@ class _Loading:
         options = options | {"filter_per_worker": in_workers}
         generator = self._neighbors._sampler._generator()
         if generator is not None and options.get("generator") is None:
-            options["generator"] = generator  # or each pass would draw from the global one
+            options["generator"] = generator  # or each pass would draw from the global generator
             if options.get("shuffle") and options.get("sampler") is None:
                 options |= {"shuffle": False, "sampler": _Shuffled(count, self._neighbors)}
         return options

@@ -30,7 +30,7 @@ class Negatives:
     def draw(
         self, count: int, times: Tensor | None, kind: str, generator: torch.Generator | None
     ) -> Tensor:
-        """Returns positions. Negative i belongs to the positive edge i modulo their number."""
+        """Returns positions. Negative i belongs to positive edge i % (number of positives)."""
         ends = torch.full((count,), self._count, device="cpu")
         if self._order is not None and times is not None:
             limits = _as_array(times, kind)

@@ -29,7 +29,7 @@ class Nodes:
         keys = keys._source if isinstance(keys, CachedHashTensor) else keys
         if not isinstance(keys, HashTensor):
             keys = HashTensor(keys.keys() if isinstance(keys, HashMap) else keys, device="cpu")
-        # A copy, as sending it to a worker moves its memory, which may be a mapped file's.
+        # Copy the table: sending it to a worker moves its memory, which may be a mapped file's.
         return Nodes(name, len(keys), keys._table.copy_to(torch.device("cpu")))
 
     @property
@@ -63,7 +63,7 @@ class Nodes:
         return positions
 
     def ids(self, positions: Tensor | None = None) -> Column:
-        """By default, all."""
+        """The ids of the nodes at these positions, by default of all nodes."""
         positions = torch.arange(len(self), device="cpu") if positions is None else positions
         if self.table is None:
             return column_of(positions)
@@ -89,7 +89,7 @@ class Nodes:
 
 
 def rows_by_key(table: Keyed, keys: Any) -> Tensor:
-    """In a worker they go straight into shared memory, which saves a copy."""
+    """Looks up rows. In a worker they are gathered straight into shared memory, saving a copy."""
     is_vector = isinstance(keys, Tensor) and keys.dim() == 1
     in_worker = torch.utils.data.get_worker_info() is not None
     if not (is_vector and in_worker and isinstance(table, HashTensor) and table.is_cpu):

@@ -92,7 +92,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> Any:
         self._warn_of_attributes()
-        # PyG gives both the same numbers for a mask, and when there are no input nodes.
+        # For a mask, or without input nodes, PyG makes `input_id` equal to `node`.
         ids = index.input_id
         if (index.input_type or "") in self._keyed and ids is not None and ids.equal(index.node):
             _warn("a mask, or no input_nodes,")
@@ -153,7 +153,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
                 label = torch.ones(positives, device="cpu") if label is None else label
                 label = torch.cat([label, label.new_zeros(count, *label.shape[1:])])
 
-        # Each end's positive edge, in the order of the seeds.
+        # For each seed, the index of the positive edge that it belongs to.
         owners = torch.cat([torch.arange(len(each), device="cpu") % positives for each in ends])
         times = None if index.time is None else index.time[owners]
         groups = (

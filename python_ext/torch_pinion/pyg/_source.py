@@ -85,7 +85,7 @@ class Source:
         return self.store.get_tensor(attr)
 
     def is_of_edges(self, name: str, value: Any, nodes: Nodes) -> bool:
-        """In a graph without types, an attribute's length tells, or else its name, as in PyG."""
+        """Whether an untyped graph's attribute is per edge, by length and then name, as in PyG."""
         fits_edges = len(value) == self.edge_count(ONLY_TYPE)
         if isinstance(value, Keyed) or len(value) == nodes.count:
             return fits_edges and "edge" in name
@@ -116,7 +116,7 @@ class Source:
         x = own.get("x")
         if keys is None and not isinstance(x, Keyed):
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # PyG's, when it must guess
+                warnings.simplefilter("ignore")  # PyG warns when it must guess `num_nodes`
                 return Nodes(name, getattr(own, "num_nodes", None))
         nodes = Nodes.keyed(name, x if keys is None else keys)
         if x is not None and not isinstance(x, Keyed) and len(x) != len(nodes):
@@ -130,7 +130,7 @@ class Source:
         return {kind: value for kind, value in found.items() if value is not None}
 
     def in_edge_order(self, name: str, values: dict[EdgeType, Any]) -> dict[EdgeType, Any]:
-        """The keys of a table of edges are the edges' positions."""
+        """Turns each `HashTensor`, whose keys are edge positions, into a tensor in edge order."""
         ordered = dict(values)
         for kind, value in values.items():
             if isinstance(value, HashTensor):
@@ -143,7 +143,7 @@ class Source:
     def times(
         self, name: str, nodes: dict[str, Nodes]
     ) -> tuple[dict[EdgeType, Any], dict[str, NodeTimes]]:
-        """Those of edges and those of nodes, of which one is empty."""
+        """The edge times and the node times, by type. Exactly one of the two dicts is empty."""
         of_edges = self.edge_values(name)
         of_nodes = {each: value for each in nodes if (value := self.value(each, name)) is not None}
         if of_edges and not self.typed:

@@ -34,7 +34,7 @@ class HashFeatureStore(FeatureStore):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(tensor_attr_cls=_Attr)
         self._tables: dict[tuple[Any, str], Keyed] = {}
-        # Of the tables that nobody else holds, and which may therefore change in place.
+        # Growth buffers, only for tables that no caller references, as they change in place.
         self._growing: dict[tuple[Any, str], _Growing] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _check_fit(old: Keyed, new: HashTensor) -> None:
 
 
 class _Growing:
-    """A copy of a table, with room for more rows."""
+    """A copy of a table, with spare capacity for more rows."""
 
     def __init__(self, table: Any) -> None:
         self._keys = HashMap(table.keys(), device=table.device)
