@@ -67,7 +67,7 @@ inline std::byte* map_pages(size_t bytes, Mapping kind = Mapping::kCommitted) {
   return address != nullptr ? address : throw std::bad_alloc();
 }
 
-// Maps large blocks, so that they go back to the system when they are freed.
+// Uses mmap() for large blocks, so that they go back to the system when they are freed.
 template <class T>
 struct PageAllocator {
   using value_type = T;

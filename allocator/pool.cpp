@@ -113,7 +113,7 @@ void* Pool::take(size_t bytes, size_t size, StreamId stream) {
   return take_over_segment(size, stream) ? take_locked(bytes, size, stream) : nullptr;
 }
 
-// Without this, a program that keeps making streams would keep a cache for each of them.
+// Reuses another stream's idle segment, or a program would keep a cache for every stream it used.
 bool Pool::take_over_segment(size_t size, StreamId stream) {
   std::optional<Segment> best;
   for (const Segment& segment : blocks_.idle_segments()) {
@@ -130,7 +130,7 @@ bool Pool::take_over_segment(size_t size, StreamId stream) {
   return best.has_value();
 }
 
-// An idle block may still be in use by its own stream, which orders only that stream's reuse.
+// A free block's own stream may still be using it, so any other user must wait for this fence.
 std::shared_ptr<Fence> Pool::fence_for(const Segment& segment) {
   return segment.stream == kHostStream ? nullptr : source_.fence(segment.stream);
 }
@@ -300,9 +300,9 @@ void Pool::trim() {
   release_idle(Patience::kWait);
 }
 
-// A new segment can do the work of a smaller idle one, so it replaces that. Requests that vary in
-// size then settle on as many segments as are in use at once. Each swap grows the pool, so a steady
-// workload cannot swap for ever.
+// Frees one smaller idle segment, which the new one replaces. With varying request sizes, the pool
+// then converges on as many segments as are in use at once. Each replacement grows the pool, so a
+// steady workload cannot keep replacing segments for ever.
 void Pool::release_outgrown(size_t size) {
   if (is_small(size)) {
     return;
@@ -342,7 +342,7 @@ void Pool::release_idle(Patience patience) {
   release(std::move(leaving));
 }
 
-// The segments have left blocks_. Those that cannot be released go back.
+// The segments were removed from blocks_. Any that cannot be released are added back.
 void Pool::release(std::vector<Leaving> leaving) {
   try {
     for (; !leaving.empty(); leaving.pop_back()) {

@@ -1,8 +1,8 @@
-// The books for memory that is pinned in place. Knows nothing of locks or drivers.
+// Bookkeeping for memory that is pinned in place. It does no locking and calls no driver.
 //
-// The system pins whole pages and does not count how often, while callers pin any bytes, and two of
-// them may share a page. So pages are held in spans that never overlap, each until the last range
-// that touches it is gone.
+// The system pins whole pages without a reference count, but callers pin byte ranges, and two
+// ranges may share a page. So pages are pinned in disjoint spans, and each span stays pinned until
+// the last range that overlaps it is removed.
 #pragma once
 
 #include <pinion/memory_source.h>
@@ -29,17 +29,17 @@ class RangeIndex {
  public:
   explicit RangeIndex(size_t page_size) : page_size_(page_size) {}
 
-  // The pages of a range that no span holds yet. A page that the range covers only in part is a
-  // span of its own, so that a neighbour keeps no more than that page alive.
+  // The pages of a range that are in no span yet. A partly covered page gets a separate span, so
+  // that an adjacent range keeps only that page pinned.
   [[nodiscard]] std::vector<PageSpan> missing(std::byte* address, size_t size) const;
 
   // Adds a range that is not empty, and its missing() spans.
   PinnedRange& add(std::byte* address, size_t size);
 
-  // Destroys the range, and returns the spans that no other needs.
+  // Destroys the range, and returns the spans that no other range needs.
   std::vector<PageSpan> remove(PinnedRange& range);
 
-  // The ranges that hold all of these bytes.
+  // The ranges that contain all of these bytes.
   std::vector<PinnedRange*> find(const void* address, size_t size);
 
  private:

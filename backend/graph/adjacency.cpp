@@ -11,11 +11,11 @@ namespace pinion::graph {
 namespace {
 
 constexpr uint64_t kEdgesPerThread = 4096;
-constexpr uint64_t kMostShares = 16;  // as each reads all the targets
+constexpr uint64_t kMostShares = 16;  // each share's thread scans all the targets
 constexpr uint64_t kMostSpare = (uint64_t{1} << 24U) - 1;
 constexpr uint64_t kListsAhead = 16;
 
-// Lists that share a cache line have one owner.
+// Lists that share a cache line belong to the same thread.
 uint64_t owner_of(uint32_t node, uint64_t shares) {
   const uint32_t hash = (node >> 2U) * 0x9E3779B1U;
   return (hash * shares) >> 32U;
@@ -32,7 +32,7 @@ void Addition::for_shares(const Work& work) {
   });
 }
 
-// Calls visit(edges) for one block after another. It picks them out without a branch.
+// Calls visit(edges) with the share's edges, a block at a time. They are selected without a branch.
 template <class Visit>
 void Addition::for_edges_of(uint64_t share, const Visit& visit) const {
   constexpr uint64_t kBlock = 4096;
@@ -183,7 +183,7 @@ void Addition::place(uint64_t share) {
   });
 }
 
-// Sorts the new edges in among the old ones that are later, and sums the weights from there on.
+// Merges the new edges into the list by time, and recomputes the running weight sums from there on.
 void Addition::finish(const Share& share, EdgeList& list) {
   const uint64_t end = list.start + list.count;
   uint64_t first = end - std::exchange(list.pending, 0);

@@ -1,7 +1,7 @@
 // The edges of one type, grouped by target. Nodes are numbered from 0.
 //
-// Each node's edges lie side by side, in order of time and then of id. The first edges are packed
-// without gaps. A list that outgrows its place later moves to the end, with twice the capacity.
+// Each node's edges are contiguous, in order of time and then of id. The first edges are packed
+// without gaps. A list that later outgrows its capacity moves to the end, with twice the capacity.
 #pragma once
 
 #include <pinion/driver.h>
@@ -22,12 +22,12 @@ inline constexpr double kMaxWeight = 1e290;        // so that no sum overflows
 
 struct EdgeList {
   uint64_t start : 40;
-  uint64_t spare : 24;  // free places behind the last edge
+  uint64_t spare : 24;  // unused capacity after the last edge
   uint32_t count;
   uint32_t pending;  // 0, except during an Addition
 };
 
-// Side by side, so that an edge costs one visit to memory.
+// Stored together, so that reading an edge takes one memory access.
 struct Link {
   uint32_t source;
   uint32_t id;
@@ -45,14 +45,14 @@ struct Adjacency {
 
   bool timed = false;
   bool weighted = false;
-  uint64_t edges = 0;       // ids given out. An edge of weight 0 has one, but is not stored
-  Array<EdgeList> lists{};  // later nodes have no edges
+  uint64_t edges = 0;       // ids assigned. An edge of weight 0 gets an id, but is not stored
+  Array<EdgeList> lists{};  // by node; nodes past the end have no edges
   Array<Link> links{};
   Array<int64_t> times{};  // these two are parallel to `links`, or empty
   Array<Weight> weights{};
 };
 
-// Of equal lengths, but for what the adjacency does not have.
+// The spans have equal lengths, but `times` and `weights` are empty if the adjacency has none.
 struct NewEdges {
   std::span<const uint32_t> sources;
   std::span<const uint32_t> targets;  // less than `nodes`
@@ -79,12 +79,12 @@ class Addition {
     double weight;
   };
 
-  // The targets that one thread looks after.
+  // The target nodes that one thread updates.
   struct Share {
     Array<uint32_t> touched;
-    uint64_t count = 0;         // of those
-    uint64_t new_capacity = 0;  // that they need, and then where it starts
-    uint64_t longest = 0;       // of their lists
+    uint64_t count = 0;         // entries used in `touched`
+    uint64_t new_capacity = 0;  // needed by lists that move; after reserve(), its offset
+    uint64_t longest = 0;       // length of the longest touched list
     Array<Entry> unsorted;
   };
 
@@ -105,7 +105,7 @@ class Addition {
   PinionThreads threads_;
   std::optional<Adjacency> packed_;  // replaces an empty graph
   std::vector<Share> shares_;
-  uint64_t end_ = 0;  // of the links, once these edges are in
+  uint64_t end_ = 0;  // size of `links` once these edges are added
 };
 
 }  // namespace pinion::graph

@@ -35,7 +35,7 @@ class Memory {
   // Keeps the contents, and leaves the rest uninitialised. Borrowed bytes are copied first.
   void resize(size_t size);
 
-  // Takes bytes that other processes may be reading. `lender` keeps them alive.
+  // Refers to bytes that other processes may be reading. `lender` keeps them alive.
   void borrow(std::span<std::byte> bytes, std::shared_ptr<void> lender);
 
  private:

@@ -55,7 +55,7 @@ void choose_weighted(std::span<uint32_t> picks, std::span<const Weight> weights,
 
 void choose_weighted_distinct(std::span<uint32_t> picks, std::span<const Weight> weights,
                               double before, Draws draws, Candidate* scratch) {
-  // Drawing again after a duplicate reads few edges, unless the picks hold most of the weight.
+  // Drawing again after a duplicate reads few edges, unless the picks have most of the weight.
   uint32_t taken = 0;
   const bool is_sparse = picks.size() <= kLongestSearch && weights.size() >= 2 * picks.size();
   for (size_t tries = is_sparse ? 4 * picks.size() : 0; tries > 0 && taken < picks.size();
@@ -66,7 +66,7 @@ void choose_weighted_distinct(std::span<uint32_t> picks, std::span<const Weight>
   if (taken == picks.size()) {
     return;
   }
-  // For the rest, each edge waits an exponential time, and the first to finish are taken.
+  // For the remaining picks, each edge draws an exponential key, and the smallest keys are taken.
   const std::span first(scratch, picks.size() - taken);
   size_t filled = 0;
   for (uint32_t edge = 0; edge < weights.size(); ++edge) {

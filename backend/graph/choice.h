@@ -10,7 +10,7 @@
 
 namespace pinion::graph {
 
-// A counter through the table's hash, twice: each node can have a sequence of its own at no cost.
+// A counter-based generator that applies the table's hash twice. A sequence per node costs nothing.
 class Draws {
  public:
   Draws(uint64_t seed, uint64_t position) : seed_(mix(position, seed)) {}
@@ -29,14 +29,14 @@ class Draws {
   uint64_t count_ = 0;
 };
 
-// Distinct picks below `degree`, each set as likely. There are fewer than `degree`.
+// Distinct picks below `degree`, uniform over subsets. There must be fewer picks than `degree`.
 void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws draws);
 
 // Independent picks, in proportion to the weights. `before` is the sum that precedes the range.
 void choose_weighted(std::span<uint32_t> picks, std::span<const Weight> weights, double before,
                      Draws draws);
 
-// Distinct picks, each in proportion to the weights that are left. `scratch` has room for as many.
+// Weighted picks without replacement. `scratch` has one element for each pick.
 using Candidate = std::pair<double, uint32_t>;
 void choose_weighted_distinct(std::span<uint32_t> picks, std::span<const Weight> weights,
                               double before, Draws draws, Candidate* scratch);

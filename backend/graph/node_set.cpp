@@ -60,7 +60,7 @@ void NodeSet::reserve(uint64_t more) {
     std::memset(slots_.begin(), UINT8_MAX, slots * sizeof(Slot));
   }
   const auto origin_at = [&](uint64_t i) { return disjoint_ ? origins_[i] : 0; };
-  // Backwards, so that an edge from a repeated seed names its first place.
+  // Iterates backwards, so that a repeated seed maps to its first position.
   for (auto i = static_cast<uint32_t>(size_); i-- > 0;) {
     if (nodes_[i] != kNoNode && direct_) {
       positions_[nodes_[i]] = i;

@@ -16,13 +16,13 @@ class NodeSet {
   // Keeps the memory. Nodes are less than `known`.
   void reset(uint64_t known, bool disjoint);
 
-  // Seeds come first. Each has a position, be it a repeat or kNoNode.
+  // Seeds come first. Each gets a position, even if it is a duplicate or kNoNode.
   void add_seed(uint32_t node, uint32_t origin);
 
   // Adds the nodes that are new, and replaces each by its position.
   void add(std::span<uint32_t> nodes, const uint32_t* origins);
 
-  // Makes ready for this many more nodes, and for find().
+  // Reserves capacity for this many more nodes, and builds the index that find() needs.
   void reserve(uint64_t more);
   // A position, or kNoNode.
   [[nodiscard]] uint32_t find(uint32_t node, uint32_t origin) const;
@@ -48,7 +48,7 @@ class NodeSet {
   Array<uint32_t> nodes_;
   Array<uint32_t> origins_;
 
-  // A hash table, until a position for every known node takes no more memory than that would.
+  // The index is a hash table (slots_), until an array by node (positions_) would be no larger.
   bool direct_ = false;
   Array<Slot> slots_;
   Array<uint32_t> positions_;

@@ -1,5 +1,5 @@
-// One pass sends each edge to the region of its block of targets, which are few enough for the
-// writes to be sequential. Another sorts each region while it is in the cache. Both are stable.
+// The first pass scatters edges into one region per block of targets. Blocks are few, so the writes
+// are sequential. The second pass sorts each region while it is cached. Both passes are stable.
 #include "backend/graph/packing.h"
 
 #include <pinion/threads.hpp>
@@ -19,7 +19,7 @@ struct Region {
   uint64_t end;
 };
 
-// `offsets` gives each link's target among `lists`, and `scratch` has room for the region.
+// `offsets` gives each link's target among `lists`, and `scratch` is as large as the region.
 void sort_region(std::span<EdgeList> lists, Region region, Link* links, const uint16_t* offsets,
                  Link* scratch) {
   std::ranges::fill(lists, EdgeList{});
@@ -89,7 +89,7 @@ std::optional<Adjacency> pack(const NewEdges& edges, const PinionThreads& thread
     edges.free_ends();
   }
   by_blocks.run([&](int32_t part, uint64_t /*begin*/, uint64_t /*end*/) {
-    // In turns, as nodes with many edges are met early, and so have low numbers.
+    // Round-robin for balance: high-degree nodes appear early, and so cluster in the first blocks.
     for (uint64_t block = part; block < blocks; block += by_blocks.parts()) {
       const std::span lists(graph.lists.begin() + (block << shift),
                             graph.lists.begin() + std::min((block + 1) << shift, edges.nodes));

@@ -9,7 +9,7 @@
 
 namespace pinion::graph {
 
-// Nothing if the edges have times or weights, are few, or have most of their targets in one place.
+// Returns nullopt if the edges have times or weights, are few, or crowd into one block of targets.
 std::optional<Adjacency> pack(const NewEdges& edges, const PinionThreads& threads);
 
 }  // namespace pinion::graph

@@ -15,7 +15,7 @@ namespace {
 constexpr uint64_t kNodesPerThread = 512;
 constexpr uint64_t kTargetsAhead = 12;
 
-// The number of times up to the limit, without a branch on them.
+// Counts the sorted timestamps that are at most `limit`, by branchless binary search.
 uint32_t count_up_to(const int64_t* times, uint32_t count, int64_t limit) {
   const int64_t* first = times;
   for (; count > 1; count -= count / 2) {
@@ -24,7 +24,7 @@ uint32_t count_up_to(const int64_t* times, uint32_t count, int64_t limit) {
   return (first - times) + (count > 0 && *first <= limit ? 1 : 0);
 }
 
-// `first` and `degree` give the candidates, of which the node's earlier edges are none.
+// The candidates are `degree` edges from `first`. `before` sums the node's earlier edges' weights.
 void choose(std::span<uint32_t> picks, const Weight* first, uint32_t degree, double before,
             bool replace, Draws draws, Candidate* scratch) {
   if (!replace && picks.size() == degree) {
@@ -106,7 +106,7 @@ void Sample::find_ranges(const Step& step, const PinionThreads& threads) {
       });
 }
 
-// Returns the most that one node takes.
+// Returns the largest number of edges that any one node samples.
 uint64_t Sample::assign_offsets(const Step& step) {
   const uint64_t fanout = std::min(static_cast<uint64_t>(step.fanout), kMaxSampled + 1);
   const bool repeats = rules_.replace && step.fanout >= 0;
@@ -124,8 +124,8 @@ uint64_t Sample::assign_offsets(const Step& step) {
   return most;
 }
 
-// Fills the end of `edges`, with nodes as sources. A node's picks wait in `ids` while their links
-// are on the way from memory.
+// Fills the end of `edges`. Its sources are still node numbers, not positions. A node's picks are
+// kept in `ids` while their links are prefetched.
 void Sample::pick(const Step& step, const Edges& edges, uint64_t most,
                   const PinionThreads& threads) {
   const Adjacency& graph = *step.relation.edges;

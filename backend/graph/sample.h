@@ -28,8 +28,7 @@ struct Relation {
   uint64_t target_type;
   std::span<const int64_t> fanouts;  // for each hop; -1 takes all
   uint64_t seed;
-  std::span<const int64_t>
-      limits;  // of timed edges: the latest time, for each seed, if there are any
+  std::span<const int64_t> limits;  // for timed edges: each seed's latest allowed time, if any
 };
 
 // The result depends on the arguments alone, and not on the threads. One object may serve for many
@@ -59,7 +58,7 @@ class Sample {
   [[nodiscard]] const Edges& edges(uint64_t relation) const { return edges_[relation]; }
 
  private:
-  // The edges that one node may take, and where those that it does take go.
+  // One node's candidate edges, and the output offset of the edges sampled from them.
   struct Range {
     uint64_t first;
     uint32_t degree;
@@ -85,7 +84,7 @@ class Sample {
   uint64_t spent_ = 0;
   std::vector<Nodes> nodes_;
   std::vector<Edges> edges_;
-  Array<Range> ranges_;      // of the current step, and then its end
+  Array<Range> ranges_;      // of the current step, plus an end sentinel
   Array<uint32_t> origins_;  // of the current step's edges
 };
 

@@ -28,8 +28,8 @@ PINION_HOST_DEVICE T load_relaxed(const T& field) {
   return AtomicRef<T>(const_cast<T&>(field)).load(order::memory_order_relaxed);
 }
 
-// For a field that counts only if an earlier load_acquire() has vouched for it. A GPU reads aligned
-// words whole, so there it can be a plain, cached load.
+// For a field whose value is used only if an earlier load_acquire() showed it to be valid. A GPU
+// reads aligned words atomically, so there it can be a plain, cached load.
 template <class T>
 PINION_HOST_DEVICE T read_beside_writer(const T& field) {
 #ifdef __CUDA_ARCH__

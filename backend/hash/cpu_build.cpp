@@ -51,7 +51,7 @@ struct Appender : Placer {
 
   void prepare(uint64_t /*begin*/, uint64_t /*end*/) const {}
 
-  // A word gets its erased slot back, or one key that comes and goes would fill bucket on bucket.
+  // Reuses the word's tombstone, or erasing and re-adding one key would fill bucket after bucket.
   template <class Matcher>
   [[nodiscard]] bool place(Entry entry) const {
     Bucket& bucket = buckets[entry.bucket];
@@ -68,11 +68,11 @@ struct Appender : Placer {
   }
 };
 
-// Returns each thread's copy of the placer, as it ended.
+// Returns the final state of each thread's copy of the placer.
 template <class Kind>
 std::vector<Kind> place_all(const Kind& placer, const Partition& partition, VectorPath path) {
   std::vector<Kind> placers(partition.parts(), placer);
-  // Few keys spill, but with untouched room for all, nothing can fail once the table is changing.
+  // Few keys spill, but allocating for all up front means that nothing can fail mid-change.
   const auto spills = std::make_unique_for_overwrite<Entry[]>(placer.count);
   std::atomic<uint64_t> spill_count = 0;
   partition.run([&](int32_t part, uint64_t begin, uint64_t end) {

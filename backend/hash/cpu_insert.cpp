@@ -1,4 +1,4 @@
-// Finds or adds each key with one visit to memory, and still numbers new keys in order.
+// Finds or adds each key with one memory access, and still numbers new keys in order.
 //
 // Keys go through in chunks, whose buckets stay cached. First each thread looks up the keys whose
 // home it owns. A new key claims a slot, with the row that it would have if the whole chunk were
@@ -25,7 +25,7 @@ namespace {
 constexpr uint64_t kChunkKeysPerThread = 4096;
 constexpr uint64_t kLargestChunk = 65536;
 
-// A bit for each of 64 positions, and how many claims came before them.
+// A bitmap of the claims at 64 positions, and the number of claims at earlier positions.
 struct Block {
   uint64_t claims;
   uint64_t before;
@@ -42,7 +42,7 @@ std::unique_ptr<T[]> uninitialised(uint64_t count) {
   return std::make_unique_for_overwrite<T[]>(count);
 }
 
-// What one thread has learnt of a chunk. No other writes to it, so no cache line goes to and fro.
+// One thread's results for a chunk. No other thread writes to it, so there is no false sharing.
 struct alignas(kLineBytes) Notes {
   explicit Notes(uint64_t chunk)
       : results(uninitialised<uint32_t>(chunk)),
@@ -51,7 +51,7 @@ struct alignas(kLineBytes) Notes {
         claims(uninitialised<Claim>(chunk)),
         spills(uninitialised<Entry>(chunk)) {}
 
-  std::unique_ptr<uint32_t[]> results;  // by position: what the key's slot holds; 0 for another's
+  std::unique_ptr<uint32_t[]> results;  // by position: the slot's row; 0 for other threads' keys
   std::unique_ptr<uint64_t[]> claimed;  // a bit for each position
   std::unique_ptr<Block[]> blocks;      // the claims of all threads
   std::unique_ptr<Claim[]> claims;
@@ -91,7 +91,7 @@ struct Claimer : Placer {
   }
 };
 
-// Within a chunk, all threads would wait for the one that meets a fresh page.
+// Prefaults the pages. During a chunk, one thread's page fault would stall all the threads.
 void touch_pages(std::span<int64_t> memory, const PinionThreads& threads) {
   constexpr uint64_t kPage = 4096 / sizeof(int64_t);
   Partition(threads, memory.size(), 512 * kPage).run([&](int32_t, uint64_t begin, uint64_t end) {
@@ -182,7 +182,7 @@ class Inserter {
     }
   }
 
-  // Among the new keys of the chunk.
+  // The number of new keys in the chunk before `position`.
   static uint32_t rank(const Block* blocks, uint32_t position) {
     const Block& block = blocks[position / 64];
     return static_cast<uint32_t>(block.before) +
@@ -255,7 +255,7 @@ class Inserter {
   const VectorPath path_;
   const Partition partition_;
   const uint64_t chunk_;
-  std::vector<Notes> notes_;  // all memory is set aside first, so that nothing can fail later
+  std::vector<Notes> notes_;  // all memory is allocated first, so that nothing can fail later
   uint64_t first_ = 0;        // of the current chunk
   uint64_t count_ = 0;
   uint64_t added_ = 0;

@@ -1,4 +1,4 @@
-// The hash extension's operations and the steps round them, for memory that the CPU can address.
+// The hash extension's operations and their helpers, for memory that the CPU can address.
 #pragma once
 
 #include <pinion/hash_extension.h>
@@ -18,8 +18,8 @@ int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads,
 void cpu_lookup(const PinionHashLookup& lookup, const PinionThreads& threads,
                 VectorPath path = best_vector_path());
 
-// Hands over the rows of the queries from `first` on, while they are in the cache. A thread has at
-// least `grain` queries.
+// Calls `use` with the rows of each batch of queries, which starts at `first`, while they are still
+// cached. Each thread gets at least `grain` queries.
 using BatchUser = std::function<void(uint64_t first, std::span<const int64_t> rows)>;
 void cpu_lookup_in_batches(const PinionHashLookup& lookup, const PinionThreads& threads,
                            uint64_t grain, const BatchUser& use);
@@ -32,7 +32,7 @@ void cpu_erase(const PinionHashUpdate& update, const PinionThreads& threads);
 void cpu_rehash(const PinionHashRehash& rehash, const PinionThreads& threads);
 
 struct Insert {
-  void* table;  // has nothing erased, and room for `count` more rows
+  void* table;  // has no tombstones, and capacity for `count` more rows
   uint64_t bucket_count;
   const uint64_t* keys;
   uint64_t count;
@@ -45,7 +45,7 @@ struct Insert {
 };
 
 // A lookup and an append in one: words that are new get the next rows, in order of first
-// occurrence. Returns how many there were. A lookup beside it must have a `row_count` no greater
+// occurrence. Returns how many there were. A concurrent lookup must have a `row_count` no greater
 // than the header's `rows`, as later rows are not final.
 uint64_t cpu_insert(const Insert& insert, const PinionThreads& threads,
                     VectorPath path = best_vector_path());
@@ -69,16 +69,16 @@ uint64_t cpu_unique(const Unique& unique, const PinionThreads& threads);
 void cpu_hash_texts(const PinionHashText& texts, std::span<uint64_t> words, uint64_t seed,
                     const PinionThreads& threads);
 
-// `rows` numbers the strings by word from 0, and `firsts` has the first position of each number,
-// with room for more. Corrects both if different strings share a word, and returns how many are
-// distinct.
+// On entry, `rows` numbers the strings by hash from 0, and `firsts` has each number's first
+// position, plus spare capacity. Corrects both if different strings share a hash, and returns the
+// number of distinct strings.
 uint64_t cpu_separate_texts(const PinionHashText& texts, std::span<int64_t> rows, int64_t* firsts,
                             uint64_t count, const PinionThreads& threads);
 
-// Checks a table of unknown origin that has room for `capacity` rows, apart from its keys. Returns
+// Checks a table of unknown origin that is sized for `capacity` rows, apart from its keys. Returns
 // what is wrong with it, or null.
 const char* cpu_audit(const void* table, uint64_t bucket_count, uint64_t capacity);
-// The part of that which reads only the first line.
+// The checks of cpu_audit() that read only the header.
 const char* cpu_audit_header(const void* table, uint64_t bucket_count, uint64_t capacity);
 
 }  // namespace pinion::hash

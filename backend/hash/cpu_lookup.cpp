@@ -1,6 +1,6 @@
 // Queries go through in batches that stay in the L1 cache. A batch is probed in rounds, one bucket
 // for each query a round. The loop that reads buckets has no branch and no store address that
-// depends on what it reads, so many cache misses overlap; verdicts come in a later, vector loop.
+// depends on what it reads, so many cache misses overlap; a later, vector loop decides hit or miss.
 #include <pinion/threads.hpp>
 
 #include <algorithm>
@@ -20,7 +20,7 @@ constexpr uint64_t kPrefetchDistance = 48;
 // The least work that pays for another thread, in cache lines touched.
 constexpr uint64_t kLinesPerThread = 4096;
 
-// Answers the queries in [begin, end), one batch for each call of next_batch().
+// Looks up the queries in [begin, end), one batch for each call of next_batch().
 class Finder {
  public:
   Finder(const PinionHashLookup& lookup, uint64_t begin, uint64_t end)
@@ -86,7 +86,7 @@ class Finder {
     const uint32_t state = load_acquire(bucket.state);
     const uint32_t slots = Matcher::match(bucket, search.queries[i]) & state;
     slots_[i] = slots;
-    // The state follows the rows, so a miss reads it as if it were one more.
+    // `state` follows `rows` in memory, so a miss loads it as if it were rows[kSlots].
     const auto* words = reinterpret_cast<const uint32_t*>(
         reinterpret_cast<const std::byte*>(&bucket) + offsetof(Bucket, rows));
     word_[i] = load_relaxed(words[std::countr_zero(slots | (1U << kSlots))]);
@@ -100,7 +100,7 @@ class Finder {
     return (word_[i] & miss & overflow_bit(hash_[i])) != 0 ? 1 : 0;
   }
 
-  // Packs 64 flags into a word at a time, which costs one mispredicted branch and not one a flag.
+  // Packs the flags 64 to a word, which costs one branch misprediction per word, not per flag.
   uint64_t list_unsettled(uint64_t count) {
     std::fill(unsettled_.begin() + count, unsettled_.begin() + ((count + 63) / 64 * 64), 0);
     uint64_t open = 0;
@@ -146,7 +146,7 @@ class Finder {
   uint32_t row_count_;
   uint64_t remaining_;
 
-  // For each query of the batch, and for the first two also those aimed ahead of it.
+  // One entry per query of the batch. bucket_ and hash_ also cover the queries prefetched past it.
   std::array<const Bucket*, kBatch + kPrefetchDistance> bucket_;
   std::array<uint32_t, kBatch + kPrefetchDistance> hash_;  // the part that overflow_bit() reads
   std::array<uint32_t, kBatch> slots_;

@@ -20,7 +20,7 @@ namespace pinion::hash {
 inline constexpr uint64_t kBucketsPerThread = 4096;
 inline constexpr uint64_t kPrefetchDistance = 48;
 
-// A key on its way to a slot. Equal keys take the same way in the same order, so the first wins.
+// A key being placed. Equal keys probe the same buckets in input order, so the first one wins.
 struct Entry {
   uint32_t position;
   uint32_t bucket;
@@ -35,7 +35,7 @@ struct Placer {
   const uint64_t* keys;
   uint64_t count;
 
-  // kSlots if there is none, and then the bucket remembers that the key went on.
+  // Returns kSlots if the bucket is full, and then sets the key's overflow bit in it.
   [[nodiscard]] uint32_t free_slot(Bucket& bucket, uint32_t state, uint64_t key) const {
     const auto slot = static_cast<uint32_t>(std::countr_one(taken_slots(state)));
     if (slot == kSlots) [[unlikely]] {
@@ -60,11 +60,11 @@ inline Partition partition_buckets(const PinionThreads& threads, uint64_t bucket
   return {threads, bucket_count, std::max(grain, kBucketsPerThread / 8)};
 }
 
-// Places the keys whose home is in [begin, end), and returns the placer as it ended. Keys that find
-// no room before `end` go to spill(entry).
+// Places the keys whose home is in [begin, end), and returns the placer's final state. Keys that
+// find no free slot before `end` go to spill(entry).
 //
-// Entries wait in a queue while their buckets are fetched. A few join and a few leave in turn, so
-// that hashing overlaps the fetches. One that meets a full bucket queues again for the next.
+// Entries are queued while their buckets are prefetched. Pushes and pops alternate in small groups,
+// so hashing overlaps the fetches. An entry whose bucket is full is requeued for the next bucket.
 template <class Matcher, class Kind, class Spill>
 Kind place_own(Kind placer, uint64_t begin, uint64_t end, const Spill& spill) {
   constexpr uint64_t kGroup = 32;

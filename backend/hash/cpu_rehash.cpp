@@ -15,7 +15,7 @@
 namespace pinion::hash {
 namespace {
 
-// Cleared at a time, just before they are filled.
+// How many buckets are zeroed at a time, just before they are filled.
 constexpr uint64_t kClearedBuckets = 256;
 
 struct Slot {
@@ -54,7 +54,7 @@ void rehash_part(const PinionHashRehash& rehash, uint64_t begin, uint64_t end, c
     cleared = edge;
   };
 
-  // Past the last of the old homes, keys lie only where overflows have carried them.
+  // Past this part's last home bucket in the old table, only overflowed keys can belong to it.
   uint64_t index = begin * old_count / count;
   const uint64_t homes = (end * old_count / count) - index + 1;
   for (uint64_t read = 1; read <= old_count; ++read, index = next_bucket(index, old_count)) {
@@ -89,7 +89,7 @@ void cpu_rehash(const PinionHashRehash& rehash, const PinionThreads& threads) {
   const Header& header = *static_cast<Header*>(rehash.table) =
       *static_cast<const Header*>(rehash.from);
   const uint64_t count = rehash.bucket_count;
-  // Room for every slot, of which hardly any is touched.
+  // Sized for the worst case, in which every slot spills. Hardly any of it is touched.
   const auto spills = std::make_unique_for_overwrite<Slot[]>(rehash.from_bucket_count * kSlots);
   std::atomic<uint64_t> spill_count = 0;
   Partition(threads, count, kBucketsPerThread).run([&](int32_t, uint64_t begin, uint64_t end) {

@@ -17,7 +17,7 @@ constexpr uint64_t kTextsPerThread = 4096;
 void cpu_hash_texts(const PinionHashText& texts, std::span<uint64_t> words, uint64_t seed,
                     const PinionThreads& threads) {
   Partition(threads, words.size(), kTextsPerThread).run([&](int32_t, uint64_t begin, uint64_t end) {
-    const PinionHashText own = texts;  // which no store to `words` can change
+    const PinionHashText own = texts;  // a copy, which stores to `words` cannot alias
     for (uint64_t i = begin; i < end; ++i) {
       words[i] = hash_text(text_at(own, i), seed);
     }

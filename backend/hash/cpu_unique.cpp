@@ -74,7 +74,7 @@ class Numbering {
     return cursors;
   }
 
-  // The rows are not needed yet, so they hold the partitioned keys.
+  // The `rows` output is not needed yet, so it temporarily stores the partitioned keys.
   [[nodiscard]] uint64_t* grouped() const { return reinterpret_cast<uint64_t*>(unique_.rows); }
 
   void partition_keys() {
@@ -83,7 +83,7 @@ class Numbering {
       for (uint64_t group = 0; group < groups_; ++group) {
         starts_[(group * partition_.parts()) + part] = counts[group];
       }
-      // Threads that met a fresh page together would wait for each other.
+      // Prefaults the pages, as threads that fault on the same page would wait for each other.
       for (uint64_t i = begin; i < end; i += 512) {
         grouped()[i] = unique_.scratch[i] = 0;
       }
@@ -142,7 +142,7 @@ class Numbering {
     std::fill_n(table, mask + 1, 0);
     bool has_duplicates = false;
     for (uint64_t i = 0; i < count; ++i) {
-      uint64_t slot = (hash_key(keys[i], seed) >> 20U) & mask;  // below the bits of the group
+      uint64_t slot = (hash_key(keys[i], seed) >> 20U) & mask;  // below the group's hash bits
       while (table[slot] != 0 && keys[table[slot] - 1] != keys[i]) {
         slot = (slot + 1) & mask;
       }

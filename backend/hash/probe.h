@@ -1,4 +1,4 @@
-// Finding and erasing one key at a time: the plain statement of the rules, for any device.
+// Finding and erasing one key at a time: the reference implementation, for any device.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +18,8 @@ PINION_HOST_DEVICE inline uint32_t slots_with(const Bucket& bucket, uint64_t wor
   return slots;
 }
 
-// Offers each live slot that holds `word` to accept(bucket, slot), until that returns true.
-// bucket_at(index) supplies the buckets. The bound matters only to a damaged table.
+// Calls accept(bucket, slot) for each live slot that holds `word`, until it returns true.
+// bucket_at(index) supplies the buckets. The probe limit matters only for a damaged table.
 template <class BucketAt, class Accept>
 PINION_HOST_DEVICE bool probe(const BucketAt& bucket_at, uint64_t bucket_count, uint64_t seed,
                               uint64_t word, const Accept& accept) {
@@ -60,7 +60,7 @@ PINION_HOST_DEVICE inline int64_t find_row(const PinionHashLookup& lookup, uint6
   return found ? int64_t{row} : -1;
 }
 
-// Returns whether this call, of any that run at once, took pair `i` out.
+// Returns whether this call erased pair `i`. Among concurrent calls for one pair, only one does.
 PINION_HOST_DEVICE inline bool erase_pair(const PinionHashUpdate& update, uint64_t i) {
   return update.rows[i] >= 0 &&
          probe([&](uint64_t index) -> Bucket& { return buckets_of(update.table)[index]; },

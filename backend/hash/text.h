@@ -45,7 +45,7 @@ uint64_t read_unaligned(const uint8_t* bytes) {
 }
 
 // Part of the saved format. A collision costs time only, as strings are compared in full. Both
-// factors of each product depend on the seed, so no input cancels one in every table.
+// factors of each product depend on the seed, so no input makes a factor zero for all seeds.
 inline uint64_t hash_text(Text text, uint64_t seed) {
   const uint64_t secret = hash_key(0x243F6A8885A308D3, seed);
   uint64_t state = hash_key(text.size, secret);

@@ -23,7 +23,7 @@ inline VectorPath best_vector_path() {
   return VectorPath::kPortable;
 }
 
-// A matcher gives slots_with(), as fast as its instructions allow.
+// A matcher implements slots_with() for one instruction set.
 struct PortableMatcher {
   static uint32_t match(const Bucket& bucket, uint64_t key) { return slots_with(bucket, key); }
 };

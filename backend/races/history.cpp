@@ -38,7 +38,7 @@ void History::access(const Allocation& allocation, const Region& region, const A
       settle_uploads(access, overwritten);
     }
   }
-  if (on_host) {  // whatever is queued later comes after it
+  if (on_host) {  // not recorded: work queued later is ordered after it
     return;
   }
   if (allocation.pinned && !access.writes) {
@@ -79,7 +79,7 @@ void History::remember(Block& block, const Region& region, const Access& access)
 }
 
 void History::watch(const Allocation& allocation, const Region& region, const Access& access) {
-  // While a download may be writing them, the contents depend on timing.
+  // While a download may be writing the region, its contents depend on timing.
   for (const auto& [stream, lane] : block_of(allocation).lanes) {
     for (const auto& [key, use] : lane.uses) {
       if (use.access.writes && !ordering_.follows(kHostStream, {stream, use.tick}) &&

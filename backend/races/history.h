@@ -27,14 +27,14 @@ struct Race {
   enum class Kind : uint8_t { kDevice, kPinned, kChanged, kFreed };
   Kind kind;
   Access earlier;
-  Access later;  // for kChanged, what noticed it; for kFreed, on the stream that owns the memory
+  Access later;  // for kChanged, where it was detected; for kFreed, the free on the owning stream
 };
 
-// One allocation. Memory that is in no pool may all go by a null address.
+// One allocation. All memory outside the pools may share the null address.
 struct Allocation {
   const void* address = nullptr;
   bool pinned = false;
-  StreamId owner = kHostStream;      // which reuses it when it is freed, or the host if none does
+  StreamId owner = kHostStream;      // the stream that reuses it once freed, or else the host
   std::vector<StreamId> recorded{};  // streams that its reuse already waits for
 };
 
@@ -47,16 +47,16 @@ class History {
   // Makes the allocation's reuse wait for the stream.
   void record_stream(const Allocation& allocation, StreamId stream);
 
-  // Compares the sources of finished uploads, or of all, with what they held. Call it whenever the
-  // host has waited, as from then on it may change them.
+  // Checks that the sources of finished uploads, or of all uploads, are unchanged. Call it after
+  // every host wait, because from then on the host may legally overwrite those sources.
   void verify_uploads(const Access& now, bool all = false);
 
-  // release(), if it is sure to find nothing. That spares the caller finding the site.
+  // Releases the memory only if no race is possible, so that the caller need not look up the site.
   bool release_if_safe(const void* address);
   // The memory is about to be freed. With a region, only that part of it.
   void release(const void* address, const Access& now, const std::optional<Region>& part = {});
 
-  // The first few, without repeats. A caller may remove those that it has reported.
+  // The first few races, without duplicates. A caller may remove those that it has reported.
   std::vector<Race>& races() { return races_; }
   // How many accesses are remembered.
   [[nodiscard]] size_t size() const;
@@ -86,8 +86,8 @@ class History {
     uint64_t fingerprint;
   };
 
-  // Memory that was freed while another stream was using it. Its owner must wait for that stream
-  // before it does any more work.
+  // Memory that was freed while another stream was using it. The owning stream must wait for the
+  // other one before it does any more work.
   struct EarlyFree {
     Moment moment;
     Access use;

@@ -8,7 +8,7 @@ namespace pinion::races {
 
 using StreamName = std::string (*)(StreamId stream);
 
-// Both accesses, and the call that would order them.
+// Describes both accesses, and the call that would order them.
 std::string describe(const Race& race, StreamName name);
 
 }  // namespace pinion::races

@@ -1,6 +1,6 @@
-// What each stream, each event and the host is known to come after: vector clocks.
+// Vector clocks: the happens-before order of streams, events and the host.
 //
-// All host threads count as one. Work that the host queues comes after all that the host knows of.
+// All host threads count as one. Newly queued work comes after all that the host has waited for.
 #pragma once
 
 #include <pinion/memory_source.h>
@@ -21,7 +21,7 @@ struct Moment {
 
 class Ordering {
  public:
-  // Of work that the stream is being given.
+  // The moment of the work that is now being queued on the stream.
   Moment now(StreamId stream) {
     asked_.erase(stream);
     return {.stream = stream, .tick = worked_[stream] = streams_[stream][stream] + 1};
@@ -44,7 +44,7 @@ class Ordering {
     asked_.erase(event);
   }
 
-  // False the first time that the host asks about work which it has not waited for.
+  // Returns false for the host's first query about work that it has not waited for.
   bool may_say_done(StreamId stream) {
     return host_knows(mark(stream)) || !asked_.insert(stream).second;
   }
@@ -69,7 +69,7 @@ class Ordering {
   }
 
  private:
-  using Clock = std::map<StreamId, uint64_t>;  // the last tick of each stream that is behind
+  using Clock = std::map<StreamId, uint64_t>;  // by stream: the last tick that happened before
 
   Clock mark(StreamId stream) {
     Clock& clock = streams_[stream];
@@ -95,7 +95,7 @@ class Ordering {
   std::map<const void*, Clock> events_;
   std::map<const void*, StreamId> recorded_on_;
   std::set<std::pair<StreamId, StreamId>> waits_;
-  std::set<const void*> asked_;  // streams and events, since their latest work
+  std::set<const void*> asked_;  // streams and events queried since their latest work
 };
 
 }  // namespace pinion::races

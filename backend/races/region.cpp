@@ -40,7 +40,7 @@ struct Region::Part {
     if (dimensions.empty()) {
       return true;
     }
-    // Only the slices that reach between the other's ends.
+    // Checks only the slices that intersect the address range of `other`.
     const int64_t first = std::max<int64_t>(0, (other.start - slice(0).end()) / outer_stride());
     const int64_t last =
         std::min<int64_t>(dimensions.back().size - 1, (other.end() - start) / outer_stride());

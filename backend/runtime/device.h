@@ -39,11 +39,11 @@ class Device {
 
   // Creates the stream on first use. It lives as long as the device.
   PINION_INTERNAL const Stream& stream(int64_t id);
-  // The same for a handle to someone else's stream.
+  // Like stream(), for the handle of a stream that Pinion does not own.
   const Stream& borrow(PinionStream* handle);
-  // The reverse of stream(), or -1.
+  // The stream's id, or -1 if stream() did not create it.
   [[nodiscard]] int64_t id_of(const Stream& stream) const;
-  // Those created so far.
+  // The streams created so far.
   [[nodiscard]] std::vector<const Stream*> streams() const;
   int64_t next_side_stream();
   void synchronize() const;

@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kBuiltInPrefix = "libpinion_driver_";
 
-// Built-in drivers lie in the `lib` folder that holds this code, or is beside the one that does.
+// Built-in drivers are in `../lib`, relative to the folder of the binary that contains this code.
 fs::path find_built_in_folder() {
   Dl_info info{};
   dladdr(reinterpret_cast<void*>(&find_built_in_folder), &info);
@@ -36,7 +36,7 @@ const fs::path& built_in_folder() {
   return folder;
 }
 
-// A library may have been opened by a relative path, and the working folder may change.
+// Resolved at load time: the library's path may be relative, and the working directory may change.
 [[maybe_unused]] const fs::path& folder_at_load = built_in_folder();
 
 std::string built_in_names() {
@@ -85,7 +85,7 @@ std::string missing_names(Slots slots) {
   return names;
 }
 
-// What a driver's older, shorter struct lacks reads as zero, as does all of one that it lacks.
+// Fields missing from an older, shorter struct are zero. A missing extension is all zeros.
 template <class Extension>
 Extension read_extension(const PinionDriver& api, const char* name) {
   Extension copy{};

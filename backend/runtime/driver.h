@@ -35,7 +35,7 @@ class Driver {
 
   static bool is_built_in(const std::string& name);
 
-  // Checks a table's version and completeness. `origin` stands in error messages.
+  // Checks a table's version and completeness. `origin` appears in error messages.
   Driver(const PinionDriver* table, const std::string& origin);
 
   // The functions, with null for any that the driver is too old to have.
@@ -51,7 +51,7 @@ class Driver {
   // Its functions are null where the driver has none.
   [[nodiscard]] const PinionEmbeddingExtension& embedding_extension() const { return embedding_; }
   [[nodiscard]] std::span<const PinionOperator> operators() const { return operators_; }
-  // Null unless its devices are CUDA's.
+  // Null unless the driver's devices are CUDA devices.
   [[nodiscard]] const PinionCudaExtension* cuda_extension() const {
     return cuda_ ? &*cuda_ : nullptr;
   }
@@ -75,7 +75,7 @@ class Driver {
   // Clean-up that failed, shared by all copies of this object.
   [[nodiscard]] DeferredFrees& deferred_frees() const { return *deferred_frees_; }
 
-  // Whether both came from one library.
+  // Whether both drivers came from the same library.
   bool operator==(const Driver& other) const { return table_ == other.table_; }
 
  private:

@@ -1,4 +1,4 @@
-// A driver's device or pinned memory, as a Pool wants it. A StreamId is a `const Stream*`.
+// A driver's device or pinned memory, as a Pool's MemorySource. A StreamId is a `const Stream*`.
 #pragma once
 
 #include <pinion/memory_source.h>

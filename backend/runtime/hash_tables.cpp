@@ -14,8 +14,8 @@
 namespace pinion {
 namespace {
 
-// A copy keeps no order among a bucket's fields, so on opaque memory the defaults may not read a
-// table while another thread writes one back.
+// A copy writes a bucket's fields in no fixed order, so on opaque memory the default kernels must
+// not download a table while another thread uploads one.
 std::shared_mutex write_back_mutex;
 
 // Host copies of opaque memory, which live as long as this does.
@@ -68,7 +68,7 @@ class Mirror {
 
 std::vector<int64_t> find_on_host(Runtime& runtime, const Stream& stream, PinionHashLookup lookup) {
   Mirror mirror(stream);
-  // These wait for the stream before the lock is taken, so that a stalled one holds up no other.
+  // These copies wait for the stream before locking, so that a stalled stream blocks no others.
   lookup.queries = mirror.of(lookup.queries, lookup.count);
   lookup.valid = mirror.of(lookup.valid, lookup.count);
   lookup.query_text = mirror.of_text(lookup.query_text, lookup.count);
@@ -97,7 +97,7 @@ void gather_values(Device& device, const Stream& stream, const PinionHashLookup&
                .indices = rows.data(),
                .count = lookup.count,
                .packed = lookup.out});
-  } catch (const OutOfMemory&) {  // no room for the indices
+  } catch (const OutOfMemory&) {  // no device memory for the indices
     for (size_t i = 0; i < rows.size(); ++i) {
       if (rows[i] >= 0) {
         stream.copy(PINION_COPY_ON_DEVICE,

@@ -10,7 +10,7 @@
 
 namespace pinion {
 
-// Returns the first position whose key also stands earlier, or -1.
+// Returns the first position whose key also occurs earlier, or -1.
 int64_t build_table(Runtime& runtime, const Stream& stream, const PinionHashBuild& build);
 
 void look_up(Runtime& runtime, const Stream& stream, const PinionHashLookup& lookup);

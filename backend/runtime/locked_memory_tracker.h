@@ -1,4 +1,4 @@
-// Which pinned memory is locked in RAM, and what to do about that which is not.
+// Tracks which pinned memory is locked in RAM, and refuses or warns about memory that is not.
 #pragma once
 
 #include <atomic>
@@ -21,12 +21,12 @@ class LockedMemoryTracker {
   void set_strict(bool strict) { strict_ = strict; }
   [[nodiscard]] bool strict() const { return strict_; }
 
-  // Enters memory with the flags that the driver gave it, unless strict and it is not locked.
+  // Records memory and its driver flags. In strict mode, refuses unlocked memory and returns false.
   bool admit(const void* address, size_t bytes, uint32_t flags) noexcept;
   void enter(const void* address, size_t bytes, uint32_t flags) noexcept;
-  // Returns the flags that it was entered with.
+  // Returns the flags that the memory was recorded with.
   uint32_t forget(const void* address, size_t bytes) noexcept;
-  // Warns once, after any memory was entered unlocked. A step of its own, as a warning may throw.
+  // Warns once if any unlocked memory was recorded. It is a separate call, as a warning may throw.
   void warn_if_due();
 
   [[nodiscard]] size_t locked_bytes() const { return locked_bytes_; }

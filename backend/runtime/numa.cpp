@@ -21,7 +21,7 @@ std::array<uint64_t, kMaxNodes / kWordBits> mask_of(int32_t node) {
 
 }  // namespace
 
-// These are system calls, so that users need no libnuma. The kernel reads one bit fewer than told.
+// Raw system calls, so that users need no libnuma. The kernel reads only maxnode - 1 mask bits.
 NodePreference::NodePreference(std::optional<int32_t> node) {
   int mode = MPOL_DEFAULT;
   if (node && *node >= 0 && *node < kMaxNodes &&

@@ -1,4 +1,4 @@
-// Asks the kernel for pages on one NUMA node. Where it has one node or refuses, nothing happens.
+// Asks the kernel for pages on one NUMA node. Does nothing if refused, or with a single node.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ class NodePreference {
   NodePreference(const NodePreference&) = delete;
   NodePreference& operator=(const NodePreference&) = delete;
 
-  // Extends the preference to the whole pages of a range, for those not touched yet.
+  // Applies the preference to the range's whole pages. It affects only pages not yet touched.
   void apply_to(void* address, size_t bytes) const;
 
  private:

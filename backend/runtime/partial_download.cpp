@@ -46,7 +46,7 @@ PinionRows whole_rows(const PartialDownload::Array& array, const int64_t* indice
 }  // namespace
 
 bool PartialDownload::affords(const Array& array, uint64_t runs, uint64_t rows) {
-  // The first test keeps the plan's products in range.
+  // The first test keeps the multiplications in plan() from overflowing.
   return rows <= budget_ / (array.row_bytes + kRowCost) && plan(array, runs, rows).cost <= budget_;
 }
 
@@ -76,7 +76,7 @@ PartialDownload::Plan PartialDownload::plan(const Array& array, uint64_t runs, u
   const uint64_t direct = runs * kBlockingCopyCost;
   // A batch uploads its indices and downloads its rows.
   uint64_t batched = (1 + (rows * array.row_bytes / kScratchBytes)) * 2 * kBlockingCopyCost;
-  // Asking the driver takes a blocking copy, which few runs or a small budget would not win back.
+  // driver_gathers() costs a blocking copy, which is not worth it for few runs or a small budget.
   if (const uint64_t queued = stream_.driver().asynchronous() ? runs * kQueuedCopyCost : direct;
       queued <= kBlockingCopyCost || for_rows + batched > budget_ || !driver_gathers(array)) {
     batched += queued;
@@ -87,7 +87,7 @@ PartialDownload::Plan PartialDownload::plan(const Array& array, uint64_t runs, u
           .through_scratch = through_scratch};
 }
 
-// A driver that has gather_rows may still decline, so it is offered one row, to skip.
+// A driver that has gather_rows may still decline, so test it with one index of -1.
 bool PartialDownload::driver_gathers(const Array& array) {
   const Driver& driver = stream_.driver();
   if (!driver_gathers_ && driver.api().gather_rows != nullptr && array.bytes >= array.row_bytes &&

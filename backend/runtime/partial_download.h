@@ -11,7 +11,7 @@
 
 namespace pinion {
 
-// Each read goes the cheapest way that is open:
+// Each read uses the cheapest available method:
 //   - the driver's gather_rows into scratch from the pool, and one download;
 //   - a queued copy into scratch for each run of adjacent rows, and one download;
 //   - a blocking copy for each run, which needs no scratch.
@@ -24,7 +24,7 @@ class PartialDownload {
   static constexpr uint64_t kQueuedCopyCost = uint64_t{4} << 10U;
   static constexpr uint64_t kRowCost = 64;  // its index, and the cache miss
 
-  // Rows side by side in device memory. The last may be cut short.
+  // Contiguous rows in device memory. The last may be cut short.
   struct Array {
     const void* address;
     uint64_t bytes;
@@ -38,8 +38,8 @@ class PartialDownload {
   // Whether the rest of the budget covers `rows` rows in `runs` runs.
   [[nodiscard]] bool affords(const Array& array, uint64_t runs, uint64_t rows);
 
-  // Copies row indices[i] to row i of `to`, which is host memory. A negative index leaves anything
-  // there. Returns false if the rest of the budget does not cover the read.
+  // Copies row indices[i] to row i of `to`, which is host memory. A negative index leaves that row
+  // unspecified. Returns false if the rest of the budget does not cover the read.
   [[nodiscard]] bool read(const Array& array, std::span<const int64_t> indices, void* to);
 
  private:
@@ -56,7 +56,7 @@ class PartialDownload {
   Device& device_;
   const Stream& stream_;
   uint64_t budget_;
-  bool pool_has_scratch_ = true;  // until it refuses
+  bool pool_has_scratch_ = true;  // false once a scratch allocation has failed
   std::optional<bool> driver_gathers_;
 };
 

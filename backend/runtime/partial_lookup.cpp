@@ -89,7 +89,7 @@ class PartialSearch {
         open.push_back(query);
       }
     }
-    // No probe outruns a window as long as the table.
+    // This terminates: every probe ends within a window as long as the table.
     for (uint64_t width = 1; !open.empty(); width *= kWindowGrowth) {
       if (!probe_round(open, std::min(width, lookup_.bucket_count))) {
         return false;
@@ -127,8 +127,8 @@ class PartialSearch {
     return true;
   }
 
-  // Notes the query's matches and returns true, unless its probe goes on past the window. Any slot
-  // with a string's word may be the one, so that probe runs to the end of the chain.
+  // Records the query's matches and returns true, unless its probe continues past the window. Any
+  // slot with a string's hash may be the true match, so a string's probe runs to the chain's end.
   bool probe_window(uint64_t query, std::span<const hash::Bucket> window) {
     const hash::Bucket empty{};  // ends the probe
     const size_t earlier = matches_.size();
@@ -167,7 +167,7 @@ class PartialSearch {
     std::vector<Match> kept;
     for (size_t i = 0; i < matches_.size(); ++i) {
       Match match = matches_[i];
-      // A text of the row's string and the one before it, if there is one.
+      // A PinionHashText of just this row's string and the previous row's, if there is one.
       const uint64_t position = match.row == 0 ? 0 : 1;
       PinionHashText pair = lookup_.key_text;
       pair.ends = &ends[(2 * i) + 1 - position];
@@ -230,7 +230,7 @@ class PartialSearch {
   const PartialDownload::Array buckets_;
   PartialDownload download_;
   uint64_t seed_ = 0;
-  std::vector<Match> matches_;  // those of one query are in the order of its probe
+  std::vector<Match> matches_;  // each query's matches are in probe order
 };
 
 }  // namespace

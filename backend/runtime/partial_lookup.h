@@ -15,7 +15,7 @@ namespace pinion {
 // Returns each query's row or -1. `queries`, `valid` and `query_text` are in host memory.
 //
 // Returns nothing if downloading the whole table and its strings is cheaper, by PartialDownload's
-// costs. Where that shows only on the way, as in a damaged table, at most that cost has been spent.
+// costs. If it finds that out midway, as in a damaged table, it has spent at most that cost.
 std::optional<std::vector<int64_t>> find_by_partial_download(Device& device, const Stream& stream,
                                                              const PinionHashLookup& lookup);
 

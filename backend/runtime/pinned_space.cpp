@@ -51,7 +51,7 @@ void* PinnedSpace::Memory::allocate(size_t bytes) {
 }
 
 void PinnedSpace::Memory::deallocate(void* address, size_t bytes) {
-  // Forgotten first: once it is freed, another thread may be given the same address.
+  // Untrack it first: once it is freed, another thread may be given the same address.
   const uint32_t flags = tracker_.forget(address, bytes);
   try {
     DriverMemory::deallocate(address, bytes);
@@ -93,7 +93,7 @@ void PinnedSpace::trim() {
 }
 
 PinnedRange& PinnedSpace::pin(void* address, size_t bytes) {
-  driver_.deferred_frees().retry();  // it may still hold some of these pages
+  driver_.deferred_frees().retry();  // a failed unpin may still cover some of these pages
   auto* first = static_cast<std::byte*>(address);
   const std::scoped_lock changing(change_mutex_);
   std::unique_lock index(index_mutex_);

@@ -1,4 +1,4 @@
-// All of one driver's pinned memory: a pool, and ranges of the application's that are pinned in
+// All of one driver's pinned memory: a pool, and application memory ranges that are pinned in
 // place. They share one limit and one set of statistics.
 #pragma once
 
@@ -28,7 +28,7 @@ class PinnedSpace {
   explicit PinnedSpace(Driver driver, WarningHandler warn = nullptr,
                        CurrentDevice current_device = nullptr);
 
-  // Takes the limit and strict_lock. Throws OutOfMemory if more than the limit is in use.
+  // Applies the limit and strict_lock. Throws OutOfMemory if more than the limit is in use.
   void configure(const Options& options);
 
   [[nodiscard]] const Driver& driver() const { return driver_; }
@@ -49,8 +49,8 @@ class PinnedSpace {
   // Makes no driver call.
   bool contains(const void* address);
 
-  // Keeps the bytes pinned and from reuse for work that is about to be queued on the stream.
-  // Returns false if the stream may not be given them.
+  // Prevents unpinning and reuse of the bytes until the work about to be queued on the stream is
+  // done. Returns false if the stream cannot use this memory asynchronously.
   bool record_use(const void* address, size_t bytes, const Stream& stream);
 
  private:
@@ -81,7 +81,7 @@ class PinnedSpace {
   Memory memory_;
   Pool pool_;
 
-  std::mutex change_mutex_;  // held while ranges come or go, driver calls included
+  std::mutex change_mutex_;  // held to pin or unpin a range, driver calls included
   std::mutex index_mutex_;   // guards ranges_, and is never held across a driver call
   RangeIndex ranges_;
 };

@@ -1,4 +1,4 @@
-// Streams and events that own a driver's. With a synchronous driver they are always finished.
+// Owners of a driver's stream and event handles. With a synchronous driver they are always done.
 #pragma once
 
 #include <pinion/memory_source.h>
@@ -32,9 +32,9 @@ class Stream {
   void synchronize() const;
   // Holds back later work until the event is reached.
   void wait(const Event& event) const;
-  // The same for the work that `other` has now.
+  // Holds back later work until the work now queued on `other` has finished.
   void wait(const Stream& other) const;
-  // Keeps the host thread behind the stream, if it has one, to these cores. None means any.
+  // Restricts the stream's host thread, if it has one, to these cores. An empty list means any.
   PINION_INTERNAL void place(std::span<const int32_t> cores) const;
   // Queues a copy. Its host side must be pinned, and stay allocated until the copy is done.
   void copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const;

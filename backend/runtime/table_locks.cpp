@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint32_t kWriter = 1U << 31U;
 
-// How often this thread holds a gate.
+// This thread's recursion counts for a gate.
 struct Holds {
   uint32_t shared = 0;
   uint32_t exclusive = 0;
@@ -32,10 +32,10 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
 
 void lock_process_mutex(ProcessMutex& shared) {
   int status = pthread_mutex_lock(&shared.mutex);
-  if (status == EOWNERDEAD && shared.holder != shared.owner) {  // other processes only read
+  if (status == EOWNERDEAD && shared.holder != shared.owner) {  // dead holder was only a reader
     status = pthread_mutex_consistent(&shared.mutex);
   } else if (status == EOWNERDEAD) {
-    pthread_mutex_unlock(&shared.mutex);  // without the repair, every later attempt fails too
+    pthread_mutex_unlock(&shared.mutex);  // left inconsistent, so all later locks fail too
   }
   if (status != 0) {
     throw std::runtime_error(
@@ -92,8 +92,8 @@ void Gate::unlock() {
   }
 }
 
-// Held shared with every ChangeLock. It is a gate of its own, so that lookups go on while a fork
-// waits for a long change.
+// Held shared with every ChangeLock. It is separate from memory_gate(), so that lookups go on while
+// a fork waits for a long change.
 Gate& change_gate() {
   static constinit Gate gate(0);
   return gate;

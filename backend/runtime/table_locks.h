@@ -46,7 +46,7 @@ Gate& memory_gate();
 PINION_INTERNAL void pause_tables();
 PINION_INTERNAL void resume_tables();
 
-// Runs every wait at a gate from now on. Python releases its interpreter lock in it.
+// From now on, every wait at a gate runs inside `wrapper`. Python uses it to release the GIL.
 PINION_INTERNAL void set_wait_wrapper(void (*wrapper)(const std::function<void()>& wait));
 
 // For critical sections that never block. It is held across every fork().

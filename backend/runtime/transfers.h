@@ -23,7 +23,7 @@ enum class RowMove : uint8_t { kGather, kScatter };
 
 // Unlike the driver's functions, this takes `rows.indices` in host memory.
 void move_rows(Device& device, const Stream& stream, RowMove move, const PinionRows& rows);
-// Its default: one copy for each run of adjacent rows.
+// The default for move_rows(): one copy for each run of adjacent rows.
 void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& rows);
 
 }  // namespace pinion

@@ -8,7 +8,7 @@ namespace pinion {
 
 std::unique_lock<std::mutex> UseLock::enter() {
   std::unique_lock entered(fork_safe_mutex());
-  if (const pid_t process = getpid(); process_ != process) {  // the other threads are gone
+  if (const pid_t process = getpid(); process_ != process) {  // forked: other threads are gone
     process_ = process;
     readers_.clear();
     writer_ = {};
@@ -65,7 +65,7 @@ void UseLock::lock() {
     }
     ++depth_;
   }
-  against_forks_.lock();  // only now, as a fork holds back the readers that this waited for
+  against_forks_.lock();  // taken last: a fork waiting for it would block the readers above
 }
 
 void UseLock::unlock() {

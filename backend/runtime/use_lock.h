@@ -15,8 +15,8 @@
 
 namespace pinion {
 
-// A readers-writer lock whose readers are objects, as a backward pass ends on another thread than
-// it began on. A forked child finds it free, and never in the middle of a change.
+// A readers-writer lock whose read guards can move between threads, as a backward pass does. In a
+// forked child it is unlocked, and no change is half done.
 class UseLock : public std::enable_shared_from_this<UseLock> {
  public:
   // Ends when it is released or destroyed, on any thread.

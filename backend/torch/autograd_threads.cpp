@@ -10,7 +10,7 @@
 namespace pinion {
 namespace {
 
-// Never made. The engine tells only its subclasses what it has started.
+// Never instantiated. It only gives access to the engine's protected record of its threads.
 struct EngineState : torch::autograd::Engine {
   static bool lacks_threads(int32_t devices) {
     const Engine& engine = get_default_engine();

@@ -32,7 +32,7 @@ inline c10::Storage make_storage(size_t bytes, c10::DataPtr data, c10::Allocator
                                                allocator, resizable);
 }
 
-// A tensor that reads `storage`, on that storage's device, as `like` reads its own.
+// A view of `storage`, on that storage's device, with the dtype, sizes and strides of `like`.
 inline at::TensorBase view_storage_like(c10::Storage storage, const at::TensorBase& like) {
   const c10::DispatchKeySet keys(
       c10::computeDispatchKey(std::nullopt, std::nullopt, storage.device()));
@@ -57,7 +57,7 @@ inline at::TensorBase view_storage_like(c10::Storage storage, const at::TensorBa
   return tensor;
 }
 
-// Makes an existing tensor read `storage`. The caller has checked the bounds.
+// Makes an existing tensor a view of `storage`. The caller has checked the bounds.
 inline void point_at(const at::TensorBase& tensor, c10::Storage storage, c10::IntArrayRef sizes,
                      c10::IntArrayRef strides, int64_t offset) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -117,7 +117,7 @@ inline bool can_set_data(const at::Tensor& tensor, const at::Tensor& other) {
          (is_ordinary(tensor.key_set()) && is_ordinary(other.key_set()));
 }
 
-// PyTorch names a CUDA stream that it does not own by its address.
+// PyTorch uses an external CUDA stream's address as its stream id.
 inline c10::Stream external_cuda_stream(c10::DeviceIndex device, void* native) {
   return c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, device},
                      reinterpret_cast<c10::StreamId>(native));
@@ -135,7 +135,7 @@ inline void mark_written(const at::TensorBase& tensor) {
   }
 }
 
-// How often the tensor or a view of it has been written. It is not an inference tensor.
+// The version counter, which the tensor shares with its views. Not for inference tensors.
 inline int64_t write_count(const at::TensorBase& tensor) {
   return tensor._version();
 }

@@ -11,7 +11,7 @@
 
 namespace pinion::compat {
 
-// A leaf's node in the graph keeps the shape that the leaf had, and refuses other gradients.
+// A leaf's AccumulateGrad node caches the leaf's shape, and rejects gradients of any other shape.
 inline void refresh_leaf_shape(const at::Tensor& leaf) {
   if (const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf)) {
     node->clear_input_metadata();

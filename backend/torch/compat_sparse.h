@@ -34,7 +34,7 @@ inline SparseParts sparse_parts(const at::TensorBase& tensor) {
   return {impl.compressed_indices(), impl.plain_indices(), impl.values()};
 }
 
-// Gives `tensor` the shape of `like`, and these very tensors as its parts.
+// Gives `tensor` the shape of `like`, and uses `parts` as its components without copying them.
 inline void set_sparse_parts(const at::TensorBase& tensor, const at::TensorBase& like,
                              const SparseParts& parts) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -62,8 +62,8 @@ inline at::Tensor make_sparse_like(const at::TensorBase& like, const SparseParts
   return tensor;
 }
 
-// `tensor.data = other` across devices. PyTorch's own refuses a COO tensor of PrivateUse1, and
-// leaves the parts of a compressed one where they were.
+// `tensor.data = other` across devices. PyTorch's version refuses a PrivateUse1 COO tensor, and
+// leaves a compressed tensor's components on their old device.
 inline void set_sparse_data(const at::TensorBase& tensor, const at::TensorBase& other) {
   tensor.unsafeGetTensorImpl()->TensorImpl::shallow_copy_from(other.getIntrusivePtr());
   set_sparse_parts(tensor, other, sparse_parts(other));

@@ -75,7 +75,7 @@ bool has_cuda_driver() {
   return is_built || !replacement.empty();
 }
 
-// Apart from the registered runtime, which may be limited to fewer devices. Its pools stay empty.
+// Separate from the registered runtime, which may have fewer devices. Its pools stay empty.
 Runtime& cuda_runtime() {
   static auto* const instance = new Runtime(cuda_driver(), {}, torch_threads());
   return *instance;

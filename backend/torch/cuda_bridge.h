@@ -30,15 +30,15 @@ const Stream& cuda_stream(const c10::Stream& stream);
 c10::Stream current_cuda_stream(c10::DeviceIndex index);
 // Makes the stream current on its device, and returns the one that was.
 c10::Stream exchange_cuda_stream(const c10::Stream& stream);
-// A stream of the registered device as one of PyTorch's, if the driver's handles are CUDA's own.
+// Wraps a Pinion stream as a PyTorch `cuda` stream, if the driver's handles are cudaStream_t.
 std::optional<c10::Stream> as_cuda_stream(const Stream& stream);
 
 // Whether CUDA counts the address as pinned, whoever pinned it. False without a GPU.
 bool is_cuda_pinned(const void* address);
 
-// Memory that a kernel has just taken from PyTorch's CUDA allocator, as `device`'s own. That
+// Relabels memory that a kernel just got from PyTorch's CUDA allocator as memory of `device`. That
 // allocator knows only the current CUDA stream, so when the memory is freed, that stream waits for
-// those of `device` that have used it.
+// the streams of `device` that have used it.
 c10::DataPtr adopt_cuda_memory(const c10::Storage& storage, c10::Device device);
 // Returns false if the memory is not adopted.
 bool record_adopted_use(const c10::DataPtr& data, const Stream& stream);

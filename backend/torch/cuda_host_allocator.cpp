@@ -1,6 +1,6 @@
 // After a non-blocking copy, PyTorch tells CUDA's host allocator which stream reads the memory, and
 // that allocator ignores memory that is not its own. Pinion's pool would then reuse a freed block
-// too early. So a proxy takes that allocator's place, hears of such copies, and passes all else on.
+// too early. So a proxy replaces that allocator, records such copies, and forwards other calls.
 //
 // Where there is a GPU, factories with `pin_memory=True` ask CUDA's allocator whatever the
 // accelerator is. So once the device is registered, the proxy serves them from Pinion's pool.

@@ -2,8 +2,8 @@
 
 namespace pinion {
 
-// Lets PyTorch's `cuda` device use Pinion's CUDA-pinned memory as safely as its own, and gives the
-// registered device's pool to factories. Does nothing the second time.
+// Lets PyTorch's `cuda` device use Pinion's CUDA-pinned memory as safely as its own, and once the
+// device is registered, serves `pin_memory=True` from its pool. Idempotent.
 void install_cuda_host_proxy();
 
 }  // namespace pinion

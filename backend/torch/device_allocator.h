@@ -11,14 +11,14 @@
 
 namespace pinion {
 
-// For the device's current stream. The data is null for 0 bytes, and is its own context.
+// Allocates on the current stream. The pointer is null for 0 bytes, and equals the context.
 c10::DataPtr allocate_on(c10::Device device, size_t bytes);
 
 // Whether the DataPtr came from allocate_on(), whatever device it is labelled with.
 bool is_device_memory(const c10::DataPtr& data);
 
-// Keeps the memory from reuse until the stream has done what it is about to be given. Returns false
-// for memory that belongs to someone else.
+// Delays reuse of the memory until the work about to be queued on the stream is done. Returns false
+// for memory that Pinion neither allocated nor adopted.
 bool record_use(const c10::DataPtr& data, const Stream& stream);
 
 // Frees a result of allocate_on(). Returns false for any other address.

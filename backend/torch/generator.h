@@ -12,13 +12,13 @@ at::Generator make_generator(c10::Device device);
 
 PINION_INTERNAL const at::Generator& default_generator(c10::Device device);
 
-// The CPU generator inside one of the device's.
+// The CPU generator inside a device generator.
 const at::Generator& cpu_generator_of(const at::Generator& generator);
 
-// A generator for one call of a CUDA kernel, seeded by a draw from one of the device's.
+// A generator for one call of a CUDA kernel, seeded by a draw from a device generator.
 at::Generator cuda_generator_from(const at::Generator& generator, c10::DeviceIndex index);
 
-// Seeds the default generators as the CPU's is, so that an earlier manual_seed() covers them.
+// Gives the default generators the CPU generator's seed, so that an earlier manual_seed() applies.
 void install_default_generators();
 
 }  // namespace pinion

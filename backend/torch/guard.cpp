@@ -22,7 +22,7 @@ c10::Stream make_stream(c10::Device device, c10::StreamId id) {
 
 // PyTorch's events are null until first recorded.
 const Event& to_event(void* event) {
-  runtime();  // refuses a forked child, where waiting would never end
+  runtime();  // throws in a forked child, where waiting would never end
   return *static_cast<const Event*>(event);
 }
 

@@ -85,7 +85,7 @@ bool hooks_are_taken() {
 
 void install_hooks() {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  // Until this has run, ATen answers is_pinned() without asking the hooks.
+  // Until this has run, ATen's is_pinned() does not call the hooks.
   at::globalContext().lazyInitDevice(kDeviceType);
 }
 

@@ -8,11 +8,11 @@
 
 namespace pinion {
 
-// Makes no driver call. False in a forked child, which inherits no locks.
+// Makes no driver call. False in a forked child, which does not inherit page locks.
 bool is_pinned_address(const void* address);
 
-// pinned_space(), for pinning more. CUDA pins in the context of a GPU that is in use, so if none is
-// yet, this starts the current device. Otherwise every rank would get a context on GPU 0.
+// pinned_space(), for new pinning. CUDA pins in the context of a GPU in use, so if none is in use,
+// this initialises the current device. Otherwise every rank would get a context on GPU 0.
 PinnedSpace& space_for_pinning();
 
 // Works before registration too.

@@ -93,7 +93,7 @@ void share_with_cuda_if_it_can() {
     return;
   }
   const bool pins_for_cuda = the_space.load()->driver().cuda_extension() != nullptr;
-  if (pins_for_cuda) {  // until this has run, ATen answers is_pinned() without asking CUDA
+  if (pins_for_cuda) {  // until this has run, ATen's is_pinned() does not ask CUDA
     at::globalContext().lazyInitDevice(at::kCUDA);
   }
   if (pins_for_cuda || the_runtime != nullptr) {

@@ -12,8 +12,8 @@
 
 namespace pinion {
 
-// Makes `runtime` the process's, and its driver the source of pinned memory. Call until it has
-// succeeded once. If it throws, nothing has changed.
+// Installs `runtime` for the process, and makes its driver the source of pinned memory. Do not call
+// it again after a success. If it throws, nothing has changed.
 void install_runtime(std::unique_ptr<Runtime> runtime, const Options& options);
 
 // Throws before registration, and in a forked child.
@@ -23,12 +23,12 @@ PINION_INTERNAL Runtime& runtime();
 // Throws in a forked child.
 PINION_INTERNAL PinnedSpace& pinned_space();
 
-// Null until there is one. In a forked child only the pools' books may be read: the driver's
-// threads are gone.
+// Null until installed. A forked child may only read the pools' bookkeeping, because the driver's
+// threads do not exist there.
 PINION_INTERNAL Runtime* installed_runtime() noexcept;
 PinnedSpace* installed_pinned_space() noexcept;
 
-// Whether this process was forked from one that had either.
+// Whether this process was forked from one that had a runtime or a pinned space.
 PINION_INTERNAL bool in_forked_child() noexcept;
 
 // Whether the CPU may not touch this device's memory.

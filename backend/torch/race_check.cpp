@@ -47,7 +47,7 @@ std::string name_of(StreamId id) {
 
 std::optional<Allocation> allocation_of(const c10::DataPtr& data) {
   if (data.device().type() == kDeviceType) {
-    // Outside the pool is memory that CUDA's allocator owns, and waits for by itself.
+    // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
     const auto block = runtime().device(data.device().index()).pool().block_at(data.get());
     return block ? Allocation{.address = block->address,
                               .owner = block->segment.stream,

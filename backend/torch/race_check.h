@@ -1,5 +1,5 @@
-// The process's race check. The guard and the allocators tell it what the program itself asks for.
-// Waits that Pinion adds go untold, so that a verdict holds for any driver.
+// The process's race checker. The guard and the allocators report the program's own calls to it.
+// Waits that Pinion adds internally are not reported, so that the result is valid for any driver.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
@@ -13,7 +13,7 @@
 
 namespace pinion::race_check {
 
-// Says where the calling thread is in the program. No lock of the check's is held meanwhile.
+// Returns the calling thread's source location. It is called without the checker's lock.
 using Locate = std::string (*)();
 
 // These nest. stop() takes what start() returned, and describes the races found in between.
@@ -23,7 +23,7 @@ std::vector<std::string> stop(size_t started);
 extern std::atomic<bool> running;
 bool active_in_this_process() noexcept;
 
-// Everything below may be called only after this was true.
+// Everything below may be called only after active() has returned true.
 inline bool active() noexcept {
   return running.load(std::memory_order_relaxed) && active_in_this_process();
 }
@@ -49,13 +49,13 @@ void event_awaited(const Stream* waiter, const Event& event);
 void event_recorded(const Event& event, const Stream& stream);
 void event_destroyed(const Event& event) noexcept;
 
-// The answers to give for query(), where `done` is the driver's. Work that the host has not waited
-// for is never done at the first asking, so a program that ignores the answer races on every run.
+// Returns the result for query(), given the driver's `done`. The first query of work that the host
+// has not waited for is always false, so a program that ignores the result races on every run.
 bool answer_query(const Stream& stream, bool done);
 bool answer_query(const Event& event, bool done);
 
 void stream_recorded(const c10::DataPtr& data, const Stream& stream);
-// Call these before the memory goes.
+// Call these before the memory is freed or unpinned.
 void freed(const void* address) noexcept;
 void unpinned(const void* address, size_t bytes) noexcept;
 

@@ -21,7 +21,7 @@
 namespace pinion {
 namespace {
 
-// PyTorch would accept the others, and then fail to parse them or take them for its own device.
+// PyTorch accepts other names, but then fails to parse them or takes them for a built-in device.
 bool is_usable_name(const std::string& name) {
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || c == '_'; };
   if (name.empty() || !std::ranges::all_of(name, is_letter)) {

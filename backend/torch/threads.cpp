@@ -16,7 +16,7 @@ int32_t count() {
 }
 
 // at::parallel_for is inline OpenMP code: built here, it could bring in a second OpenMP runtime.
-// The C function runs on PyTorch's own. It fails only if a task throws, which none may.
+// torch_parallel_for uses PyTorch's runtime. It fails only if a task throws, which none may.
 void run(int32_t tasks, void (*task)(void*, int32_t), void* context) {
   Job job{.task = task, .context = context};
   torch_parallel_for(

@@ -1,4 +1,4 @@
-// Where a Pool gets its memory, and how it learns that a stream has finished with some.
+// Where a Pool gets its memory, and how it learns that a stream has finished using a block.
 #pragma once
 
 #include <cstddef>
@@ -29,7 +29,7 @@ class MemorySource {
   virtual void* allocate(size_t bytes) = 0;
   // Why the calling thread's last allocate() returned null, for the pool's error. May be empty.
   virtual std::string refusal() { return {}; }
-  // If this throws, the memory is still the caller's.
+  // If this throws, the caller still owns the memory.
   virtual void deallocate(void* address, size_t bytes) = 0;
   // Marks the end of the stream's work so far; null if that has all finished. Never blocks.
   virtual std::shared_ptr<Fence> fence(StreamId stream) = 0;

@@ -31,7 +31,7 @@ class Pool {
   static constexpr size_t kAlignment = 256;
   static constexpr size_t kNoLimit = SIZE_MAX;
 
-  // `name` stands in error messages. The pool never holds more than `limit` from the source, which
+  // `name` appears in error messages. The pool never holds more than `limit` from the source, which
   // must outlive it.
   Pool(std::string name, MemorySource& source, size_t limit = kNoLimit);
   // Returns idle memory to the source. Blocks that are still live are leaked.
@@ -39,16 +39,16 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  // Memory that work queued on `stream` from now on may use. Never null, even for 0 bytes.
-  // Throws OutOfMemory if releasing all cached memory does not free enough.
+  // Returns memory for work queued on `stream` from now on. Never null, even for 0 bytes. Throws
+  // OutOfMemory if releasing all cached memory does not free enough.
   void* allocate(size_t bytes, StreamId stream = kHostStream);
 
   // Returns false, and does nothing, unless `address` is a live result of allocate(). If the source
   // fails, the next allocate() or trim() throws its error.
   bool deallocate(void* address) noexcept;
 
-  // Delays reuse of the block that holds `address` until `stream` has finished the work it has at
-  // deallocate(). Returns false if no live block holds the address.
+  // Delays reuse of the block that contains `address` until `stream` has finished the work queued
+  // before deallocate(). Returns false if no live block holds the address.
   bool record_use(const void* address, StreamId stream);
 
   // Whether one live block holds all of the range. Does not call the source.
@@ -57,8 +57,8 @@ class Pool {
   // A copy of the live block that holds the address.
   std::optional<Block> block_at(const void* address);
 
-  // Counts memory from elsewhere against the limit and in the statistics, as `requested` bytes that
-  // take up `reserved`. Throws OutOfMemory as allocate() does.
+  // Counts memory allocated outside the pool against the limit and in the statistics: `requested`
+  // bytes, which occupy `reserved`. Throws OutOfMemory as allocate() does.
   void charge(size_t requested, size_t reserved);
   void refund(size_t requested, size_t reserved) noexcept;
 
@@ -79,7 +79,7 @@ class Pool {
  private:
   struct Wait {
     Block* block;
-    std::shared_ptr<Fence> fence;  // null if making it failed; reclaim() then tries again
+    std::shared_ptr<Fence> fence;  // null if creating it failed; reclaim() then retries
   };
   struct Leaving {
     Segment segment;
@@ -112,10 +112,10 @@ class Pool {
 
   std::mutex mutex_;  // guards all below
   BlockMap blocks_;
-  // A queue for each stream, so that a stalled one holds back only its own blocks.
+  // One queue per stream, so that a stalled stream delays only the blocks that it used.
   std::map<StreamId, std::deque<Wait>> waits_;
   size_t promised_ = 0;            // being fetched from the source, and counted against the limit
-  std::exception_ptr unreported_;  // what deallocate() could not throw
+  std::exception_ptr unreported_;  // error in deallocate(), to be thrown later
   PoolStats stats_;
 };
 

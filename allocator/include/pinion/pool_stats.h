@@ -1,4 +1,4 @@
-// What a Pool has counted.
+// A Pool's statistics.
 #pragma once
 
 #include <algorithm>
@@ -27,12 +27,12 @@ struct Gauge {
 
 struct PoolStats {
   Gauge allocations;      // blocks that callers hold
-  Gauge active_blocks;    // those, and freed ones which a stream may still use
+  Gauge active_blocks;    // live blocks, and freed ones that a stream may still use
   Gauge requested_bytes;  // what callers asked for
-  Gauge allocated_bytes;  // what they got, after rounding
+  Gauge allocated_bytes;  // what callers got, after rounding
   Gauge active_bytes;     // of the active blocks
-  Gauge segments;         // pieces held from the source
-  Gauge reserved_bytes;   // their size
+  Gauge segments;         // allocations held from the source
+  Gauge reserved_bytes;   // total size of the segments
   uint64_t retries = 0;   // allocations that had to release cached memory
   uint64_t failures = 0;  // allocations that threw OutOfMemory
 

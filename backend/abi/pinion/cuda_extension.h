@@ -17,11 +17,11 @@ extern "C" {
 typedef struct PinionCudaExtension {
   size_t struct_size;
 
-  /* The driver's handle for someone else's cudaStream_t, where NULL is the default stream. The
-   * handle is not NULL, and is never destroyed. */
+  /* The driver's handle for a cudaStream_t that it does not own, where NULL is the default stream.
+   * The handle is not NULL, and is never destroyed. */
   PinionStream* (*borrow_stream)(void* native);
-  /* Where the device's kernels can read a range of host memory, whoever has pinned it.
-   * PINION_UNSUPPORTED if they cannot. */
+  /* The address at which the device's kernels can read a range of host memory, whoever pinned it.
+   * PINION_UNSUPPORTED if they cannot read it. */
   PinionStatus (*map_pinned)(int32_t device, const void* host, size_t bytes, const void** address);
 } PinionCudaExtension;
 

@@ -31,7 +31,7 @@ extern "C" {
 typedef int32_t PinionStatus;
 enum {
   PINION_OK = 0,
-  PINION_ERROR = 1, /* any failure without a status of its own */
+  PINION_ERROR = 1, /* any failure that has no more specific status */
   PINION_INVALID_ARGUMENT = 2,
   PINION_OUT_OF_MEMORY = 3,
   PINION_DEVICE_LOST = 4,
@@ -214,8 +214,8 @@ typedef struct PinionDriver {
    * memory is never given to a stream. */
   PinionStatus (*register_host)(int32_t device, void* address, size_t bytes, uint32_t* flags);
   PinionStatus (*unregister_host)(int32_t device, void* address, size_t bytes);
-  /* For a stream whose work a host thread does: keeps later work to these cores, or with a count of
-   * 0 frees it again. Cores that cannot be had are no error. Default: nothing. */
+  /* If a host thread runs the stream's work, restricts later work to these cores. A count of 0
+   * lifts the restriction. Unavailable cores are not an error. Default: nothing. */
   PinionStatus (*stream_place)(int32_t device, PinionStream* stream, const int32_t* cores,
                                size_t count);
 } PinionDriver;

@@ -31,15 +31,15 @@ typedef struct PinionEmbeddingPool {
   uint64_t row_count;
   uint64_t row_stride; /* elements from one row to the next; may be 0 */
 
-  const int64_t* rows; /* one that is negative, or not below row_count, is skipped */
+  const int64_t* rows; /* a row that is negative, or not below row_count, is skipped */
   uint64_t count;
   /* Bag i has the positions from offsets[i] up to offsets[i + 1]. Offsets never decrease, and are
-   * at most `count`. If this is NULL, out[i] is a copy of row rows[i], and the next three are NULL.
-   */
+   * at most `count`. If this is NULL, out[i] is a copy of row rows[i], and the next three fields
+   * are NULL. */
   const int64_t* offsets;
   const void* weights; /* or NULL; a float for each position, which multiplies its row */
-  /* Unless this is NULL, each sum is divided by the number of rows in it, or by 1 if it has none.
-   * This receives those divisors, as floats. */
+  /* Unless this is NULL, each sum is divided by the number of rows in it, or by 1 if it has none,
+   * and those divisors are written here as floats. */
   void* divisors;
   void* scratch; /* 2 * (count / PINION_POOL_CHUNK + 1) rows of `width` floats */
 
@@ -97,7 +97,7 @@ typedef struct PinionEmbeddingExpand {
 
   const int64_t* rows; /* NULL means the first `count` */
   uint64_t count;      /* never 0 */
-  float fill;          /* each element of a row that is negative, or not below row_count */
+  float fill;          /* fills rows whose index is negative, or not below row_count */
   void* out;           /* receives `count` adjacent rows */
 } PinionEmbeddingExpand;
 

@@ -1,7 +1,7 @@
 /* The optional driver extension that builds and queries hash tables on the device.
  *
  * A table is 64-byte lines in the layout of hash_layout.h, the same on every device. It
- * maps 64-bit words to rows. A number is its own word, and a string's word is its hash.
+ * maps 64-bit keys, called words, to rows. A number's word is its value; a string's is its hash.
  * Pointers are device addresses unless a comment says otherwise. The structs themselves are valid
  * during the call only. The rules of driver.h apply.
  */
@@ -28,7 +28,7 @@ typedef struct PinionHashBuild {
   uint64_t count;
 } PinionHashBuild;
 
-/* Strings side by side. String i ends at ends[i], and starts where the one before it ends. */
+/* Concatenated strings. String i ends at ends[i], and starts where the one before it ends. */
 typedef struct PinionHashText {
   const int64_t* ends; /* may be damaged: read nothing beyond byte_count bytes */
   const uint8_t* bytes;
@@ -83,20 +83,20 @@ typedef struct PinionHashExtension {
 
   /* Pinion has a default for any of these that is NULL or returns PINION_UNSUPPORTED. */
 
-  /* Is finished when it returns. Sets `*duplicate`, a host address, to the position of the first
-   * duplicate key, or to -1. A duplicate key keeps its first row. */
+  /* Synchronous. Sets `*duplicate`, a host address, to the position of the first duplicate key, or
+   * to -1. A duplicate key keeps its first row. */
   PinionStatus (*build)(int32_t device, PinionStream* stream, const PinionHashBuild* build,
                         int64_t* duplicate);
   PinionStatus (*lookup)(int32_t device, PinionStream* stream, const PinionHashLookup* lookup);
 
-  /* These two keep the header's counts. A lookup on another stream may run beside them, and must
-   * find a key's own row or none. A call that fails changes nothing. */
+  /* append() and erase() update the header's counts. A lookup on another stream may run during
+   * them, and must find a key's correct row or none. A call that fails changes nothing. */
 
-  /* Adds every word, without looking for it first. There is room, and no row is below the
-   * header's `rows`. */
+  /* Adds every word, without looking for it first. The table has capacity for them, and no row is
+   * below the header's `rows`. */
   PinionStatus (*append)(int32_t device, PinionStream* stream, const PinionHashUpdate* update);
-  /* Takes out each slot that has a word and its row. Pairs may repeat; a negative row is skipped.
-   */
+  /* Erases each slot that matches a (word, row) pair. Pairs may repeat; a negative row is
+   * skipped. */
   PinionStatus (*erase)(int32_t device, PinionStream* stream, const PinionHashUpdate* update);
 
   /* Makes a table with the header and the live slots of another. */

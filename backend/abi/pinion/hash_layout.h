@@ -6,15 +6,15 @@
  * A table is 64-byte lines: a PinionHashHeader, and then `bucket_count` PinionHashBuckets. Numbers
  * are little-endian. The format is the same on every device and in saved files.
  *
- * - Finding. A word is in its home bucket, or in the first later one that had room, wrapping round.
+ * - Finding. A word is in its home bucket or the first later one that was not full, wrapping round.
  *   A search ends at a bucket that lacks the word's overflow bit. A zeroed bucket is empty, and no
  *   word is reserved. Several slots may hold one word, as different strings may have one hash.
  * - Adding. A word takes the first slot that is not taken, and sets its overflow bit in each full
  *   bucket that it passes. But if an erased slot on its way holds that word, it gets that slot.
  * - Erasing clears only the slot's live bit, which leaves a tombstone. Each key that is added uses
  *   up a row, so a table's limit on rows also bounds its taken slots.
- * - Where lookups run beside changes, a writer sets the live bit last, with release order, and a
- *   reader loads the state first, with acquire order. A driver may instead keep the two apart.
+ * - If lookups run during changes, a writer sets the live bit last, with release order, and a
+ *   reader loads the state first, with acquire order. Or a driver may serialise the two.
  */
 #ifndef PINION_HASH_LAYOUT_H
 #define PINION_HASH_LAYOUT_H
@@ -54,8 +54,8 @@ typedef int64_t PinionI64;
 #define PINION_HASH_TAKEN_SHIFT 8U
 #define PINION_HASH_OVERFLOW_BITS 0xFFFF0000U
 
-/* The buckets of a table with room for `keys` rows. The maximum load factor is 0.65: 19.7 bytes a
- * key, with about 7% of keys away from home. */
+/* The buckets of a table with capacity for `keys` rows. The maximum load factor is 0.65: 19.7 bytes
+ * a key, with about 7% of keys outside their home bucket. */
 #define PINION_HASH_BUCKETS_FOR(keys) (((PinionU64)(keys) * 4 / 13) + 1)
 
 typedef struct PinionHashHeader {
@@ -63,7 +63,7 @@ typedef struct PinionHashHeader {
   PinionU64 version;     /* PINION_HASH_LAYOUT_VERSION */
   PinionU64 seed;        /* for pinion_hash_key() */
   PinionU64 rows;        /* given out so far; at most PINION_HASH_MAX_KEYS */
-  PinionU64 size;        /* those of them that are not erased */
+  PinionU64 size;        /* rows that are not erased */
   PinionU64 reserved[3]; /* zero */
 } PinionHashHeader;
 
@@ -72,7 +72,7 @@ typedef struct PinionHashBucket {
   PinionU32 rows[PINION_HASH_SLOTS];
   /* Bits 0 to 4: the live slots. Bits 8 to 12: the slots taken, live or erased, from the first on.
    * Bits 16 to 31: the overflow bit of every word that found this bucket full, so that most misses
-   * end here even when it is. The other bits are zero. */
+   * end here even when it is full. The other bits are zero. */
   PinionU32 state;
 } PinionHashBucket;
 
@@ -105,8 +105,8 @@ PINION_HASH_FUNCTION PinionU64 pinion_hash_multiply_and_fold(PinionU64 a, Pinion
 }
 #endif
 
-/* Folding brings the word's high bits down. The second product then carries every bit up to where
- * the home bucket is read, which evenly spaced words need. */
+/* Folding mixes the word's high bits into the low ones. The second product then mixes every bit
+ * into the high bits, which choose the home bucket. Evenly spaced words need that to spread. */
 PINION_HASH_FUNCTION PinionU64 pinion_hash_key(PinionU64 word, PinionU64 seed) {
   return pinion_hash_multiply_and_fold(word ^ seed, 0x9E3779B97F4A7C15U) * 0xD1342543DE82EF95U;
 }

@@ -8,7 +8,7 @@
  * - No tensor argument is empty, and not all results are.
  * - Tensor arguments have the call's type, except that `condition` and `mask` are BOOL, that
  *   `index`, `indices` and nll_loss's `target` are INT64, and that `pivots` and `weights` keep
- *   their own. A Scalar fits the call's type, and is a REAL if that is floating, else an INTEGER.
+ *   their types. A Scalar fits the call's type, and is a REAL if that is floating, else an INTEGER.
  * - An argument named `dim` is not negative.
  * - Elementwise operators. Every tensor has the result's sizes, and dimensions are merged where
  *   they can be, so that dense tensors have rank 1. The call's type is the promoted one. The result
@@ -16,9 +16,9 @@
  * - Reductions, which are the operators with `keepdim`. Results have the input's rank, and size 1
  *   in each reduced dimension, as if `keepdim` were true.
  * - An operator with a `dtype` argument, and cat, get their inputs in the result's type. cat gets
- *   none that is empty.
+ *   no empty input.
  * - `self` of addmm, addmv and baddbmm has the result's sizes. The two tensors of mse_loss and
- *   smooth_l1_loss have equal sizes. So have the indices of index.Tensor, and none is a mask.
+ *   smooth_l1_loss have equal sizes. So do the indices of index.Tensor, and no index is a mask.
  *
  * A result overlaps no argument, unless it is the very same tensor as the first one (the in-place
  * form) or as any argument of an elementwise operator. Otherwise it is uninitialised.
@@ -90,15 +90,15 @@ typedef struct PinionCall {
   size_t argument_count;
   const PinionTensor* results;
   size_t result_count;
-  /* Uninitialised device memory for the work that this call queues, or NULL if there is none to be
-   * had. Pinion frees it. */
+  /* Returns uninitialised device memory for the work that this call queues, or NULL if none is
+   * available. Pinion frees it. */
   void* (*scratch)(const struct PinionCall* call, size_t bytes);
 } PinionCall;
 
 #define PINION_TYPE_BIT(type) (1U << (unsigned)(type))
 
 typedef struct PinionOperator {
-  /* Of any one form, as fallback_counts() gives it: "aten::add.Tensor", "aten::add_.Tensor" or
+  /* The name of any form, as fallback_counts() gives it: "aten::add.Tensor", "aten::add_.Tensor" or
    * "aten::add.out". It is a structured operator, or one of the others that the manual lists. */
   const char* name;
   uint32_t types; /* the PINION_TYPE_BIT of each type that the kernel takes */

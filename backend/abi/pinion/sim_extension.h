@@ -12,7 +12,7 @@ extern "C" {
 
 typedef struct PinionSimCounts {
   size_t struct_size; /* set by the caller */
-  uint64_t calls;     /* that name a device */
+  uint64_t calls;     /* calls that take a device argument */
   uint64_t injected_failures;
   uint64_t bytes_to_device;
   uint64_t bytes_to_host;

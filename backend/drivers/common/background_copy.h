@@ -11,11 +11,11 @@
 
 namespace pinion::drivers {
 
-// From here on, the source and the target together are about a last-level cache.
+// From this size up, the source and the target together roughly fill a last-level cache.
 inline constexpr size_t kUncachedCopyBytes = size_t{16} << 20U;
 
-// A large copy goes past the caches, so that it does not evict what the other threads work on. The
-// C library does that only from a size that it guesses, which on virtual machines can be 240 MiB.
+// A large copy bypasses the caches, so that it does not evict the other threads' data. The C
+// library does so only above a threshold that it guesses, which on VMs can be 240 MiB.
 inline void background_copy(void* to, const void* from, size_t bytes) {
   auto* target = static_cast<char*>(to);
   const auto* source = static_cast<const char*>(from);

@@ -8,10 +8,10 @@
 
 namespace pinion::drivers {
 
-// Also unlocks them.
+// Also unlocks the pages.
 void unmap_pages(void* address, size_t bytes);
 
-// Locks all of the range in RAM, or none of it. Returns the flags that say which.
+// Locks all of the range in RAM, or none of it. Returns 0 or PINION_ALLOCATION_UNLOCKED.
 uint32_t lock_pages(void* address, size_t bytes);
 
 void unlock_pages(void* address, size_t bytes);

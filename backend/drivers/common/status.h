@@ -1,4 +1,4 @@
-// What every C++ driver starts from: exceptions as statuses and messages, and an empty table.
+// Helpers for C++ drivers: converting exceptions to statuses, and a blank function table.
 #pragma once
 
 #include <pinion/driver.h>

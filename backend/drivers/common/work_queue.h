@@ -1,4 +1,4 @@
-// A stream's engine: tasks that run in order on a thread of their own.
+// Implements a stream: tasks run in order on a dedicated thread.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,7 @@
 
 namespace pinion::drivers {
 
-// How many of a queue's tasks have finished. Marks share it, so they outlive the queue.
+// How many of a queue's tasks have finished. Shared, so that Marks can outlive the queue.
 class Progress {
  public:
   [[nodiscard]] bool reached(uint64_t tasks) const {
@@ -49,9 +49,9 @@ class WorkQueue {
   WorkQueue(const WorkQueue&) = delete;
   WorkQueue& operator=(const WorkQueue&) = delete;
 
-  // The task must not throw. The thread starts with the first one.
+  // The task must not throw. The thread starts with the first task.
   void push(std::function<void()> task);
-  // Keeps later tasks to these cores, or with none, to those of the process's first thread.
+  // Runs later tasks on these cores. An empty list means the main thread's cores.
   void place(std::span<const int32_t> cores);
 
   [[nodiscard]] Mark mark() const { return {.progress = progress_, .tasks = pushed_}; }

@@ -1,4 +1,4 @@
-// The `host` driver: ordinary RAM as device memory, and a thread for each stream that copies.
+// The `host` driver: ordinary RAM as device memory, with one copying thread per stream.
 #include <pinion/driver.h>
 #include <pinion/threads.hpp>
 
@@ -16,7 +16,7 @@ namespace {
 
 constexpr uint64_t kCopyBytesPerThread = uint64_t{256} << 10U;
 
-// Both are written by open() alone. Pinned memory may be in use then, which needs no threads.
+// Only open() writes these. Pinning calls may run meanwhile, but they do not read `threads`.
 PinionThreads threads = kCallingThread;
 std::atomic<int32_t> device_count = 0;
 

@@ -1,9 +1,9 @@
-// Pooling, optimizer steps and quantised rows. Follows lanes.cl and halves.cl. Sums are in the CPU's
-// order, and no kernel uses atomics, so results repeat. The driver defines CHUNK and CPU_BLOCK.
+// Pooling, optimizer steps and quantised rows. Follows lanes.cl and halves.cl. Sums are in the
+// CPU's order and use no atomics, so they are reproducible. The driver defines CHUNK and CPU_BLOCK.
 
 #pragma OPENCL FP_CONTRACT OFF
 
-// The numbers of a PinionEmbeddingPool.
+// The scalar fields of a PinionEmbeddingPool.
 typedef struct {
   ulong width;
   ulong row_count;
@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
   ulong row;
   ulong column;
-  uint count;  // 0 if this work-item is spare
+  uint count;  // 0 if this work-item has no columns
 } Block;
 
 static Block block_of(Pool pool, uint shift, ulong item) {
@@ -68,9 +68,9 @@ static ulong bag_at(const global ulong* offsets, ulong bags, ulong position) {
   return bag;
 }
 
-// Fills each row of scratch that a long bag has a chunk for. An odd row is for a bag that starts
-// among its CHUNK positions, and so holds the last of them. An even one is for a bag that holds the
-// first, and started earlier.
+// Sums each chunk of a long bag into its scratch row. Each window of CHUNK positions has two rows.
+// The odd row is for a bag that starts in the window, and so contains its last position. The even
+// row is for a bag that started earlier and contains its first position.
 kernel void sum_chunks(Pool pool, uint shift, BUFFER(table), BUFFER(rows), BUFFER(offsets),
                        BUFFER(weights), BUFFER(scratch), ulong scratch_rows) {
   const global ulong* offsets = AT(ulong, offsets);
@@ -150,7 +150,7 @@ kernel void copy_rows(BUFFER(table), ulong row_count, ulong row_stride, BUFFER(r
 // The PinionStepRules of embedding_extension.h.
 enum { SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM };
 
-// The numbers of a PinionEmbeddingStep. A share is one minus a beta.
+// The scalar fields of a PinionEmbeddingStep. share1 is 1 - beta1, and share2 is 1 - beta2.
 typedef struct {
   int type;
   int rule;
@@ -161,7 +161,7 @@ typedef struct {
   float share2;
 } Step;
 
-// Row-wise Adagrad's first pass. It keeps eight sums, as the CPU does.
+// Row-wise Adagrad's first pass. It keeps eight partial sums, as the CPU does.
 kernel void add_mean_squares(int type, ulong width, BUFFER(gradient), BUFFER(rows), ulong count,
                              BUFFER(squares)) {
   FOR_EACH(i, count) {

@@ -27,7 +27,7 @@ static float from_float16(ushort bits) {
 // To nearest, ties to even.
 static ushort to_float16(float number) {
   const uint size = as_uint(number) & 0x7FFFFFFF;
-  // The last place of 0.5 is that of a subnormal, so the addition does the rounding.
+  // The ulp of 0.5F equals that of a float16 subnormal, so the addition does the rounding.
   const uint subnormal = as_uint(as_float(size) + 0.5F) - 0x3F000000;
   const uint normal = (size - BIAS_GAP + 0xFFF + ((size >> 13) & 1)) >> 13;
   const uint finite = size < 0x38800000 ? subnormal : normal;

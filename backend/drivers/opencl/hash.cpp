@@ -37,7 +37,7 @@ PinionStatus build_table(int32_t device, PinionStream* stream, const PinionHashB
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& claim = changes_program().kernel("claim_slots");
     static Kernel& finish = changes_program().kernel("finish_build");
-    cl_uint first = PINION_HASH_MAX_KEYS;  // which is no key's position
+    cl_uint first = PINION_HASH_MAX_KEYS;  // never a valid position
     const Owned<cl_mem> reply = make_buffer(queue.device, sizeof(first), &first);
     const void* keys = unless_empty(build->keys, build->count);
     clear_table(queue, build->table, build->bucket_count);

@@ -1,8 +1,8 @@
 // Building and changing tables. Follows pinion/hash_layout.h. No lookup runs meanwhile.
 //
-// OpenCL 1.2 orders nothing between work-groups but the atomics on one word. So a word that several
-// work-items may write is only ever used atomically, and none reads what another has stored. All
-// such words have 32 bits, which needs no extension.
+// Between work-groups, OpenCL 1.2 orders only atomics on the same location. So a field that several
+// work-items may write is always accessed atomically, and no work-item reads another's plain
+// stores. All such fields have 32 bits, so the atomics need no extension.
 
 typedef global PinionHashHeader Header;
 typedef global PinionHashBucket Bucket;
@@ -38,8 +38,8 @@ static bool claim_in(Bucket* bucket, const global ulong* keys, uint position,
   return false;
 }
 
-// A build's first pass, on zeroed buckets. A slot holds only a position, plus one, so one atomic
-// claims it, and equal keys meet there whatever their order.
+// A build's first pass, on zeroed buckets. A slot stores only its key's position plus one, so one
+// atomic claims it, and equal keys end up in the same slot in any order.
 kernel void claim_slots(BUFFER(table), ulong bucket_count, ulong seed, BUFFER(keys), ulong count,
                         BUFFER(duplicate)) {
   FOR_EACH(position, count) {
@@ -85,7 +85,7 @@ static bool add_to(Bucket* bucket, ulong word, uint row) {
       return true;
     }
   }
-  // An exchange fails only because another work-item's has succeeded, so none waits.
+  // Lock-free: a compare-exchange fails only because another work-item's succeeded.
   while (pinion_hash_taken_slots(state) != PINION_HASH_LIVE_BITS) {
     const uint slot = popcount(pinion_hash_taken_slots(state));
     const uint seen = atomic_cmpxchg(&bucket->state, state, state | pinion_hash_slot_bits(slot));
@@ -123,7 +123,7 @@ kernel void append(BUFFER(table), ulong bucket_count, BUFFER(keys), BUFFER(rows)
   }
 }
 
-// Returns whether this work-item, of any that have the same pair, took it out.
+// Returns whether this work-item erased the pair. If several have the same pair, only one does.
 static bool erase_pair(Header* table, ulong bucket_count, ulong word, long row) {
   const ulong hash = pinion_hash_key(word, table->seed);
   FOR_EACH_BUCKET(index, hash, bucket_count) {
@@ -153,7 +153,7 @@ kernel void erase(BUFFER(table), ulong bucket_count, BUFFER(keys), BUFFER(rows),
   }
 }
 
-// The table is zeroed.
+// The destination table must be zeroed.
 kernel void rehash(BUFFER(table), ulong bucket_count, BUFFER(from), ulong from_bucket_count) {
   Header* table = AT(PinionHashHeader, table);
   Header* from = AT(PinionHashHeader, from);

@@ -23,7 +23,7 @@ static uint first_slot(uint slots) {
   return 31 - clz(slots & -slots);
 }
 
-// Strings side by side, as in PinionHashText.
+// Concatenated strings, as in PinionHashText.
 typedef struct {
   const global long* ends;
   const global uchar* bytes;
@@ -67,8 +67,8 @@ static long find_text(Table table, ulong word, Texts keys, Texts queries, ulong 
   return -1;
 }
 
-// A GPU hides the wait for memory behind other work-items. A CPU runs them one after another, so
-// each asks for the bucket of a later one. OpenCL's own prefetch() may do nothing.
+// A GPU hides memory latency behind other work-items. A CPU runs work-items in sequence, so each
+// prefetches a later query's bucket. OpenCL's own prefetch() may do nothing.
 static void prefetch_bucket(Table table, const global ulong* queries, ulong i, ulong count) {
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__)) && IS_CPU
   const ulong hash = pinion_hash_key(queries[min(i + 16, count - 1)], table.seed);
@@ -77,7 +77,7 @@ static void prefetch_bucket(Table table, const global ulong* queries, ulong i, u
 #endif
 }
 
-// Most searches end in the home bucket. This does those without a branch on whether they hit.
+// Most searches end in the home bucket. Those are handled without branching on hit or miss.
 static long find_number(Table table, ulong word) {
   const ulong hash = pinion_hash_key(word, table.seed);
   const global PinionHashBucket* home =
@@ -102,7 +102,7 @@ kernel void find_numbers(BUFFER(table), ulong bucket_count, ulong row_count, BUF
   }
 }
 
-// Any lookup. Each lane of a row finds that row, which costs a GPU one read for all of them.
+// The general lookup. Every lane of a row repeats the probe, which a GPU merges into one read.
 kernel void find_and_gather(BUFFER(table), ulong bucket_count, ulong row_count, BUFFER(queries),
                             BUFFER(valid), ulong count, BUFFER(rows), BUFFER(key_ends),
                             BUFFER(key_bytes), ulong key_byte_count, BUFFER(query_ends),

@@ -110,7 +110,7 @@ class Kernel {
   std::map<const Device*, Built> built_;
 };
 
-// Make one with `new` and never destroy it: at exit, OpenCL may be gone before its objects are.
+// Create with `new` and never destroy: at exit, OpenCL may shut down before static destructors run.
 class Program {
  public:
   // The sources follow prelude.cl in order, and must outlive this. `options` are the compiler's.

@@ -9,8 +9,8 @@
 
 namespace pinion::drivers::opencl {
 
-// Each row of `length` elements has 2^shift work-items, its lanes. On a GPU they take turns, so
-// that their accesses coalesce. On a CPU each takes one long piece.
+// Each row of `length` elements has 2^shift work-items, its lanes. On a GPU they interleave, so
+// that their accesses coalesce. On a CPU each takes one contiguous piece.
 struct Lanes {
   uint64_t length;
   uint64_t shift;
@@ -32,8 +32,8 @@ inline uint64_t bits_of(const void* address) {
   return reinterpret_cast<uintptr_t>(address);
 }
 
-// The widest access, of up to 16 bytes, for addresses and sizes whose bits are all in `bits`. An
-// address is as well aligned as its place in the buffer.
+// The widest aligned access, up to 16 bytes. `bits` is the OR of all the addresses and sizes. A
+// device address has the same alignment as its offset in the buffer.
 inline uint32_t widest_unit(uint64_t bits) {
   bits |= 16U;
   return static_cast<uint32_t>(bits & -bits);

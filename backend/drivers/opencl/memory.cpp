@@ -12,7 +12,7 @@
 namespace pinion::drivers::opencl {
 namespace {
 
-// Is called with the start of the host's range of an allocation.
+// Deleter for an allocation's range of host addresses.
 struct Unmap {
   void operator()(void* start) const {
     if (pinned == nullptr) {
@@ -108,14 +108,14 @@ PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void**
     auto* start = static_cast<char*>(made.range.get());
     start += -reinterpret_cast<uintptr_t>(start) % PINION_ALIGNMENT;
     if (kind == PINION_MEMORY_PINNED && device.is_cpu) {
-      *flags = lock_pages(start, bytes);  // an implementation for CPUs has no reason to
+      *flags = lock_pages(start, bytes);  // CPU implementations do not lock the pages
     }
 
     Allocations& all = allocations();
     const std::unique_lock lock(all.mutex);
     uint64_t& used = all.device_bytes[&device];
     const uint64_t added = kind == PINION_MEMORY_DEVICE ? bytes : 0;
-    // Some implementations would swap buffers out instead, and Pinion would never empty its cache.
+    // Some implementations swap instead of failing, so Pinion would never empty its cache.
     if (used + added > device.memory_bytes) {
       throw Failure(PINION_OUT_OF_MEMORY,
                     std::to_string(bytes) + " bytes do not fit beside the " + std::to_string(used) +
@@ -144,8 +144,8 @@ PinionStatus deallocate(int32_t /*device*/, PinionMemoryKind kind, size_t bytes,
   });
 }
 
-// OpenCL copies to and from any of the host's memory without blocking, and pins it meanwhile if it
-// must. A CL_MEM_USE_HOST_PTR buffer would save that, but would own the application's bytes.
+// OpenCL copies any host memory asynchronously, pinning it during the copy if needed. A
+// CL_MEM_USE_HOST_PTR buffer would avoid that pinning, but would own the application's memory.
 PinionStatus register_host(int32_t /*device*/, void* address, size_t bytes, uint32_t* flags) {
   *flags = lock_pages(address, bytes);
   return PINION_OK;

@@ -1,6 +1,6 @@
 // Fills, and copies of rows that are chosen by index. Follows lanes.cl.
 
-// Fills `head` bytes, then aligned blocks of 16, then `tail` bytes. `pattern` is a block's.
+// Fills `head` bytes, then aligned blocks of 16, then `tail` bytes. `pattern` is one aligned block.
 kernel void fill(BUFFER(to), uint head, Lanes blocks, uint tail, uchar16 pattern) {
   global uchar* body = AT(uchar, to) + head;
   FOR_EACH(item, 1UL << blocks.shift) {

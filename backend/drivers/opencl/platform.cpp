@@ -115,7 +115,7 @@ const Candidate& choose_default(const std::vector<Candidate>& candidates) {
   return found != candidates.end() ? *found : candidates.front();
 }
 
-// `wanted` is an index, or part of a name. Of several matches, the default's rule picks one.
+// `wanted` is an index, or part of a name. Of several matches, choose_default() picks one.
 Candidate choose_named(const std::vector<Candidate>& candidates, const std::string& wanted) {
   const bool is_index = wanted.find_first_not_of("0123456789") == std::string::npos;
   std::vector<Candidate> matches;
@@ -153,7 +153,7 @@ Device make_device(cl_context context, cl_device_id id) {
 
 // Opening a platform again gives the same context, so its kernels need not be built again.
 const Platform& platform_for(const Candidate& chosen) {
-  static auto& opened = *new std::map<cl_platform_id, Platform>;  // open() runs alone
+  static auto& opened = *new std::map<cl_platform_id, Platform>;  // no lock: open() is serial
   if (const auto found = opened.find(chosen.id); found != opened.end()) {
     return found->second;
   }

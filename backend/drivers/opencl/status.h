@@ -1,4 +1,4 @@
-// Inside the driver a failure is an exception. At its edge that becomes a status and a message.
+// Failures are exceptions inside the driver, and become a status and a message at the C interface.
 #pragma once
 
 #include <CL/cl.h>
@@ -38,7 +38,7 @@ auto create(const char* call, Function* function, Arguments... arguments) {
   return object;
 }
 
-// Leaves the message of the exception that is being handled for last_error(). Returns its status.
+// Stores the current exception's message for last_error(), and returns its status.
 PinionStatus report_exception() noexcept;
 
 const char* last_error();

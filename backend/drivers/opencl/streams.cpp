@@ -51,7 +51,7 @@ cl_command_queue native(PinionStream* stream) {
   return reinterpret_cast<cl_command_queue>(stream);
 }
 
-// Returns a marker behind the stream's work. Unless `fresh` is set, an earlier one may serve.
+// Returns a marker behind the stream's work. Unless `fresh` is set, it may reuse the last marker.
 Marker mark_stream(PinionStream* stream, bool fresh) {
   Progress& progress = progress_of(stream);
   const std::scoped_lock lock(progress.mutex);
@@ -76,7 +76,7 @@ void wait_for(const Marker& marker) {
 PinionStatus stream_create(int32_t index, PinionStream** stream) {
   return to_status([&] {
     const Device& device = device_at(index);
-    // Any stream may come to record an event that is timed.
+    // Profiling is always on, as a timed event may be recorded on any stream.
     Owned<cl_command_queue> queue(create("clCreateCommandQueue", clCreateCommandQueue,
                                          device.context, device.id, CL_QUEUE_PROFILING_ENABLE));
     const std::unique_lock lock(streams().mutex);

@@ -6,7 +6,7 @@ typedef struct {
   ulong from_stride;
 } Dimension;
 
-// The innermost dimension is first, and is a row. A row of elements adds one to PINION_MAX_RANK.
+// The innermost dimension is first, and is a row. An element's bytes add one to PINION_MAX_RANK.
 typedef struct {
   ulong rank;
   ulong rows;
@@ -101,7 +101,7 @@ static void convert(global uchar* to, int to_type, const global uchar* from, int
     const long number = load_integer(from, from_type);
     STORE(to, to_type, number, number != 0)
   } else if (from_type <= FLOAT32) {
-    // A device may take a subnormal float for zero, so its bits are tested.
+    // A device may flush a subnormal float to zero, so its bits are tested.
     const float number = load_float(from, from_type, 0);
     STORE(to, to_type, number, (as_uint(number) << 1) != 0)
   } else {

@@ -72,8 +72,8 @@ uint64_t address_bits(const PinionStridedCopy& copy, const CopyShape& shape, uin
   return bits;
 }
 
-// An element's bytes are one more dimension. Whatever is adjacent to them joins it, and is then
-// copied in the widest units that fit.
+// An element's bytes are one more dimension. Dimensions contiguous with it are merged into it, and
+// it is then copied in the widest units that fit.
 void copy_bytes(const Queue& queue, const PinionStridedCopy& copy) {
   static Kernel& kernel = strided_program().kernel("copy_units");
   CopyShape shape = shape_of(copy, {copy.to.element_bytes, 1, 1});

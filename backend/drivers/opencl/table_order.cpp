@@ -11,7 +11,7 @@ namespace {
 // The latest work of one kind that a queue has on a table.
 struct PendingUse {
   const void* table;
-  cl_command_queue queue;  // is only compared, as it may be gone
+  cl_command_queue queue;  // only compared, as the queue may have been destroyed
   TableUse use;
   Marker end;
 };
@@ -25,7 +25,7 @@ struct PendingUses {
 
 void in_table_order(cl_command_queue queue, const void* table, TableUse use,
                     const std::function<void()>& enqueue) {
-  static auto& pending = *new PendingUses;  // at exit, OpenCL may be gone before its events
+  static auto& pending = *new PendingUses;  // leaked: at exit, OpenCL may shut down first
   const std::scoped_lock lock(pending.mutex);
   std::erase_if(pending.all, [](const PendingUse& earlier) { return reached(earlier.end); });
   for (const PendingUse& earlier : pending.all) {
@@ -36,7 +36,7 @@ void in_table_order(cl_command_queue queue, const void* table, TableUse use,
   }
   enqueue();
   Marker end = mark(queue);
-  // Whatever had to wait for one of these will now wait for the new work, which is behind it.
+  // The new work runs after these uses, so later work needs to wait only for the new work.
   std::erase_if(pending.all, [&](const PendingUse& earlier) {
     return earlier.table == table &&
            (use == TableUse::kChange || (earlier.use == use && earlier.queue == queue));

@@ -1,5 +1,5 @@
-// The hash extension lets a lookup run beside a change of its table on another stream. OpenCL 1.2
-// cannot make that safe within kernels, so such work is put in the order of its calls.
+// The hash extension allows a lookup while another stream changes the table. OpenCL 1.2 kernels
+// cannot make that safe, so such work is serialised in call order.
 #pragma once
 
 #include <CL/cl.h>
@@ -11,8 +11,8 @@ namespace pinion::drivers::opencl {
 
 enum class TableUse : uint8_t { kRead, kChange };
 
-// Calls `enqueue` to put work on the queue, behind any on other queues that it must not run beside.
-// Never waits for the device. Reads do not hold each other back, and neither do different tables.
+// Calls `enqueue` to queue work, ordered after conflicting work on other queues. Never waits for
+// the device. Two reads do not conflict, and neither does work on different tables.
 void in_table_order(cl_command_queue queue, const void* table, TableUse use,
                     const std::function<void()>& enqueue);
 

@@ -13,7 +13,7 @@
 namespace pinion::drivers {
 namespace {
 
-// New memory is not zero, so that reading it too early shows. Only its start, to stay cheap.
+// New memory is poisoned to expose reads before writes. Only its start is, to keep that cheap.
 constexpr size_t kPoisonedBytes = size_t{2} << 20U;
 
 // The last entry at or before the address, or end().

@@ -33,7 +33,7 @@ void convert(std::byte* to, const std::byte* from, size_t /*bytes*/) {
   std::memcpy(to, &result, sizeof(result));
 }
 
-// Only a few conversions, so that the default gets used too.
+// Only a few conversions, so that Pinion's default gets used too.
 Convert converter(PinionType to, PinionType from) {
   if (to == PINION_TYPE_BYTES) {
     return [](std::byte* target, const std::byte* source, size_t bytes) {

@@ -35,7 +35,7 @@ void enter(int32_t device);
 
 using Call = Calls<enter>;
 
-// Real memory for a range of the device's. Null stays null.
+// Translates a range of device addresses to the host memory behind it. Null stays null.
 inline Bytes resolve(int32_t device, const void* address, size_t bytes) {
   return address != nullptr ? machine().memory.resolve(device, address, bytes) : nullptr;
 }

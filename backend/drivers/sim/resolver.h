@@ -11,7 +11,7 @@
 
 namespace pinion::drivers {
 
-// Points a request's fields at real memory, and keeps that alive.
+// Replaces the device addresses in a request with host addresses, and keeps that memory alive.
 class Resolver {
  public:
   explicit Resolver(int32_t device) : device_(device) {}

@@ -1,4 +1,4 @@
-// Cuts segments of memory into blocks and joins them again. Knows nothing of locks or fences.
+// Splits memory segments into blocks and coalesces free ones. It does no locking or fencing.
 #pragma once
 
 #include <pinion/memory_source.h>
@@ -11,12 +11,12 @@
 
 namespace pinion {
 
-// One piece from a MemorySource. All its blocks serve one stream, so reuse needs no waiting.
+// One allocation from a MemorySource. Its blocks all serve one stream, so reuse needs no wait.
 struct Segment {
   std::byte* address;
   size_t size;
   StreamId stream;
-  bool small;  // small blocks are kept apart, so that one cannot hold a large segment hostage
+  bool small;  // holds small blocks only, so that none keeps a large segment from being freed
 };
 
 struct Block {
@@ -42,7 +42,7 @@ class BlockMap {
   // Adds a segment as one idle block.
   void add(const Segment& segment);
 
-  // Makes a live block of exactly `size` from the tightest free one; null if none fits.
+  // Allocates a block of exactly `size` from the best-fitting free block; null if none fits.
   Block* take(size_t size, StreamId stream, bool small);
 
   // Frees the block, which invalidates the reference.
@@ -54,12 +54,12 @@ class BlockMap {
   // The segments that are wholly free.
   std::vector<Segment> idle_segments();
 
-  // Forgets one of idle_segments().
+  // Removes a segment that idle_segments() returned.
   void remove(const Segment& segment);
 
  private:
-  // Programs ask for the same sizes again and again, so the last few freed blocks are kept as they
-  // are. They are joined before any request that they cannot meet, and so never cause growth.
+  // Programs repeat the same sizes, so the last few freed blocks are left uncoalesced. They are
+  // coalesced before any request that they cannot serve, so they never make the pool grow.
   static constexpr size_t kRecentBlocks = 16;
 
   struct IdleKey {
@@ -83,7 +83,7 @@ class BlockMap {
   Idle idle_;
   std::vector<Block*> recent_;
 
-  // The latest nodes to leave each map, which save the next insertion an allocation.
+  // The last node extracted from each map, reused to save the next insertion an allocation.
   Blocks::node_type spare_block_;
   Idle::node_type spare_idle_;
 };

@@ -1,4 +1,4 @@
-// What an operator is given, and how it is listed.
+// An operator's arguments, and its entry in the driver's operator list.
 #pragma once
 
 #include <pinion/operator_extension.h>
@@ -22,7 +22,7 @@ struct Call {
 
   [[nodiscard]] const PinionValue& operator[](size_t i) const { return given.arguments[i]; }
 
-  // These two have at least one dimension, and the size 1 in those past their rank.
+  // tensor() and result() have rank 1 or more, and size 1 in the dimensions past their rank.
   [[nodiscard]] PinionTensor tensor(size_t i) const;
   [[nodiscard]] PinionTensor result(size_t i = 0) const;
 

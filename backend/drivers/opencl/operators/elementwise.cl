@@ -1,6 +1,6 @@
 // The kernel of every elementwise operator. Follows tensors.cl, and the FORMULAS of formulas.h.
 //
-// A work-item takes WIDTH neighbours of a row as one vector. So it chooses the formula once for all
+// A work-item takes WIDTH adjacent elements as one vector. So it chooses the formula once for all
 // of them, and uses a CPU's vector instructions.
 
 #if IS_CPU
@@ -31,7 +31,7 @@ static Vector smaller(Vector a, Vector b) {
 #if IS_REAL
 #define MAGNITUDE fabs
 
-// The CPU takes these square roots too, which differ from pow() at -0 and minus infinity.
+// The CPU also uses sqrt() for exponents of +-0.5. It differs from pow() at -0 and -infinity.
 static Vector power(Vector x, float exponent) {
   if (exponent == 2) {
     return x * x;
@@ -46,7 +46,7 @@ static Vector power(Vector x, float exponent) {
 #define GELU_CUBIC 0.044715F
 
 static Vector normal_cdf(Vector x, bool approximate) {
-  // The first is (1 + tanh(y)) / 2, in a form that reaches 0 on every implementation.
+  // The approximation is (1 + tanh(y)) / 2, in a form that reaches 0 on every implementation.
   return approximate ? 1 / (1 + exp(-2 * GELU_SCALE * (x + (GELU_CUBIC * x * x * x))))
                      : 0.5F * (1 + erf(x * M_SQRT1_2_F));
 }

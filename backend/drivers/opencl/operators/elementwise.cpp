@@ -32,7 +32,7 @@ void listed_formula(const Call& call) {
                  {call.given.arguments, call.given.argument_count});
 }
 
-// The CPU works in doubles, so each float comes with what its rounding lost.
+// The CPU computes in double, so start and step are each passed with their float rounding error.
 void arange(const Call& call) {
   const auto lost = [&](size_t i) { return call[i].real - static_cast<float>(call[i].real); };
   if (call.given.type == PINION_TYPE_FLOAT32) {

@@ -48,7 +48,7 @@ PinionValue value_of(Number number) {
 void launch_formula(const Queue& queue, const Formula& formula, const PinionTensor& result,
                     std::span<const PinionValue> arguments);
 
-// Each argument is a number, or a tensor that repeats as walk_over() says.
+// Each argument is a number, or a tensor that is broadcast as in walk_over().
 template <class... Arguments>
 void compute(const Call& call, FormulaName name, const PinionTensor& result,
              const Arguments&... arguments) {

@@ -1,6 +1,6 @@
 // Reads elements of `unit` bytes that are chosen by index. Follows lanes.cl and tensors.cl.
 
-// The walk is that of `to`, `from` and `index`.
+// `walk` has the strides of `to`, `from` and `index`.
 kernel void gather(BUFFER(to), BUFFER(from), BUFFER(index), ulong stride, Walk walk, ulong rows,
                    Lanes lanes, uint unit) {
   FOR_EACH(item, rows << lanes.shift) {

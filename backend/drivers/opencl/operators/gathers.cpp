@@ -10,7 +10,7 @@
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-// Each result is the element that is `index * stride` past its own in `from`.
+// Each result element is read from `from`, at the same position plus `index * stride` elements.
 void launch_gather(const Call& call, const PinionTensor& from, const PinionTensor& index,
                    uint64_t stride) {
   static Kernel& kernel = integer_program().kernel("gather");

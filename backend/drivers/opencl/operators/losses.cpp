@@ -8,7 +8,7 @@
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-// ATen's values of `reduction`. The third is the sum.
+// ATen's values of `reduction`. The third value, 2, is the sum.
 constexpr int64_t kUnreduced = 0;
 constexpr int64_t kMean = 1;
 

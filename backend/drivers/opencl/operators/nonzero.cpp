@@ -8,8 +8,8 @@
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-// A work-item sums the counts of the pieces before its own. With as many pieces as each has
-// elements, that is no more work than reading the piece.
+// Each work-item sums the counts of all earlier pieces. There are about sqrt(n) pieces of sqrt(n)
+// elements, so that costs no more than reading its own piece.
 void nonzero(const Call& call) {
   static Kernel& count_nonzero = integer_program().kernel("count_nonzero");
   static Kernel& list_nonzero = integer_program().kernel("list_nonzero");

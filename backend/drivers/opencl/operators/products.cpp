@@ -30,7 +30,7 @@ std::optional<size_t> leading_stride(const PinionTensor& tensor, size_t rows, si
   return fits ? std::optional(stride) : std::nullopt;
 }
 
-// What BLAS cannot describe is replaced by a temporary tensor, which for an input is a copy.
+// A tensor whose strides BLAS cannot express is replaced by a temporary. An input is copied to it.
 Matrices as_matrices(const Call& call, const PinionTensor& given, bool is_input) {
   const PinionTensor tensor = shifted(given, 3 - given.rank);
   const std::optional<size_t> by_rows = leading_stride(tensor, 1, 2);
@@ -55,7 +55,7 @@ Matrices as_matrices(const Call& call, const PinionTensor& given, bool is_input)
           by_rows ? CLBlastTransposeNo : CLBlastTransposeYes};
 }
 
-// The arguments at `first` and after it are multiplied. Unless beta is 0, the first is added.
+// Multiplies arguments `first` and `first + 1`. Unless beta is 0, beta * argument 0 is added.
 void multiply(const Call& call, size_t first, float alpha, float beta) {
   const PinionTensor result = shifted(call.result(), 3 - call.result().rank);
   const Matrices a = as_matrices(call, call.tensor(first), /*is_input=*/true);

@@ -10,7 +10,7 @@ typedef struct {
   int type;
 } Pass;
 
-// As on the CPU, NaN beats any number, and the first of equals wins.
+// As on the CPU, NaN beats any number, and the lower index wins a tie.
 static bool beats(int fold, T value, long place, T best, long best_place) {
   if (value == best || (value != value && best != best)) {
     return place < best_place;

@@ -37,7 +37,7 @@ void reduce_with_places(const Call& call, Fold fold, const Folded& result, const
     inner = row.sizes[d] > 1 ? d : inner;
   }
 
-  // On a GPU the parts of a row take turns, so that their reads coalesce.
+  // On a GPU the parts of a row are interleaved, so that their reads coalesce.
   const bool on_cpu = call.queue.device.is_cpu;
   const uint64_t fan_in = on_cpu ? kCpuFanIn : kGpuFanIn;
   const uint64_t parts = (row.count + fan_in - 1) / fan_in;

@@ -9,7 +9,7 @@ typedef struct {
   ulong source;
 } Term;
 
-// Leaves each piece sorted. The walk is that of the target, the source and `index`, and a term is
+// Leaves each piece sorted. `walk` covers the target, the source and `index`, and a term is
 // `length` of its positions.
 kernel void list_terms(BUFFER(terms), ulong count, ulong length, Walk walk, BUFFER(index),
                        ulong stride) {
@@ -57,7 +57,7 @@ kernel void merge_terms(BUFFER(to), BUFFER(from), ulong count, ulong run) {
   }
 }
 
-// The work-items of a target's first term add all of its terms.
+// Only the work-items of a target's first term run, and they add all of that target's terms.
 kernel void add_terms(BUFFER(to), ulong to_stride, BUFFER(from), ulong from_stride, BUFFER(terms),
                       ulong count, Lanes lanes) {
   const global Term* terms = AT(Term, terms);

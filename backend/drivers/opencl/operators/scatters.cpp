@@ -1,6 +1,6 @@
 // The operators that add to elements chosen by index. OpenCL 1.2 has no atomic add for floats, and
-// one would add in a different order on each run. So the terms are sorted by their targets, and
-// each target's are added in their order, as the CPU does.
+// atomics would add in a different order on each run. So the terms are sorted by target, and each
+// target's terms are added in their original order, as on the CPU.
 #include <utility>
 
 #include "../lanes.h"
@@ -90,7 +90,7 @@ void embedding_backward(const Call& call) {
   }
 }
 
-// Pinion made the result long enough for every index, and has seen that none is negative.
+// Pinion made the result long enough for every index, and has checked that none is negative.
 void bincount(const Call& call) {
   const PinionTensor result = call.result();
   if (result.type == PINION_TYPE_FLOAT64) {

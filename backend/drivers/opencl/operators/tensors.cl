@@ -1,8 +1,7 @@
 // How a kernel finds a tensor's elements, as tensors.h describes.
 //
 // The operators' kernels are built twice: with T as float and IS_REAL as 1, and with T as long and
-// IS_REAL as 0. Either takes bools too, which are a T from when they are read until they are
-// written.
+// IS_REAL as 0. Both builds also take bools, which are converted to T on load and back on store.
 
 #define BOOL 1  // PINION_TYPE_BOOL
 

@@ -39,7 +39,7 @@ inline PinionTensor shifted(PinionTensor tensor, uint64_t by) {
   return tensor;
 }
 
-// Takes up to four tensors through one shape, in row-major order.
+// Iterates up to four tensors over one shape, in row-major order.
 struct Walk {
   using Strides = std::array<uint64_t, 4>;  // in elements, one for each tensor
   struct Dimension {
@@ -54,7 +54,7 @@ struct Walk {
   [[nodiscard]] uint64_t rows() const { return count / dimensions[0].size; }
 };
 
-// A tensor repeats along each dimension where its size is 1, or that is past its rank. Dimensions
+// A tensor is broadcast in each dimension where its size is 1, or that is past its rank. Dimensions
 // are merged where they can be, as each costs the kernel a division.
 inline Walk walk_over(const PinionTensor& shape, std::array<const PinionTensor*, 4> tensors) {
   Walk walk;
