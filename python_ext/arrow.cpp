@@ -84,7 +84,7 @@ Number read_number(const void* base, int64_t byte) {
   return number;
 }
 
-// A range of one array. Without an array it is empty, and only has a type.
+// A range of one array. If `array` is null, the slice is empty and has only a schema.
 struct ArrowSlice {
   std::shared_ptr<Schema> schema;
   std::shared_ptr<Array> array;
@@ -134,7 +134,7 @@ struct ArrowSlice {
            array->buffers[0] != nullptr;
   }
 
-  // The first bytes of a buffer, not copied. Those of an empty slice are zeros.
+  // The first bytes of a buffer, without a copy. For an empty slice this returns zeros.
   [[nodiscard]] at::Tensor buffer(int64_t index, int64_t bytes) const {
     if (length == 0 || bytes == 0) {
       return at::zeros({bytes}, at::kByte);

@@ -1,4 +1,4 @@
-// Changes types that are written in C, such as torch.device, which Python code cannot.
+// Patches types that are implemented in C, such as torch.device, which Python code cannot modify.
 #include <pybind11/pybind11.h>
 
 #include <map>
@@ -14,7 +14,7 @@ struct Constructor {
   py::object rewrite;
 };
 
-// The GIL guards it. Objects may be made after static destructors have run.
+// The GIL guards it. It is never destroyed, as objects may be made after static destructors run.
 std::map<PyTypeObject*, Constructor>& constructors() {
   static auto* const known = new std::map<PyTypeObject*, Constructor>;
   return *known;
@@ -37,7 +37,7 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return original(type, new_args, new_keywords);
 }
 
-// rewrite(*args, **keywords) returns the two that the constructor is to get.
+// rewrite(*args, **keywords) returns the (args, keywords) to pass to the original constructor.
 void rewrite_arguments(const py::type& python_type, py::object rewrite) {
   auto* type = reinterpret_cast<PyTypeObject*>(python_type.ptr());
   if (type->tp_new != construct) {

@@ -23,7 +23,7 @@ py::typing::Dict<py::str, py::int_> pinned_stats_by_name() {
                   "peak_reserved_bytes"_a = stats.peak_reserved_bytes);
 }
 
-// Both are CPU tensors without gaps, and have one layout.
+// Both must be dense CPU tensors with the same layout.
 void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   drivers::background_copy(to.mutable_data_ptr(), from.const_data_ptr(), from.nbytes());
 }

@@ -1,4 +1,4 @@
-// torch_pinion._C: what does not go through torch.ops.
+// torch_pinion._C: the bindings for everything that does not go through torch.ops.
 #include <exception>
 #include <functional>
 #include <optional>
@@ -10,7 +10,7 @@
 namespace pinion::python {
 namespace {
 
-// For the functions that are not blocking().
+// Translates the exceptions of functions that are not wrapped in blocking().
 void translate_errors(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
   try {
     if (thrown) {
@@ -26,7 +26,7 @@ void translate_errors(std::exception_ptr thrown) {  // NOLINT(performance-unnece
   }
 }
 
-// A thread that waits for a fork must let the forking thread run.
+// Releases the GIL while waiting at a table's gate, as the thread that is forking needs it.
 void wait_without_gil(const std::function<void()>& wait) {
   std::optional<py::gil_scoped_release> released;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) {

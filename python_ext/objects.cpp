@@ -1,4 +1,4 @@
-// Sorts a list of Python objects by type and reads their values, in one pass without Python code.
+// Classifies Python objects by type and reads their values, in one pass without Python code.
 #include <pybind11/pybind11.h>
 
 #include <bit>
@@ -41,7 +41,7 @@ Value read_integer(PyObject* object) {
   return {.tag = Tag::kUnsigned, .bits = bits};
 }
 
-// A whole decimal is the integer that equals it. The first test keeps 1e999999999 from being built.
+// Reads a whole Decimal as an integer. The exponent check avoids building one like 1e999999999.
 Value read_decimal(py::handle decimal) {
   constexpr int kLargestExponent = 19;
   if (decimal.attr("adjusted")() <= py::int_(kLargestExponent)) {
@@ -68,7 +68,7 @@ Value read_duration(PyObject* object) {
   return {.tag = Tag::kDuration, .bits = static_cast<uint64_t>(length_of(object).count())};
 }
 
-// Microseconds since 1970 in UTC, which a time without a zone is taken to be in.
+// Microseconds since 1970 in UTC. A time without a zone is treated as UTC.
 Value read_time(PyObject* object) {
   using namespace std::chrono;
   microseconds time = sys_days(year(PyDateTime_GET_YEAR(object)) / PyDateTime_GET_MONTH(object) /
@@ -126,7 +126,7 @@ Value read(PyObject* object, py::handle uuid_type, py::handle decimal_type, std:
     append_bytes(object, text);
     return {.tag = Tag::kBytes};
   }
-  // Subclasses of these have a dtype of their own, or more digits.
+  // Exact checks, as subclasses (NumPy's or pandas') have their own dtype or more precision.
   if (PyFloat_CheckExact(object)) {
     return {.tag = Tag::kFloat, .bits = std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(object))};
   }
@@ -150,8 +150,8 @@ py::bytearray blank(size_t bytes) {
   return owned(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes)));
 }
 
-// Returns a bit for each tag that occurs; then, for each object, its tag, its 64 bits and the end
-// of its text; and that text.
+// Returns a bit mask of the tags that occur; three arrays with each object's tag, 64-bit value and
+// end offset in the text; and the concatenated text.
 std::tuple<uint32_t, py::bytearray, py::bytearray, py::bytearray, py::bytearray> scan_objects(
     const py::tuple& objects, const py::type& uuid_type, const py::type& decimal_type) {
   const size_t count = objects.size();

@@ -1,4 +1,4 @@
-// The race check, with Python's lines as its sites.
+// The race checker, which reports each access by its Python file and line.
 #include "ops/device/races.h"
 
 #include <algorithm>
@@ -12,13 +12,13 @@
 namespace pinion::python {
 namespace {
 
-// Folders whose frames are passed over. The GIL guards it. Threads may outlive static destructors.
+// Folders that locate() skips. The GIL guards it. Never destroyed, as threads may outlive main().
 std::vector<std::string>& libraries() {
   static auto* const folders = new std::vector<std::string>;
   return *folders;
 }
 
-// The innermost line of the user's, or else the innermost line.
+// The file and line of the innermost frame outside libraries(), or else of the innermost frame.
 std::string locate() {
   if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
     return "a thread outside Python";

@@ -14,7 +14,7 @@
 namespace pinion {
 namespace {
 
-// The context of borrowed memory is a reference to its storage, as the borrower may outlive that.
+// A borrowed DataPtr holds a reference to the lending storage, which may lose its other owners.
 void release_storage(void* storage) {
   c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(storage));
 }
@@ -25,7 +25,7 @@ c10::DataPtr borrow(const c10::Storage& storage, c10::Device device) {
   return {address, c10::Storage(storage).unsafeReleaseStorageImpl(), release_storage, device};
 }
 
-// Other memory than the pool's is staged, or comes from a worker thread or another library.
+// Memory from outside the pool (staged, or from a worker thread or another library) is copied.
 c10::DataPtr move_or_copy(const c10::Storage& alias, c10::Device device, bool may_take) {
   if (alias.device_type() == c10::kCUDA) {
     return adopt_cuda_memory(alias, device);
@@ -97,7 +97,7 @@ at::Tensor Aliases::alias(const at::Tensor& tensor, Access access) {
   }
   follow(tensor.device());
   at::Tensor alias = compat::view_storage_like(alias_storage(tensor.storage(), staged), tensor);
-  // Gaps are uploaded with the elements, so even a tensor that is overwritten needs its gaps.
+  // The upload includes gaps between elements, so only a dense overwrite can skip the download.
   if (staged && !(access == Access::kOverwrite && tensor.is_non_overlapping_and_dense())) {
     download(tensor, alias.storage());
   }
@@ -142,7 +142,7 @@ void Aliases::write_back() {
   for (; !handed_over_.empty(); handed_over_.pop_back()) {
     handed_over_.back().first->wait(*handed_over_.back().second);
   }
-  // If the kernel resized a storage, the device's own one changes, so that views of it follow.
+  // If the kernel resized a storage, update the device storage in place so its views see that.
   for (const auto& [device, alias] : storages_) {
     if (stages(device.device())) {
       if (alias.nbytes() != device.nbytes()) {

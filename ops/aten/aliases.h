@@ -1,5 +1,5 @@
-// Shows device tensors to one of PyTorch's kernels, and brings its results back. Memory that the
-// kernel's device can address is used in place; otherwise it is staged through a host copy.
+// Passes device tensors to a CPU or CUDA kernel as aliases, and writes its results back. Memory
+// that the kernel can address is used in place; other memory is staged through a host copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +14,7 @@ namespace pinion {
 
 enum class Access : uint8_t { kRead, kUpdate, kOverwrite };
 
-// The error for tensors that cannot be shown to a kernel.
+// Throws the error for quantized and oneDNN tensors, which cannot be aliased.
 [[noreturn]] void refuse_layout(c10::Device device);
 
 class Aliases {
@@ -27,16 +27,16 @@ class Aliases {
   Aliases(const Aliases&) = delete;
   Aliases& operator=(const Aliases&) = delete;
 
-  // Orders the kernel after the device's current stream. The CPU waits for it. For CUDA it becomes
-  // the current stream while this object lives, or else the current one is made to wait.
+  // Orders the kernel after the device's current stream. The CPU synchronizes with that stream. On
+  // CUDA it becomes the current stream while this object lives, or else CUDA's stream waits for it.
   void follow(c10::Device device);
 
-  // Follows the tensor's device. Equal tensors and storages get equal aliases, so the kernel's
-  // overlap checks still work. Make the aliases for kOverwrite last.
+  // Calls follow() for the tensor's device. The same tensor or storage always gets the same alias,
+  // so the kernel's overlap checks still work. Make the aliases for kOverwrite last.
   at::Tensor alias(const at::Tensor& tensor, Access access);
 
-  // Orders the devices' streams after the kernel, and gives their tensors what it did to the
-  // aliases.
+  // Orders the devices' streams after the kernel, and applies the kernel's changes to the aliases
+  // (data, sizes and storage) to the device tensors.
   void write_back();
 
   // A kernel's result as a tensor on `device`. Memory from a CpuRedirect or CUDA is not copied.

@@ -1,4 +1,4 @@
-// Chooses the kernel of scaled_dot_product_attention. Without a choice it takes its slow path.
+// Chooses the kernel of scaled_dot_product_attention, which would otherwise take its slow path.
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>

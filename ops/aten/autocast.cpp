@@ -17,7 +17,7 @@ void register_policies(torch::Library& m) {
   AT_FORALL_FP32_SET_OPT_DTYPE(PINION_FP32_RESULT)
   AT_FORALL_PROMOTE(PINION_WIDEST)
   AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(KERNEL_DIFFERENT_REDISPATCH_SIGNATURE_PRIVATEUSEONE)
-  PINION_FP32(binary_cross_entropy)  // CUDA refuses this one, and the CPU does the same as here
+  PINION_FP32(binary_cross_entropy)  // CUDA's autocast rejects it; the CPU's also uses fp32
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ inline bool is_tensor_list(const c10::IValue& value) {
          (!elements.empty() && elements[0].isTensorList());
 }
 
-// The schemas of collectives do not say, and some of batch normalisation leave out its statistics.
+// Schemas do not mark the outputs of collectives, nor always batch norm's running statistics.
 inline bool is_written(const c10::FunctionSchema& schema, const c10::Argument& argument) {
   if (schema.name().starts_with("c10d::")) {
     return !argument.name().starts_with("input") && schema.name() != "c10d::send";

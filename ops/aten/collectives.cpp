@@ -20,7 +20,7 @@ namespace {
 
 using c10::ivalue::Future;
 
-// One call's tensors. Whichever thread first sees it finished brings the results to the device.
+// One collective's tensors. The first thread to see it finish writes the results to the device.
 class Transfer {
  public:
   at::Tensor lend(const at::Tensor& tensor, Access access) {
@@ -142,7 +142,7 @@ class Silence final : public c10::WarningHandler {
 }  // namespace
 
 void register_collectives(torch::Library& c10d) {
-  // These replace kernels that ask the group for a backend of the device's own. PyTorch would warn.
+  // These replace kernels that need a device backend in the group. Silence the override warning.
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {

@@ -20,7 +20,7 @@
 namespace pinion {
 namespace {
 
-// Whether both tensors are one run of bytes, which mean the same in both.
+// Whether memcpy can do the copy: both tensors are dense, with the same dtype and layout.
 bool is_byte_copy(const at::Tensor& from, const at::Tensor& to) {
   return from.dtype() == to.dtype() && from.is_conj() == to.is_conj() &&
          from.is_neg() == to.is_neg() && from.sizes() == to.sizes() && to.numel() > 0 &&
@@ -39,7 +39,7 @@ void copy_bytes_on_device(const at::Tensor& from, const at::Tensor& to) {
     return;
   }
   const Stream& stream = current_stream(to.device());
-  // Where operators run on the CPU, the next one would only wait for a queued copy.
+  // Queuing gains nothing on CPU-addressable memory, as the next operator would wait for the copy.
   if (is_opaque(to.device()) && record_use(from, stream) && record_use(to, stream)) {
     stream.copy(PINION_COPY_ON_DEVICE, target, from.const_data_ptr(), to.nbytes());
   } else {
@@ -72,7 +72,7 @@ void copy_as(c10::DeviceType kind, const at::Tensor& from, const at::Tensor& to)
   aliases.write_back();
 }
 
-// As a profile of a GPU names its copies.
+// The name that PyTorch's profiler gives to the same copy on CUDA.
 const char* copy_name(const at::Tensor& from, const at::Tensor& to) {
   if (is_pinion(from) && is_pinion(to)) {
     return "Memcpy DtoD (Device -> Device)";

@@ -33,7 +33,7 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                                            c10::dtype_or_default(dtype));
 }
 
-// A zero tensor has a size but no memory, which the fallback could not give back.
+// A ZeroTensor has a size but no memory, so the fallback could not move one to the device.
 class NoMemory final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t /*bytes*/) override { return {nullptr, resolve_device()}; }

@@ -1,5 +1,5 @@
-// Runs any operator that has no kernel of ours with PyTorch's own: on the device's memory itself
-// where CUDA or the CPU can address it, and else on a host copy.
+// Runs PyTorch's kernel for any operator that Pinion does not implement: directly on the device's
+// memory where CUDA or the CPU can address it, and else on a host copy.
 #include "ops/aten/fallback.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -127,7 +127,7 @@ class Converter {
 void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
   const auto given = std::span(*stack).last(op.schema().arguments().size());
-  const c10::DeviceGuard guard(device_of_call(given));  // CPU kernels set none
+  const c10::DeviceGuard guard(device_of_call(given));  // CPU kernels set no device guard
   op.redispatchBoxed(c10::DispatchKeySet(key_on(c10::BackendComponent::CPUBit, keys)), stack);
 }
 
@@ -159,7 +159,7 @@ void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     op.redispatchBoxed(c10::DispatchKeySet(key), stack);
   };
   if (on_cuda) {
-    aliases.follow(device);  // a factory has no tensor to do that
+    aliases.follow(device);  // alias() does this too, but a factory has no tensor arguments
     const c10::DeviceGuard current_device(target);
     run();
   } else if (staged) {

@@ -4,12 +4,12 @@
 
 namespace pinion {
 
-// The boxed kernel that serves every operator without one of its own, for any layout.
+// The fallback: the boxed kernel for every operator that has no device kernel, in any layout.
 void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack);
 
-// Gives the device's own tensors to the kernel of a sparse or nested CPU tensor. That suits those
-// which touch data only through other operators.
+// Calls the sparse or nested CPU kernel with the device tensors themselves, without aliases. This
+// suits kernels that touch data only through other operators.
 void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack);
 

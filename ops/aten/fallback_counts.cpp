@@ -29,7 +29,7 @@ void count_staged_call(const std::string& operator_name) {
 }
 
 std::map<std::string, int64_t> fallback_counts() {
-  if (in_forked_child()) {  // it runs no operators, and the lock may never be released
+  if (in_forked_child()) {  // a child runs no operators, and may inherit the mutex locked
     return {};
   }
   const std::scoped_lock lock(mutex);

@@ -14,7 +14,7 @@ void register_copy(torch::Library& aten);
 void register_item(torch::Library& aten);
 // Also for the AutogradPrivateUse1 key.
 void register_data_assignment(torch::Library& aten);
-// For the CompositeImplicitAutograd key, which any kernel of a vendor's outranks.
+// For the CompositeImplicitAutograd key, so that a vendor's kernel takes priority.
 void register_recurrent_cells(torch::Library& aten);
 // For the AutocastPrivateUse1 key. `all` is a library for the namespace "_".
 void register_autocast(torch::Library& aten, torch::Library& all);

@@ -17,8 +17,8 @@ PINION_INTERNAL at::Tensor cpu_alias(const at::Tensor& tensor);
 
 using CpuFunction = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
-// Calls the function with CPU aliases, and returns its results on `device`. What it allocates comes
-// from that device's pool, and so is not copied.
+// Calls the function with CPU aliases, and returns its results on `device`. The function's
+// allocations come from that device's pool, so its results are not copied.
 PINION_INTERNAL std::vector<at::Tensor> call_on_cpu(c10::Device device,
                                                     std::span<const at::Tensor> tensors,
                                                     const CpuFunction& function);

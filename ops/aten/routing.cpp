@@ -58,8 +58,8 @@ constexpr auto kSparseBookkeeping =
 constexpr auto kNestedBookkeeping =
     std::to_array<std::string_view>({"aten::_to_copy", "aten::copy_", "aten::empty_like"});
 
-// Composite kernels that choose by device type inside. For ours they call the second operator,
-// which only a vendor can supply.
+// Composite kernels that branch on the device type. For our device, each calls the operator that it
+// maps to here (if any), which only a vendor can supply.
 const std::map<std::string_view, const char*>& device_aware_composites() {
   static const std::map<std::string_view, const char*> kComposites{
       {"aten::convolution", "aten::convolution_overrideable"},
@@ -69,9 +69,9 @@ const std::map<std::string_view, const char*>& device_aware_composites() {
   return kComposites;
 }
 
-// An operator that is routed by name: to the driver, a shortcut or the fallback, whichever takes
-// the call first. Its composite kernel would end in `delegate`, so once a vendor has registered
-// that one, the composite runs after all.
+// The kernel of an operator that is routed by name. It tries the driver, a shortcut and the
+// fallback, in that order. The operator's composite kernel would call `delegate`, so the composite
+// runs instead once a vendor has registered a kernel for `delegate`.
 class Route final : public c10::OperatorKernel {
  public:
   Route(const OperatorHandle& op, std::optional<OperatorHandle> delegate, Offer offer,
@@ -124,8 +124,8 @@ std::optional<OperatorHandle> delegate_of(const OperatorHandle& op, const ByName
   return std::nullopt;
 }
 
-// A composite kernel outranks a backend's fallback, and most only allocate and call the out= form.
-// So operators that have one beside a CPU kernel are routed by name.
+// A composite kernel takes priority over a backend's fallback, though most only allocate and call
+// the out= form. So operators with both a composite and a CPU kernel are routed by name.
 void route_dense(const Operators& operators, const Offers& offers, const Shortcuts& shortcuts) {
   make_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>());
@@ -140,7 +140,7 @@ void route_dense(const Operators& operators, const Offers& offers, const Shortcu
     if (by_name && !has_device_kernel(op)) {
       routed.emplace(std::move(name), op);
     } else if (name == "aten::native_dropout" && !has_device_kernel(op)) {
-      // It has no generator argument to replace. Given device tensors it draws from the device's.
+      // It has no generator argument to replace, but on device tensors uses the device's generator.
       aten.impl(name.c_str(), TORCH_FN(at::native::native_dropout_cpu));
     } else {
       unrouted.emplace(op.schema().name(), op);
@@ -154,7 +154,7 @@ void route_dense(const Operators& operators, const Offers& offers, const Shortcu
   }
 }
 
-// The same for tensors of another layout, whose keys are `own` and `cpu`.
+// Like route_dense(), for a layout whose dispatch keys are `own` on the device and `cpu`.
 void route_layout(const Operators& operators, DispatchKey own, DispatchKey cpu, Names bookkeeping) {
   const auto fallback = torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>;
   make_library("_", own).fallback(fallback());

@@ -12,16 +12,16 @@
 
 namespace pinion {
 
-// Does the common cases of an operator that has one result. For the others it returns an undefined
-// tensor, having changed nothing, and the fallback runs.
+// A fast path for the common cases of an operator with one result. For other cases it changes
+// nothing and returns an undefined tensor, and the fallback runs.
 using Shortcut = at::Tensor (*)(std::span<const c10::IValue> arguments);
 using Shortcuts = std::map<std::string, Shortcut>;  // by operator, as "aten::name.overload"
 
-// These two save staging, so only opaque devices need them.
+// These shortcuts avoid staging, so only opaque devices need them.
 void add_fills(Shortcuts& shortcuts);
 void add_row_ops(Shortcuts& shortcuts);
 
-// Call last: it takes the operators that are left.
+// Call after the other registrations, as it routes only operators that have no kernel yet.
 void register_fallback(const Offers& offers, const Shortcuts& shortcuts);
 
 // Whether the operator's sparse kernel only arranges dense tensors, or calls operators on them.

@@ -16,7 +16,7 @@ namespace {
 
 using Arguments = std::span<const c10::IValue>;
 
-// `x[i]` takes negative indices, and those on the CPU. index_select() and index_copy_() do not.
+// `x[i]` accepts negative indices and CPU index tensors. index_select() and index_copy_() do not.
 enum class Style : uint8_t { kSubscript, kVector };
 
 bool can_move_rows(const at::Tensor& table, const at::Tensor& index, Style style) {

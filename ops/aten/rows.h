@@ -26,7 +26,7 @@ inline at::DimVector gathered_shape(const at::Tensor& table, const at::Tensor& i
   return shape;
 }
 
-// The same memory in a dtype that every kernel has. Many lack the unsigned and 8-bit float ones.
+// Views the tensor in a dtype that all kernels support. Many lack unsigned and float8 dtypes.
 inline at::Tensor as_bits(const at::Tensor& tensor) {
   constexpr std::array kBySize{at::kChar, at::kShort, at::kInt, at::kLong, at::kComplexDouble};
   return tensor.view(kBySize.at(std::countr_zero(tensor.itemsize())));

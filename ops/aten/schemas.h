@@ -1,4 +1,4 @@
-// How ATen's operators relate to each other, as far as the dispatcher tells.
+// How ATen's operators relate to each other, derived from the dispatcher's schemas and kernels.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -43,7 +43,7 @@ inline std::string_view base_name(const c10::FunctionSchema& schema) {
   return name;
 }
 
-// The arguments before those that an out= form has for its results.
+// The input arguments: all but the out arguments of an out= form.
 inline std::span<const c10::Argument> inputs_of(const c10::FunctionSchema& schema) {
   const auto& arguments = schema.arguments();
   return {arguments.begin(), std::ranges::find_if(arguments, std::mem_fn(&c10::Argument::is_out))};

@@ -1,5 +1,5 @@
-// Operators on a tensor's storage. Memory is found before any size changes, so that running out
-// leaves the tensor as it was.
+// Operators on a tensor's storage. They allocate before they change any size, so running out of
+// memory leaves the tensor unchanged.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/set_native.h>
@@ -76,7 +76,7 @@ void register_storage_ops(torch::Library& aten) {
   aten.impl("record_stream", TORCH_FN(record_stream));
 }
 
-// Without this, Module.to() makes new parameters, which no optimizer and no tied weight follows.
+// Otherwise Module.to() replaces parameters, and optimizers and tied weights keep the old ones.
 void register_data_assignment(torch::Library& aten) {
   aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(compat::can_set_data));
 }

@@ -4,8 +4,8 @@
 
 namespace pinion {
 
-// Has the driver do a strided or converting copy within one device. Returns false, having done
-// nothing, if it cannot, or if the copy may be one that the CPU would refuse.
+// Asks the driver for a strided or converting copy within one device. Does nothing and returns
+// false if the driver cannot do it, or if the CPU's copy_() might reject the arguments.
 bool try_driver_copy(const at::Tensor& from, const at::Tensor& to);
 
 }  // namespace pinion

@@ -1,4 +1,4 @@
-// What every function of the C API does at its edge.
+// Argument checks and exception handling that all functions of the C API share.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -6,7 +6,7 @@
 
 namespace pinion::c_api {
 
-// Keeps the message of the exception that is being handled, and returns its status.
+// Stores the current exception's message for pinion_last_error(), and returns its status.
 PinionStatus report_exception() noexcept;
 
 template <class Body>

@@ -80,7 +80,7 @@ TypedKeys borrow_keys(const char* key_type, const void* keys, const int64_t* end
   TORCH_CHECK_VALUE(hash::is_text_kind(type), "'", type, "' is no type of key. Name a dtype such ",
                     "as 'int64', or 'str', 'bytes', 'uuid', or a time such as 'datetime64[ns]'");
   const at::Tensor items = borrow_vector(ends, "ends", at::kLong, count);
-  // Ends that are out of order are refused later.
+  // checked_texts() later rejects end offsets that are out of order.
   const size_t bytes = count > 0 ? std::max<int64_t>(ends[count - 1], 0) : 0;
   return {.keys{items, borrow_vector(keys, "keys", at::kByte, bytes)}, .kind = type};
 }

@@ -39,7 +39,7 @@ hash::Lookup lookup_on_host(const hash::Table& table, const hash::Query& query) 
           query.valid.defined() ? std::optional(query.valid) : std::nullopt};
 }
 
-// Equal hashes only tell that a prefetch has been used.
+// Identifies the prefetch that a get() has used up. A collision only drops a prefetch early.
 uint64_t hash_of(std::span<const int64_t> rows) {
   return std::accumulate(rows.begin(), rows.end(), uint64_t{0},
                          [](uint64_t sum, int64_t row) { return sum + hash::hash_key(row, 1); });
@@ -58,16 +58,16 @@ c10::Stream stream_now(at::Device device) {
 // The queries whose rows are not cached.
 struct Cache::Misses {
   Numbers rows;       // distinct and sorted
-  Numbers starts;     // of each one's part of `positions`, and the end
+  Numbers starts;     // where each row's part of `positions` starts, and then the total
   Numbers positions;  // in the query
   Numbers unknown;    // the positions of keys that the table lacks
 };
 
-// What one upload gives to the result, and to the cache.
+// The rows that one upload supplies to the result, and to the cache's slots.
 struct Cache::Source {
   const Upload* upload;
-  Numbers misses{};                           // which of Misses::rows it has
-  Numbers indices{};                          // and where
+  Numbers misses{};                           // indices into Misses::rows
+  Numbers indices{};                          // those rows' indices in the upload
   std::array<RowMover::List, 2> to_result{};  // from, to
   std::array<RowMover::List, 2> to_slots{};
 };
@@ -143,7 +143,7 @@ Cache::Upload Cache::upload(Numbers rows, const at::Tensor& extra_row) const {
   return {.rows = std::move(rows), .bytes = staged.to(device_, at::kByte, /*non_blocking=*/true)};
 }
 
-// The last is `fresh`, which gets the rows that no prefetch has, and then the fill row.
+// The last source is `fresh`: a new upload of the rows that no prefetch has, then the fill row.
 std::vector<Cache::Source> Cache::sources_of(const Misses& misses, const at::Tensor& fill_row,
                                              Upload& fresh) {
   std::vector<Source> sources;
@@ -179,7 +179,7 @@ std::vector<Cache::Source> Cache::sources_of(const Misses& misses, const at::Ten
   return sources;
 }
 
-// Lookups read and write the slots, so they run in the order of their calls.
+// Lookups read and write the slots, so a lookup on another stream must wait for the last one.
 void Cache::use_on_current_stream() {
   if (last_stream_ && *last_stream_ != stream_now(device_)) {
     c10::Event done(device_.type());
@@ -203,12 +203,12 @@ at::Tensor Cache::serve(std::span<const int64_t> rows, const at::Tensor& fill_ro
   try {
     RowMover mover(device_);
     const RowMover::List cached = mover.list(slots);
-    // Every fresh row is needed, so each goes to its first position with no gather before.
+    // All fresh rows are needed, so they are scattered to their first positions without a gather.
     Numbers firsts;
     int64_t missed = 0;
     for (Source& source : sources) {
       const bool is_fresh = source.upload == &fresh;
-      std::array<Numbers, 4> lists;  // as in the source
+      std::array<Numbers, 4> lists;  // Source::to_result, then Source::to_slots
       for (size_t k = 0; k < source.misses.size(); ++k) {
         const int64_t miss = source.misses[k];
         int64_t i = misses.starts[miss];
@@ -315,7 +315,7 @@ void Cache::invalidate(const std::optional<at::Tensor>& rows) {
   }
   const at::Tensor flat = rows->contiguous();
   hot_.evict(numbers_in(flat));
-  // A prefetch keeps its other rows. The number before a stale one stands in for it, in order.
+  // Overwrite stale row numbers with the preceding one, so a prefetch's other rows stay searchable.
   for (Upload& each : prefetched_) {
     for (const int64_t row : numbers_in(flat)) {
       const auto [first, end] = std::ranges::equal_range(each.rows, row);

@@ -22,11 +22,11 @@
 
 namespace pinion::cache {
 
-// The host finds the keys and decides what is cached, so the device never has to answer. Any member
-// may be called from any thread, and on any stream.
+// The host looks up the keys and decides what is cached, so it never reads from the device. Any
+// member may be called from any thread, and on any stream.
 class Cache {
  public:
-  // Prefetches that no get() has matched yet. One more drops the oldest.
+  // The limit on prefetches that no get() has matched yet. Exceeding it drops the oldest.
   static constexpr size_t kMaxPrefetches = 8;
 
   PINION_INTERNAL static std::shared_ptr<Cache> create(const hash::TypedTable& table,
@@ -36,7 +36,7 @@ class Cache {
   // As the table's own lookup, but the result is on the device.
   PINION_INTERNAL at::Tensor get(const hash::Query& query, const std::optional<at::Scalar>& fill);
   PINION_INTERNAL void prefetch(const hash::Query& query);
-  // Call after rows of the table were written. Nothing means all of them.
+  // Call after rows of the table were written. Without `rows`, all rows are invalidated.
   PINION_INTERNAL void invalidate(const std::optional<at::Tensor>& rows);
   PINION_INTERNAL std::map<std::string, int64_t> stats();
 
@@ -46,7 +46,7 @@ class Cache {
     std::vector<int64_t> rows;  // sorted
     at::Tensor bytes;
     std::optional<c10::Event> ready{};  // if it was made on the side stream
-    uint64_t query = 0;                 // a hash of the prefetch that made it
+    uint64_t query = 0;                 // hash_of() the rows that the prefetch queried
   };
   struct Misses;
   struct Source;
@@ -64,10 +64,10 @@ class Cache {
   const at::Device device_;
 
   std::mutex mutex_;  // guards the rest
-  at::Tensor slots_;  // a row of bytes for each
+  at::Tensor slots_;  // one row of bytes for each slot
   embedding::HotRows hot_;
   std::deque<Upload> prefetched_;
-  std::optional<c10::Stream> last_stream_;  // that has used `slots_`
+  std::optional<c10::Stream> last_stream_;  // the last to use `slots_`
   std::optional<c10::Stream> side_stream_;
   int64_t hits_ = 0;
   int64_t misses_ = 0;

@@ -16,7 +16,7 @@
 namespace pinion::cache {
 namespace {
 
-// PyTorch's kernels copy an element at a time.
+// PyTorch's kernels copy one element at a time, so the widest dtype that fits a row is fastest.
 at::Tensor as_wide_elements(const at::Tensor& bytes) {
   constexpr std::array kBySize{at::kChar, at::kShort, at::kInt, at::kLong, at::kComplexDouble};
   return bytes.view(kBySize.at(std::countr_zero(static_cast<uint64_t>(bytes.size(1)) | 16U)));
@@ -56,7 +56,7 @@ int64_t RowMover::send() {
   const at::Tensor staged = staging_memory({(count * width) + kWhole}, device_);
   auto* next = staged.mutable_data_ptr<uint8_t>();
   for (const int64_t number : numbers_) {
-    std::memcpy(next, &number, kWhole);  // the next overwrites its high bytes
+    std::memcpy(next, &number, kWhole);  // the next number overwrites the unused high bytes
     next += width;
   }
   at::Tensor bytes =

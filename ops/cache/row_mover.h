@@ -37,7 +37,7 @@ class RowMover {
 
   at::Device device_;
   std::vector<int64_t> numbers_;
-  at::Tensor sent_;  // undefined if the driver has no use for them
+  at::Tensor sent_;  // `numbers_` on the device; undefined if the driver cannot gather or scatter
 };
 
 }  // namespace pinion::cache

@@ -1,5 +1,5 @@
-// Operators count as a GPU would run them: queued on the current stream, with the host waiting only
-// for what it must have.
+// Operators are modelled as a GPU would run them: queued on the current stream, with the host
+// waiting only for results that it reads.
 #include "ops/device/races.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -28,10 +28,10 @@ using race_check::Call;
 struct Operator {
   enum class Role : uint8_t {
     kNone,          // touches no data, or only through other operators
-    kKernel,        // what it calls in turn is its own business
+    kKernel,        // the operators that it calls are not observed
     kSparseKernel,  // kKernel for sparse tensors, and kNone for dense ones
     kCopy,
-    kExport,  // the last that tolist() and numpy() call before they read memory
+    kExport,  // the last operator that tolist() and numpy() call before they read memory
   };
   Role role = Role::kNone;
   std::string name{};
@@ -100,7 +100,7 @@ bool holds_sparse(const c10::IValue& value) {
          (is_tensor_list(value) && std::ranges::any_of(value.toListRef(), is_plain_sparse));
 }
 
-// Visits a sparse tensor's parts in its place.
+// For a sparse tensor, visits its indices and values instead.
 template <class Visit>
 void visit_tensors(const c10::IValue& value, const Visit& visit) {
   if (is_plain_sparse(value)) {
@@ -160,7 +160,7 @@ void observe_arguments(Running& running, const Operator& op,
   running.waits = op.waits && (has_mask || op.name != "aten::index");
   for (size_t i = 0; i < std::min(inputs.size(), op.written.size()); ++i) {
     visit_tensors(inputs[i], [&](const at::Tensor& tensor) {
-      // The host reads its own tensors for a kernel. Writing to one is a blocking download.
+      // A CPU input counts as a read by the host, and a CPU output as a blocking download.
       const bool written = op.written[i];
       running.waits |= tensor.is_cpu() && written;
       running.call.access(tensor, tensor.is_cpu() && !written ? nullptr : running.stream, written);
@@ -177,11 +177,11 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function) 
     return nullptr;
   }
   const auto inputs = function.inputs();
-  bool plain = true;  // wrappers and subclasses call the operator again on what they hold
+  bool plain = true;  // wrappers and subclasses call the operator again on their inner tensors
   for (const c10::IValue& input : inputs) {
     visit_tensors(input, [&](const at::Tensor& tensor) { plain &= compat::is_plain(tensor); });
   }
-  // A sparse copy is made of dense ones.
+  // A sparse copy is skipped, as the dense copies of its parts are observed.
   const bool sparse = std::ranges::any_of(inputs, holds_sparse);
   const bool direct =
       sparse ? op.role == Operator::Role::kKernel || op.role == Operator::Role::kSparseKernel

@@ -10,7 +10,7 @@
 
 namespace pinion {
 
-// One stretch of checking. Several may overlap.
+// Checks from construction until finish(). Several checks may overlap.
 class RaceCheck {
  public:
   PINION_INTERNAL explicit RaceCheck(race_check::Locate locate);
@@ -18,7 +18,7 @@ class RaceCheck {
   RaceCheck(const RaceCheck&) = delete;
   RaceCheck& operator=(const RaceCheck&) = delete;
 
-  // Ends it, and describes each race.
+  // Ends the check, and describes each race.
   PINION_INTERNAL std::vector<std::string> finish();
 
  private:

@@ -38,14 +38,14 @@ void register_kernels() {
   Shortcuts shortcuts;
   if (!cpu_addresses_all()) {
     add_fills(shortcuts);
-    // Ours check their indices on the host, which PyTorch's CUDA kernels need not wait for.
+    // Ours check indices on the host, which waits for the stream. PyTorch's CUDA kernels do not.
     if (!runs_on_cuda()) {
       add_row_ops(shortcuts);
       register_item(aten);
     }
   }
   register_fallback(offers_for(runtime().driver()), shortcuts);
-  // The fallbacks of these keys resolve their bit with a copy, which would come back here for ever.
+  // These keys' fallbacks resolve their bit with a copy, so _copy_from would recurse for ever.
   for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     make_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
   }
@@ -72,7 +72,7 @@ std::vector<std::string> register_quietly(const Options& options,
           "register() was called after a backward(), so autograd has no threads for the device, "
           "and backward() on it works in this thread only. Register before the first backward()");
     }
-    // A second thread would bring a second team of compute threads to the same cores.
+    // An autograd thread would start its own team of compute threads, oversubscribing the cores.
     if (late || cpu_addresses_all()) {
       keep_backward_on_this_thread();
     }

@@ -10,7 +10,7 @@
 
 namespace pinion {
 
-// register_backend(), but returns its warnings instead of giving them.
+// Like register_backend(), but returns its warnings instead of emitting them.
 PINION_INTERNAL std::vector<std::string> register_quietly(const Options& options,
                                                           const std::optional<std::string>& name);
 

@@ -17,7 +17,7 @@ using caffe2::serialize::PyTorchStreamReader;
 using pickle::Node;
 using pickle::Type;
 
-// The first takes its dtype from the class of the storage, and the second as an argument.
+// v2 takes the dtype from the storage's class, and v3 takes it as an argument.
 constexpr std::string_view kRebuildTyped = "torch._utils._rebuild_tensor_v2";
 constexpr std::string_view kRebuildUntyped = "torch._utils._rebuild_tensor_v3";
 constexpr std::string_view kTorch = "torch.";
@@ -155,7 +155,7 @@ pickle::Code ArchiveWriter::tensor(const at::Tensor& tensor) {
 
 void ArchiveWriter::write(const std::filesystem::path& path, const pickle::Code& root) const {
   NewFile file(path);
-  // It never hears of a failure: its destructor would then throw a second time.
+  // Write errors wait for commit(): after an exception, the writer's destructor would throw again.
   caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, size_t bytes) {
     file.write(data, bytes);
     return bytes;

@@ -8,7 +8,7 @@
 
 namespace pinion {
 
-// Quantized dtypes have none, as a tensor of one is more than its elements.
+// Returns nothing for quantized dtypes, as their tensors need more than their elements.
 inline std::optional<at::ScalarType> dtype_named(const std::string& name) {
   const auto& dtypes = c10::getStringToDtypeMap();
   const auto found = dtypes.find(name);

@@ -31,7 +31,7 @@ NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
                     path, ": that is not the path of a file");
   if (exists) {
     check(access(path.c_str(), W_OK) == 0);
-    path_ = std::filesystem::canonical(path);  // a link stays a link
+    path_ = std::filesystem::canonical(path);  // replace a symlink's target, not the link
   }
   draft_ = path_.parent_path() / (".pinion-" + std::to_string(std::random_device()()) + ".tmp");
   const mode_t mode = exists ? old.st_mode & 0777U : 0666U;
@@ -45,7 +45,7 @@ NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
     named_ = true;
   }
   if (exists) {
-    fchmod(descriptor_, mode);  // whatever the umask
+    fchmod(descriptor_, mode);  // keep the old permissions, which the umask may have reduced
   }
 }
 
@@ -85,7 +85,7 @@ void NewFile::commit() {
   }
   check(rename(draft_.c_str(), path_.c_str()) == 0);
   named_ = false;
-  // So that the new name survives a power cut. If this fails, either file is still whole.
+  // Makes the rename survive a power cut. If this fails, a whole file (old or new) still survives.
   if (const int folder = open(folder_of(path_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
     fsync(folder);
     close(folder);

@@ -29,7 +29,7 @@ class NewFile {
   // A failure is kept for commit() to throw.
   void write(const void* data, size_t bytes) noexcept;
   [[nodiscard]] bool failed() const { return write_error_ != 0; }
-  // Replaces as many of the first bytes.
+  // Overwrites the start of the file with `bytes`.
   void rewrite_start(std::string_view bytes) noexcept;
   void commit();
 

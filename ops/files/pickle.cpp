@@ -242,7 +242,7 @@ class Machine {
   }
 
   void push_global(std::pair<std::string_view, std::string_view> name) {
-    require(name.first.size() + name.second.size() < 1024);  // as a long string can be recalled
+    require(name.first.size() + name.second.size() < 1024);  // the memo can repeat a long string
     push({.type = Type::kGlobal, .text = std::string(name.first) + "." + std::string(name.second)});
   }
 

@@ -28,7 +28,7 @@ enum class Type : uint8_t {
 };
 
 struct Node {
-  // A dict's value for a string, or null.
+  // A dict's value for this string key, or null.
   [[nodiscard]] const Node* find(std::string_view key) const;
 
   Type type = Type::kOther;
@@ -53,7 +53,7 @@ class Document {
   const Node* root_ = nullptr;
 };
 
-// The instructions that make one object, in what torch.load() takes with `weights_only`.
+// The pickle opcodes that build one object, within what torch.load(weights_only=True) accepts.
 using Code = std::string;
 
 Code boolean(bool value);

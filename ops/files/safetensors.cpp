@@ -57,8 +57,8 @@ Entry entry_for(const std::string& name, const at::Tensor& tensor, uint64_t begi
   return entry;
 }
 
-// Writes whole blocks, which the system can keep on huge pages. It sums its own copy of each, so
-// the file is valid even if another thread writes to a tensor meanwhile.
+// Writes whole blocks, which the page cache can keep on huge pages. It checksums its own copy of
+// each block, so the file is valid even if another thread writes to a tensor meanwhile.
 class BlockWriter {
  public:
   BlockWriter(NewFile& file, size_t header_bytes)
@@ -157,7 +157,7 @@ MappedFile::MappedFile(int descriptor, bool verify) {
   } catch (const std::invalid_argument& fault) {
     TORCH_CHECK_VALUE(false, fault.what());
   }
-  // Huge pages make lookups faster. But where pages are evicted again, each miss must read little.
+  // Huge pages speed up lookups, but if the file cannot stay cached, page faults must read little.
   if (stays_in_memory(size)) {
     madvise(start, size, MADV_HUGEPAGE);
   }

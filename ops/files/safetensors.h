@@ -19,9 +19,9 @@ namespace pinion::safetensors {
 using Metadata = std::map<std::string, std::string>;
 using Named = std::vector<std::pair<std::string, at::Tensor>>;
 
-// The tensors may be on any device, and have at least one dimension. The second starts at a cache
-// line. One whose dtype the format lacks is stored as bytes, in one more dimension. If this throws,
-// the file is unchanged.
+// The tensors may be on any device, and have at least one dimension. The second tensor's data is
+// aligned to a cache line. A dtype that the format lacks is stored as bytes, with one more
+// dimension. If this throws, the file is unchanged.
 void write(const std::filesystem::path& path, const Metadata& metadata, const Named& tensors);
 
 // A private mapping: processes share its pages, and writes to it never reach the file. Members
@@ -33,7 +33,7 @@ class MappedFile {
 
   [[nodiscard]] const std::string& metadata(const std::string& name) const;
   [[nodiscard]] bool has(std::string_view tensor) const;
-  // It has a storage of its own, which keeps the mapping.
+  // Each returned tensor has a separate storage, which keeps the mapping alive.
   [[nodiscard]] at::Tensor tensor(std::string_view name, at::ScalarType dtype) const;
 
  private:

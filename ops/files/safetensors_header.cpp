@@ -34,7 +34,7 @@ std::string hexadecimal(uint64_t number) {
   return digits;
 }
 
-// Sets the header's own checksum, which is taken with its digits as zeros.
+// Sets the header's checksum, which is computed with the checksum's own digits set to zeros.
 std::string sealed(std::string header) {
   const size_t found = header.find(kBeforeOwnChecksum, kLengthBytes);
   require(found != std::string::npos, "it was not written by Pinion's save_file()");

@@ -15,7 +15,7 @@ inline constexpr uint64_t kMaxHeaderBytes = uint64_t{1} << 20U;
 inline constexpr int kMaxNesting = 8;
 inline constexpr int kMaxValues = 4096;
 
-// The data's checksum is that of the checksums of its blocks, so that threads can share the work.
+// The data's checksum is a checksum of per-block checksums, so that threads can share the work.
 // Blocks count from the start of the file, and the first one leaves out the header.
 inline constexpr uint64_t kBlockBytes = uint64_t{4} << 20U;
 
@@ -33,11 +33,11 @@ struct Header {
   std::map<std::string, std::string> metadata;
   std::vector<Entry> entries;  // in the order of their data, which has no gaps
   uint64_t data_checksum = 0;
-  uint64_t bytes = 0;  // its own, in the file
+  uint64_t bytes = 0;  // the header's size in the file
 };
 
-// All that comes before the data. It is padded so that the data's byte `aligned` starts a cache
-// line. Its size does not depend on the checksum.
+// Returns the bytes that precede the data, padded so that the data offset `aligned` starts a cache
+// line. Their number does not depend on the checksum.
 std::string encode(const Header& header, uint64_t aligned);
 
 // Reads only the header's bytes. Throws std::invalid_argument, with a clause such as "it is cut

@@ -1,4 +1,4 @@
-// A graph's edges: adding them, and handing them over. sampling.cpp has the rest.
+// Adding a graph's edges, listing them, and sharing them. Sampling is in sampling.cpp.
 #include "ops/graph/graph.h"
 
 #include <ATen/ops/from_blob.h>
@@ -151,8 +151,8 @@ void Graph::add(const std::vector<Edges>& edges) {
                                 : at::Tensor()});
   }
 
-  // Only memory can run out from here on. That may leave nodes without edges, which no sample
-  // shows.
+  // From here on, only allocation can fail. That may leave new nodes without edges, which does not
+  // affect any sample.
   for (Checked& each : all) {
     each.ends[0] = number(each.keys[0], nodes[types_[each.type].source].table);
     each.ends[1] = number(each.keys[1], nodes[types_[each.type].target].table);

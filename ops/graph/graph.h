@@ -22,8 +22,8 @@
 
 namespace pinion::graph {
 
-// Any member may be called from any thread, and beside a fork. Samples run side by side, and see
-// all of an addition or none. An addition that throws has changed nothing. Columns are on the CPU.
+// Any member may be called from any thread, even during a fork. Samples run concurrently, and see
+// all of an add() or none. An add() that throws has changed nothing. Columns are on the CPU.
 class Graph {
  public:
   using MaybeColumn = std::optional<hash::Column>;
@@ -32,7 +32,7 @@ class Graph {
 
   struct EdgeType {
     std::string suffix;  // names the type in messages, as in "edge_index" + suffix; may be empty
-    size_t source = 0;   // this and the next are node types
+    size_t source = 0;   // `source` and `target` are node types
     size_t target = 0;
     bool weighted = false;
     bool timed = false;
@@ -92,9 +92,9 @@ class Graph {
   PINION_INTERNAL static std::shared_ptr<Graph> create(size_t node_types,
                                                        std::vector<EdgeType> edge_types);
 
-  // A type occurs at most once, here and among the seeds.
+  // Each edge type may occur at most once here, and each node type once in sample()'s `seeds`.
   PINION_INTERNAL void add(const std::vector<Edges>& edges);
-  // Each edge type has a fan-out for each hop, and a seed for its draws. Times imply `disjoint`.
+  // Each edge type has a fan-out per hop, and a random seed in `draws`. Times imply `disjoint`.
   PINION_INTERNAL Sampled sample(const std::vector<Seeds>& seeds,
                                  const std::vector<Counts>& fanouts,
                                  const std::vector<uint64_t>& draws, Rules rules);
@@ -121,7 +121,7 @@ class Graph {
   std::vector<hash::TypedTable> nodes_;
   std::vector<Adjacency> edges_;
   std::vector<TimestampEncoding> encodings_;
-  std::optional<Sent> sent_;  // while nothing has changed since
+  std::optional<Sent> sent_;  // set while the graph is unchanged in shared memory
 };
 
 }  // namespace pinion::graph

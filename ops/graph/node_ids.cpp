@@ -27,7 +27,7 @@ bool is_integer(at::ScalarType dtype) {
   return c10::isIntegralType(dtype, /*includeBool=*/false);
 }
 
-// These are widened a slice at a time, which spares a copy of the whole column.
+// Such ids are widened to int64 one slice at a time, which avoids a copy of the whole column.
 bool are_small_integers(const hash::Column& ids, const hash::TypedTable& nodes) {
   return nodes.type() == hash::KeyType{} && ids.category == hash::kNumberKind &&
          ids.runs.size() == 1 && !ids.runs[0].where.defined() &&
@@ -85,7 +85,7 @@ Keys fitted_ids(const hash::Column& ids, const hash::TypedTable& nodes) {
                                         : hash::encode_keys(ids, nodes.type()).first;
 }
 
-// Most keys are known by the time that their slice comes, so they are looked up first.
+// Earlier slices have usually added most keys, so each slice is looked up and only misses inserted.
 Array<uint32_t> number(const Keys& keys, hash::Table& nodes) {
   constexpr int64_t kSlice = 1U << 18U;
   Array<uint32_t> numbers(keys.count());

@@ -50,7 +50,7 @@ std::vector<int64_t> limits_of(const std::vector<Graph::Seeds>& seeds,
 
 }  // namespace
 
-// Lends a Sample whose memory has been used before, as page faults would cost more than sampling.
+// Borrows an idle Sample to reuse its memory, as page faults would cost more than sampling.
 class Graph::Workspace {
  public:
   explicit Workspace(std::list<Sample>& idle) : idle_(idle) {

@@ -34,7 +34,7 @@ void check_category(const hash::KeyType& given, const hash::KeyType& own, const 
                    hash::describe_category(given.category()));
 }
 
-// The bits of negative floats are in reverse order. This is its own inverse.
+// Negative floats sort in reverse as integers, so flip their low 63 bits. This is its own inverse.
 at::Tensor reverse_negatives(const at::Tensor& bits) {
   return bits.where(bits.ge(0), bits.bitwise_xor(INT64_MAX));
 }
@@ -45,7 +45,7 @@ at::Tensor ticks_of(const at::Tensor& values) {
                                     : values.contiguous();
 }
 
-// Undefined unless all fit exactly.
+// Returns an undefined tensor unless `type` represents every time exactly.
 at::Tensor ticks_in(const hash::KeyType& type, const Times& times) {
   try {
     return ticks_of(
@@ -55,7 +55,7 @@ at::Tensor ticks_in(const hash::KeyType& type, const Times& times) {
   }
 }
 
-// No edge has the least tick, so a limit that is cut off there admits none.
+// No edge has the tick INT64_MIN, so a time limit that is clamped to it matches no edge.
 template <class Wide>
 int64_t saturated(Wide number) {
   return static_cast<int64_t>(std::clamp<Wide>(number, INT64_MIN, INT64_MAX));
@@ -98,7 +98,7 @@ at::Tensor TimestampEncoding::ticks_for(const hash::Column& times, Adjacency& ed
     TORCH_CHECK_VALUE(finer.defined(), name, " has the type ", given.type.name(),
                       " and the graph's times have ", type.name(),
                       ", and neither holds them all exactly; round one to the other");
-    edges.times.resize(edges.times.size());  // makes them this process's own
+    edges.times.resize(edges.times.size());  // copies them if other processes share them
     const int64_t* next = finer.const_data_ptr<int64_t>();
     for (const EdgeList& list : edges.lists) {
       std::copy_n(next, list.count, edges.times.begin() + list.start);

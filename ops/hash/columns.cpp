@@ -58,7 +58,7 @@ Query encode(const Column& column, const KeyType& type) {
   return {.keys{items, column.text ? *column.text : at::zeros({0}, at::kByte)}, .valid = valid};
 }
 
-// The flat position of the first element that the type does not hold, nulls aside, or -1.
+// The flat position of the first non-null element that could not be encoded exactly, or -1.
 int64_t first_unfit(const Column& column, const Query& encoded) {
   if (!encoded.valid.defined()) {
     return -1;
@@ -124,7 +124,7 @@ KeyType choose_type(const Column& column, const Column& present = {.shape = {0}}
   TORCH_CHECK_VALUE(false, "keys must all fit ", tried, ", and these do not", example);
 }
 
-// An empty table whose type nobody has chosen holds int64 until it gets its first key.
+// An empty table without a chosen type is int64 only as a placeholder, until its first key.
 bool takes_any_type(const TypedTable& typed) {
   return !typed.fixed && typed.type() == KeyType{} && typed.table.header().rows == 0;
 }
@@ -143,7 +143,7 @@ Column column_of(const Keys& keys, const std::string& kind) {
 Query encode_query(const Column& column, const TypedTable& table) {
   const KeyType type = table.type();
   const bool is_one_run = column.category == kNumberKind && column.runs.size() == 1;
-  // pandas holds strings or times that are all missing as NaN.
+  // pandas stores a column of strings or times as float NaN if all of them are missing.
   if (column.category != type.category() &&
       (takes_any_type(table) || (is_one_run && column.runs[0].values.isnan().all().item<bool>()))) {
     return encode({.shape = column.shape}, type);

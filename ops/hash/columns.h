@@ -26,7 +26,7 @@ enum class Origin : uint8_t {
 // The elements of a column that share a type. Both tensors have the column's shape.
 struct Run {
   at::Tensor values;  // numbers, time ticks, or the end offsets of strings
-  at::Tensor where;   // undefined if it has every element
+  at::Tensor where;   // mask of the run's elements; undefined if it has all of them
   KeyType type;
   Origin origin;
 };
@@ -35,15 +35,15 @@ struct Run {
 struct Column {
   std::string category{};  // empty if there are only nulls
   std::vector<int64_t> shape;
-  std::vector<Run> runs{};  // a null, or a number that no dtype holds, is in none
-  at::Tensor null{};        // undefined if there is none
+  std::vector<Run> runs{};  // nulls, and numbers that fit no dtype, are in no run
+  at::Tensor null{};        // mask of the nulls; undefined if there are none
   std::optional<at::Tensor> text{};
   std::function<std::string(int64_t position)> describe{};
 };
 
 struct Query {
   Keys keys;
-  at::Tensor valid;  // false where an element can equal no key; undefined if nowhere
+  at::Tensor valid;  // false where an element cannot match any key; undefined if all can
 };
 
 Column column_of(const Keys& keys, const std::string& kind);

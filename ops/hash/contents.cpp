@@ -17,7 +17,7 @@ Keys used_keys(const Table& table) {
   return keys.text ? keys.to(at::kCPU) : keys;
 }
 
-// A row is live if its key is found there.
+// A row is live if a lookup of its key returns that row.
 at::Tensor find_live_rows(const Table& table) {
   const at::Tensor found = Lookup(table, used_keys(table)).find().cpu();
   return found.eq(at::arange(found.numel())).nonzero().view(-1);
@@ -31,7 +31,7 @@ bool has_ordered_ends(const Table& table) {
 }
 
 void check_live_keys(const Table& table, const at::Tensor& rows, std::string_view kind) {
-  // Any number or string of bytes is a key, so those need not be read.
+  // Every number and every byte string is a valid key, so those kinds need no check per key.
   if (kind == kNumberKind || kind == kBytesKind) {
     check_kind(table.keys(0), kind);
   } else {
@@ -74,7 +74,7 @@ void validate(const TypedTable& typed) {
       cpu_audit(table.lines().const_data_ptr(), table.bucket_count(), table.capacity());
   TORCH_CHECK_VALUE(fault == nullptr, fault);
   TORCH_CHECK_VALUE(!table.keys().text || has_ordered_ends(table), "its strings are out of order");
-  // With as many live rows as live slots, each slot is reached by its own key and no other.
+  // If live rows and live slots are equal in number, each slot is found by exactly one row's key.
   const at::Tensor rows = find_live_rows(table);
   TORCH_CHECK_VALUE(std::cmp_equal(rows.numel(), table.header().size),
                     "its slots do not match its keys");

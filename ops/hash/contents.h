@@ -18,7 +18,7 @@ PINION_INTERNAL Keys keys_at(const Table& table, const at::Tensor& rows);
 // Throws c10::ValueError unless every key is of the table's kind.
 void check_kind(const TypedTable& typed);
 
-// The same, and also unless the table is one that Pinion could have made.
+// Like check_kind(), and also throws unless the table is one that Pinion could have made.
 PINION_INTERNAL void validate(const TypedTable& typed);
 
 }  // namespace pinion::hash

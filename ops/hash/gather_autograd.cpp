@@ -30,7 +30,7 @@ class Gather : public torch::autograd::Function<Gather> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const at::Device device = context->saved_data["device"].toDevice();  // of pinned values too
+    const at::Device device = context->saved_data["device"].toDevice();  // CPU for pinned values
     const at::Tensor rows = context->get_saved_variables()[0].reshape(-1).to(device);
     return {gradient_of_rows(rows, gradients[0].to(device),
                              context->saved_data["shape"].toSymIntVector(),

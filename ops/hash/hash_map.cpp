@@ -73,7 +73,7 @@ HashMap HashMap::clone() const {
 }
 
 HashMap HashMap::to(at::Device device, bool non_blocking) const {
-  // Asking a tensor resolves a device that has no index.
+  // Creating an empty tensor fills in the current index for a device that has none.
   const at::Device target = core_->snapshot().table.lines().new_empty({0}, device).device();
   return target == this->device() ? *this : HashMap(core_->copy_to(target, non_blocking));
 }

@@ -60,7 +60,7 @@ std::string KeyType::name() const {
 }
 
 Attoseconds time_unit(std::string_view kind) {
-  // Each unit, and how many of the one before it make one.
+  // Each unit, with its length as a multiple of the previous unit.
   constexpr auto kUnits = std::to_array<std::pair<std::string_view, int>>({{"[as]", 1},
                                                                            {"[fs]", 1000},
                                                                            {"[ps]", 1000},

@@ -41,7 +41,7 @@ bool is_text_kind(std::string_view kind);
 // A plural noun for messages, such as "timestamps".
 PINION_INTERNAL std::string describe_category(const std::string& category);
 
-// Throws c10::ValueError unless this is a kind, and every key of the vector is of that kind.
+// Throws c10::ValueError unless `kind` is a known kind, and every key of the vector is of it.
 void check_kind(const Keys& keys, std::string_view kind);
 
 }  // namespace pinion::hash

@@ -13,7 +13,7 @@
 namespace pinion {
 namespace {
 
-// text_of(i) gives each string, and is asked twice.
+// text_of(i) returns string i, and is called twice for each string.
 template <class TextOf>
 Keys pack(int64_t count, const TextOf& text_of) {
   at::Tensor ends = empty_on_huge_pages({count}, at::kLong);

@@ -13,7 +13,7 @@ namespace pinion::hash {
 // Whether the device's kernels can read pinned host memory.
 bool is_gpu(at::Device device);
 
-// Where to run PyTorch's operators on a device's tensors: on a GPU if they can, and else the CPU.
+// Where to run PyTorch's operators for this device: on it if CUDA kernels can, else on the CPU.
 at::Device working_device(at::Device device);
 
 // `words` and `rows` are contiguous, and are on the table's device or on the CPU.
@@ -21,8 +21,8 @@ at::Device working_device(at::Device device);
 // Fills the table's lines. Returns the position of the first duplicate word, or -1.
 int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed);
 
-// `lookup` is complete but for the addresses of the table and of `values`, which may be undefined.
-// Its own addresses are on `device`. That is the table's, or a GPU that reads it in place.
+// Fills in the addresses of the table and of `values`, which may be undefined. The other addresses
+// in `lookup` are on `device`, which is the table's device or a GPU that reads the table in place.
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,
                    PinionHashLookup lookup);
 

@@ -11,7 +11,7 @@
 
 namespace pinion::hash {
 
-// Finds objects by a number, which compiled graphs can hold. It does not keep them alive.
+// A registry of weak references by id, so that compiled graphs can refer to an object by number.
 template <class T>
 class LiveObjects {
  public:
@@ -38,7 +38,7 @@ class LiveObjects {
   }
 
  private:
-  // fork_safe_mutex() guards it. The objects may outlive static destructors.
+  // fork_safe_mutex() guards it. It is never destroyed, as objects may outlive static destructors.
   static inline auto* const objects = new std::unordered_map<int64_t, std::weak_ptr<T>>;
 };
 

@@ -15,7 +15,7 @@ namespace pinion::hash {
 
 class Lookup {
  public:
-  // No table's memory moves while this exists. A query whose element of `valid` is false misses.
+  // Holds the memory gate, so no table's memory moves. Queries miss where `valid` is false.
   Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid = std::nullopt);
 
   // The device of the kernel and the results: the table's, or a GPU that reads a pinned table.
@@ -29,12 +29,12 @@ class Lookup {
   // Throws c10::IndexError for a miss. `advice` ends the message.
   void require_found(const at::Tensor& rows, const std::string& advice) const;
 
-  // The value of a missing element, as a CPU scalar. If the dtype has none, this checks that no key
-  // is missing.
+  // The value for a missing key's elements, as a CPU scalar. Without `fill`, bool and unsigned
+  // dtypes have no such value, so this throws if a key is missing.
   [[nodiscard]] at::Tensor missing_value(at::ScalarType dtype,
                                          const std::optional<at::Scalar>& fill) const;
 
-  // For a kernel of the caller's, if device() is the CPU.
+  // The request for a caller that runs its own kernel. device() must be the CPU.
   [[nodiscard]] PinionHashLookup request_on_cpu() const;
 
   // Finds and copies in one pass. Each row of `values`, and all of `out`, must be contiguous.

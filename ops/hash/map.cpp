@@ -16,7 +16,7 @@
 
 namespace pinion::hash {
 
-// Only an alias of each tensor is moved, so the table stays where its readers are.
+// Shares an alias of each tensor, so the original memory stays valid for lookups in progress.
 Table shared_copy(const Table& table, const Map::Share& share) {
   const c10::InferenceMode normal_tensors(false);
   return table.transformed([&](const at::Tensor& part) {
@@ -154,7 +154,7 @@ std::shared_ptr<Map> Map::copy(const std::function<at::Tensor(const at::Tensor&)
 
 std::shared_ptr<Map> Map::copy_to(at::Device device, bool non_blocking) {
   const std::scoped_lock lock(lock_);
-  // An upload may still be reading the table after this call, which no change may disturb.
+  // An asynchronous upload may read the table after this call, so nothing may change it in place.
   non_blocking &= !process_mutex_;
   copy_on_write_ |= non_blocking && snapshot().table.lines().is_pinned();
   return copy([&](const auto& part) { return copy_to_huge_pages(part, device, non_blocking); });

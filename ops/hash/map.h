@@ -18,9 +18,9 @@
 
 namespace pinion::hash {
 
-// Any member may be called from any thread, and beside a fork. Changes take turns, and one that
-// throws has changed nothing. A change writes in place only where lookups cannot notice; otherwise
-// it publishes a new table, and lookups in progress finish on the old one.
+// Any member may be called from any thread, even during a fork. Changes run one at a time, and one
+// that throws has changed nothing. A change writes in place only where lookups cannot notice;
+// otherwise it publishes a new table, and lookups in progress finish on the old one.
 class Map {
  public:
   // Moves a storage into shared memory. Only torch.multiprocessing knows how to allocate that.
@@ -28,7 +28,7 @@ class Map {
   struct Exported {
     TypedTable table;
     int64_t reserved = 0;                       // the size last given to reserve()
-    std::optional<at::Tensor> process_mutex{};  // a ProcessMutex, if the owner still changes it
+    std::optional<at::Tensor> process_mutex{};  // a ProcessMutex, if the map is shared for writing
   };
   struct Contents {
     Keys keys;  // those that are not erased
@@ -40,7 +40,7 @@ class Map {
   PINION_INTERNAL static std::shared_ptr<Map> create(const Exported& contents,
                                                      bool borrowed = false);
 
-  // For a table whose contents may be damaged. A change that finds it so throws c10::ValueError.
+  // For a table that may be damaged. The next change validates it, and may throw c10::ValueError.
   void validate_before_change() { unvalidated_ = true; }
 
   // Compiled graphs take a handle in place of the table's tensors, which may be replaced. It has
@@ -49,13 +49,13 @@ class Map {
   // Null if these tensors are a table rather than a handle.
   static std::shared_ptr<Map> from_handle(at::TensorList parts);
 
-  // For lookups, which need no lock. Later changes may show in it.
+  // The current table, for lookups, which need no lock. Later in-place changes are visible in it.
   [[nodiscard]] TypedTable snapshot() const { return *table_.get(); }
   // Runs the action with no change by another thread or process in between.
   PINION_INTERNAL void locked(const std::function<void()>& action);
 
   at::Tensor insert(const Keys& keys, Growth growth);
-  // Widens the map's type if it must and may. Also returns whether it did.
+  // Widens the key type if the keys need that and it is not fixed. Also returns whether it did.
   PINION_INTERNAL std::pair<at::Tensor, bool> insert_column(const Column& keys);
   at::Tensor erase(const Keys& keys, const std::optional<at::Tensor>& valid);
   PINION_INTERNAL at::Tensor erase_column(const Column& keys);
@@ -72,7 +72,7 @@ class Map {
   PINION_INTERNAL void share(const Share& share);
   // A table that no later change alters.
   PINION_INTERNAL Exported for_saving();
-  // A table in shared memory. Later changes show in it only if share() was called.
+  // A table in shared memory. Later changes are visible in it only if share() was called.
   PINION_INTERNAL Exported for_sending(const Share& share);
 
  private:

@@ -22,7 +22,7 @@ at::ScalarType word_dtype(at::ScalarType dtype) {
   return dtype == at::kUInt64 ? at::kUInt64 : at::kLong;
 }
 
-// Few kernels take uint64, so integers are compared in this form.
+// Few kernels support uint64, so integers are compared by their bits as int64.
 at::Tensor integer_bits(const at::Tensor& integers) {
   if (integers.scalar_type() == at::kLong) {
     return integers;
@@ -81,7 +81,7 @@ Converted to_complex(const at::Tensor& numbers, at::ScalarType dtype) {
                         cast_exactly(at::imag(numbers), part).exact)};
 }
 
-// Integer operations, which no setting for denormals can change.
+// Gives all zeros one bit pattern, and all NaNs another. Integer operations ignore flush-to-zero.
 template <class Float, class Bits>
 at::Tensor canonical_bits(const at::Tensor& floats) {
   using Limits = std::numeric_limits<Float>;

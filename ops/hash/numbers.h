@@ -17,7 +17,7 @@ struct Converted {
   at::Tensor exact;  // bool, false where the result stands for another number; undefined if never
 };
 
-// Either mask may be undefined, which is true everywhere.
+// The logical AND of two masks. An undefined mask counts as true everywhere.
 PINION_INTERNAL at::Tensor both(const at::Tensor& mask, const at::Tensor& other);
 
 // The flat position of the first true element, or -1.
@@ -25,10 +25,10 @@ int64_t first_true(const at::Tensor& mask);
 
 PINION_INTERNAL Converted cast_exactly(const at::Tensor& numbers, at::ScalarType dtype);
 
-// The same, but throws c10::ValueError unless every number is exact.
+// Like cast_exactly(), but throws c10::ValueError unless every number is exact.
 at::Tensor cast_keys(const at::Tensor& numbers, at::ScalarType dtype);
 
-// Contiguous words for a table whose keys have `key_dtype`. One that is not exact equals no key.
+// Contiguous words for a table whose keys have `key_dtype`. An inexact word matches no key.
 Converted number_words(const at::Tensor& numbers, at::ScalarType key_dtype);
 
 void check_key_dtype(at::ScalarType dtype);

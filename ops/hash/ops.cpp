@@ -7,26 +7,26 @@
 #include "ops/hash/map.h"
 
 TORCH_LIBRARY(pinion, library) {
-  // Each may wait for the host, upload a query or read pinned memory, so no CUDA graph may hold it.
-  // That also keeps a table out of a graph's inputs, which are copied on every replay.
+  // These may synchronize, upload a query or read pinned memory, so CUDA graphs must not capture
+  // them. That also keeps a table out of a graph's inputs, which are copied on every replay.
   const auto define = [&](const char* schema) {
     library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
   };
-  // Without a seed, each call draws its own.
+  // Without a seed, each call picks a random one.
   define("hash_build(Tensor keys, Tensor? text, SymInt capacity, int? seed) -> Tensor[]");
   // A copy in another dtype, which must hold every key exactly.
   define("hash_cast(Tensor keys, ScalarType dtype) -> Tensor");
   // A contiguous copy of one part, in memory that suits random reads.
   define("hash_copy(Tensor part, Device device, bool non_blocking) -> Tensor");
-  // With `if_missing`, a miss is an IndexError whose message ends so.
+  // With `if_missing`, a miss raises an IndexError whose message ends with that text.
   define(
       "hash_find(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, str? if_missing) -> "
       "Tensor");
   // Cannot grow the table.
   define("hash_insert(Tensor(a!)[] table, Tensor keys, Tensor? text) -> Tensor");
   define("hash_erase(Tensor(a!)[] table, Tensor query, Tensor? text, Tensor? valid) -> Tensor");
-  // Does nothing. A compiler sees it write the handle after reading `rows`, and so cannot move a
-  // later change of that map before the lookup that gave them.
+  // Does nothing. To a compiler it reads `rows` and writes the handle, so a later change of the map
+  // cannot be moved before the lookup that produced `rows`.
   define("hash_fence(Tensor(a!) handle, Tensor rows) -> ()");
   define(
       "hash_gather(Tensor[] table, Tensor query, Tensor? text, Tensor? valid, Tensor values, "

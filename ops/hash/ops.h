@@ -29,7 +29,7 @@ std::tuple<at::Tensor, at::Tensor> hash_gather(at::TensorList table, const at::T
                                                const std::optional<at::Scalar>& fill,
                                                bool sparse_grad);
 
-// `out` has the result's shape, or is empty and gets it. If this throws, `out` is unchanged.
+// `out` has the result's shape, or is empty and is resized. If this throws, `out` is unchanged.
 void hash_gather_into(at::TensorList table, const at::Tensor& query, const Optional& text,
                       const Optional& valid, const at::Tensor& values,
                       const std::optional<at::Scalar>& fill, const at::Tensor& out);
@@ -40,7 +40,7 @@ void hash_gather_quantized_into(at::TensorList table, const at::Tensor& query, c
                                 at::ScalarType dtype, int64_t bits, at::IntArrayRef row_shape,
                                 const std::optional<at::Scalar>& fill, const at::Tensor& out);
 
-// All quantised rows, as numbers.
+// Dequantises all rows.
 at::Tensor hash_expand(const at::Tensor& stored, at::ScalarType dtype, int64_t bits,
                        at::IntArrayRef row_shape);
 
@@ -48,8 +48,8 @@ at::Tensor hash_expand(const at::Tensor& stored, at::ScalarType dtype, int64_t b
 
 namespace pinion::hash {
 
-// The gradient of values of this shape, from that of their `rows`, a vector with -1 for a miss. It
-// uses only PyTorch's operators, and so can be traced and differentiated.
+// The gradient of values of this `shape`, given the `gradient` of the gathered `rows` (a vector, -1
+// for a miss). It uses only PyTorch's operators, and so can be traced and differentiated.
 at::Tensor gradient_of_rows(const at::Tensor& rows, const at::Tensor& gradient,
                             std::vector<c10::SymInt> shape, bool sparse);
 

@@ -33,7 +33,7 @@ at::Tensor mixed(at::Tensor words) {
   return words;
 }
 
-// A whole number of up to 64 bits is its own word in every dtype.
+// A whole number of up to 64 bits maps to its integer bits, whatever its dtype.
 at::Tensor whole_number_words(const at::Tensor& numbers) {
   if (numbers.is_complex()) {
     return mixed(whole_number_words(at::imag(numbers))).add_(whole_number_words(at::real(numbers)));

@@ -11,7 +11,7 @@
 
 namespace pinion::hash {
 
-// A 64-bit word for each of a vector of numbers or times, which depends only on its value.
+// Maps a vector of numbers or times to 64-bit words. Each word depends only on the item's value.
 PINION_INTERNAL at::Tensor value_words(const at::Tensor& items, const std::string& kind);
 
 // The owner of each of a vector of keys, on their device. It depends only on the key's value, and

@@ -36,7 +36,7 @@ int64_t width_of(const Values& values) {
   return static_cast<int64_t>(width);
 }
 
-// All but its addresses.
+// The caller fills in the request's addresses.
 PinionEmbeddingExpand request_for(const Values& values, int64_t count, float fill) {
   return {.struct_size = sizeof(PinionEmbeddingExpand),
           .type = driver_type(values.dtype).value_or(PINION_TYPE_BYTES),
@@ -50,7 +50,7 @@ PinionEmbeddingExpand request_for(const Values& values, int64_t count, float fil
           .out = nullptr};
 }
 
-// `rows` is a vector on the device of `out`, or is undefined for all of them.
+// `rows` is a vector on the device of `out`, or is undefined to expand every row.
 void expand_rows(const Values& values, const at::Tensor& rows, float fill, const at::Tensor& out) {
   if (out.numel() == 0) {
     return;

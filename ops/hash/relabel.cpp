@@ -58,7 +58,8 @@ std::optional<uint64_t> number_in_small_table(const Unique& unique) {
   return distinct;
 }
 
-// Numbers the words in `rows`. Returns the item at the first position of each, with room for more.
+// Writes each word's number to `rows`. Returns each distinct word's first item, in a buffer with
+// capacity for all the items.
 at::Tensor first_items(const at::Tensor& words, const at::Tensor& items, const at::Tensor& rows,
                        uint64_t seed) {
   const at::Tensor distinct = empty_on_huge_pages({items.numel()}, items.scalar_type());
@@ -85,7 +86,7 @@ Relabelled relabel_on_cpu(const Keys& keys) {
   if (!keys.text) {
     const at::Tensor distinct = first_items(
         number_words(keys.items, keys.items.scalar_type()).values, keys.items, rows, seed);
-    // A few keys must not hold on to room for many.
+    // Copy a small result, so that it does not keep the input-sized buffer alive.
     return {.distinct = 2 * distinct.numel() < keys.count() ? distinct.clone() : distinct,
             .rows = rows};
   }
@@ -97,7 +98,7 @@ Relabelled relabel_on_cpu(const Keys& keys) {
   return {.distinct = keys.take(firsts.as_strided({count}, {1})), .rows = rows};
 }
 
-// A build keeps each word's first position, and PyTorch's own kernels can count those.
+// A table build keeps each word's first position. A prefix sum over those gives the numbers.
 Relabelled relabel_on_gpu(const Keys& keys) {
   const at::Tensor numbers = keys.items.reshape(-1);
   const Table table = Table::holding(numbers.narrow(0, 0, 0), keys.count(), 0, numbers);
@@ -128,7 +129,7 @@ Relabelled relabel(const Keys& keys) {
 }
 
 uint64_t fresh_seed() {
-  // The system's source can take longer than a small build, so it is asked once.
+  // std::random_device can take longer than a small build, so it only seeds a counter, once.
   static const uint64_t kStart = [] {
     std::random_device source;
     return std::uniform_int_distribution<uint64_t>()(source);

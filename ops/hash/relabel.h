@@ -18,7 +18,7 @@ struct Relabelled {
 // The numbers start at 0. Both results are on the keys' device.
 PINION_INTERNAL Relabelled relabel(const Keys& keys);
 
-// Not from PyTorch's generator: building a table must not change a seeded program's numbers.
+// Avoids PyTorch's generator, so building a table does not alter a seeded program's random numbers.
 uint64_t fresh_seed();
 
 }  // namespace pinion::hash

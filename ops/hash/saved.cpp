@@ -33,7 +33,7 @@ bool calls(const Node& node, std::string_view function) {
          node.items[0]->text == function;
 }
 
-// The dict that `node` gives to one of the three functions.
+// The state dict that `node` passes to `function`, one of the three loaders above.
 const Node& state_of(const Node& node, std::string_view function) {
   TORCH_CHECK_VALUE(calls(node, function),
                     "it holds something else than one HashMap or HashTensor; save the table alone");

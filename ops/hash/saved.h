@@ -1,5 +1,4 @@
-// The C++ classes as files: what torch.save() writes for the Python classes, and what save_file()
-// does.
+// Saves and loads the C++ classes in the Python classes' formats: torch.save() and save_file().
 #pragma once
 
 #include <pinion/hash_map.h>
@@ -19,8 +18,8 @@ inline constexpr int64_t kVersion = 1;
 
 using AnyTable = std::variant<HashMap, HashTensor>;
 
-// Both check every key. With `values` the file holds a HashTensor. If write() throws, the file is
-// unchanged.
+// write() and read() both check every key. With `values` the file holds a HashTensor. If write()
+// throws, the file is unchanged.
 void write(const std::filesystem::path& path, hash::Map& map,
            const std::optional<std::string>& kind, const at::Tensor& values);
 

@@ -1,4 +1,4 @@
-// The tensors that are a table, all on one device.
+// The tensors that make up a table, all on one device.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -32,8 +32,8 @@ class Table {
 
   // Throws c10::ValueError if no table can have this many rows.
   static void check_capacity(int64_t capacity);
-  // A copy of `keys`, with room for `capacity` rows, and uninitialised lines. The memory is on
-  // `like`'s device, and pinned if that is.
+  // A table of `capacity` rows, with a copy of `keys` and uninitialised lines. Its memory is on
+  // `like`'s device, and is pinned if `like` is.
   static Table holding(const Keys& keys, int64_t capacity, int64_t text_capacity,
                        const at::Tensor& like);
 
@@ -48,7 +48,7 @@ class Table {
   [[nodiscard]] const at::Tensor& lines() const { return lines_; }
   // One element for every row, including the erased and the unused ones.
   [[nodiscard]] const Keys& keys() const { return keys_; }
-  // Those of the first `rows` rows.
+  // The keys of the first `rows` rows.
   [[nodiscard]] Keys keys(int64_t rows) const;
 
   [[nodiscard]] at::Device device() const { return lines_.device(); }
@@ -58,8 +58,8 @@ class Table {
   // On a device, this waits for the current stream.
   [[nodiscard]] PINION_INTERNAL Header header() const;
 
-  // Checks that the table can be asked for these keys, and returns them contiguous. They are on the
-  // CPU or on its device; or, to read a table in pinned memory, on a GPU.
+  // Checks the query against the table, and returns it contiguous. The query must be on the CPU or
+  // on the table's device. With Use::kRead, it may also be on a GPU that reads a pinned table.
   enum class Use : uint8_t { kRead, kChange };
   [[nodiscard]] Keys checked(const Keys& query, Use use) const;
   // The words of checked keys, on the keys' device.

@@ -19,7 +19,7 @@ inline constexpr int64_t kFileVersion = 1;
 struct TableFile {
   TypedTable typed;
   int64_t reserved = 0;
-  // Nothing for a HashMap. A HashTensor whose values are its positions stores none.
+  // Empty for a HashMap. `stored` is undefined for a HashTensor whose values are its row numbers.
   std::optional<Values> values{};
 
   // Lookups in a damaged table are safe, but changes are not, so its first change validates it.

@@ -50,7 +50,7 @@ std::shared_ptr<Map> map_for(at::TensorList parts) {
 
 at::Tensor after_change(at::TensorList parts, const at::Tensor& result) {
   std::ranges::for_each(parts, compat::mark_written);
-  return result.to(parts[1].device());  // a graph that runs on CPU aliases expects one
+  return result.to(parts[1].device());  // a graph on CPU aliases expects a CPU result
 }
 
 at::Tensor insert_kernel(at::TensorList parts, const at::Tensor& keys, const Optional& text) {

@@ -13,10 +13,10 @@ namespace pinion::hash {
 // The same strings, contiguous. Throws unless they are on the CPU with their ends in order.
 Keys checked_texts(const Keys& keys);
 
-// Addresses in contiguous strings, on any device. All null for numbers.
+// The addresses of contiguous string keys, on any device. All are null for number keys.
 PinionHashText as_texts(const Keys& keys);
 
-// The words of checked strings, in their shape.
+// The hashes of strings from checked_texts(), in the keys' shape.
 at::Tensor text_words(const Keys& keys, uint64_t seed);
 
 }  // namespace pinion::hash

@@ -22,11 +22,11 @@ namespace {
 // What an insert must know on the host.
 struct Misses {
   int64_t used;          // the table's rows so far
-  at::Tensor rows;       // of every key, flat, where the plan is made
-  at::Tensor positions;  // of the misses; undefined if all are
+  at::Tensor rows;       // of every key, flat, on the device where plan() runs
+  at::Tensor positions;  // of the misses; undefined if every key is a miss
 };
 
-// One download brings both counts, as each is a wait for the GPU.
+// Downloads the row count and the miss count together, as each download waits for the GPU.
 Misses misses_on_gpu(const Table& table, const at::Tensor& rows) {
   constexpr auto kRowsWord = static_cast<int64_t>(offsetof(Header, rows) / sizeof(int64_t));
   const at::Tensor missing = rows.lt(0);
@@ -71,7 +71,7 @@ std::optional<Relabelled> plan(const Keys& keys, const Misses& misses) {
       .rows = rows.scatter_(0, positions, added.rows.add_(first_row)).view(keys.items.sizes())};
 }
 
-// The table must be on the CPU, have no tombstones, and have room for all of these numbers.
+// The table must be on the CPU, have no tombstones, and have capacity for all these number keys.
 at::Tensor insert_in_one_pass(const Table& table, const Keys& keys, uint64_t used) {
   const at::Tensor words = table.words(keys).values;
   at::Tensor rows = empty_on_huge_pages(words.sizes(), at::kLong);
@@ -132,7 +132,7 @@ int64_t grown(int64_t capacity, int64_t needed, int64_t limit) {
 }
 
 at::Tensor insert(Table& table, const Keys& keys, Growth growth) {
-  // Callers hand over plain values, and a table from inference mode may change too.
+  // Keys need no autograd. Skipping it also allows in-place changes to an inference-mode table.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Table::check_capacity(keys.count());
   Keys own = table.checked(keys, Table::Use::kChange);

@@ -1,5 +1,5 @@
 // Changes a table's keys, in place or by replacing the table. One thread at a time may do so, and
-// lookups may run beside it. A call that throws has changed nothing.
+// lookups may run concurrently. A call that throws has changed nothing.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,10 +23,10 @@ at::Tensor insert(Table& table, const Keys& keys, Growth growth);
 // Returns a mask of the keys that were present.
 at::Tensor erase(const Table& table, const Keys& keys, const std::optional<at::Tensor>& valid);
 
-// Makes room for the table to reach `size` keys.
+// Reserves capacity for `size` live keys in total.
 void reserve(Table& table, int64_t size);
 
-// Drops the rows of erased keys, and keeps room for `capacity` keys. Returns each key's old row.
+// Drops erased keys' rows, keeping a capacity of at least `capacity`. Returns each key's old row.
 at::Tensor compact(Table& table, int64_t capacity);
 
 }  // namespace pinion::hash

@@ -19,7 +19,7 @@ struct Values {
     return {tensor, tensor.scalar_type(), 0, tensor.sizes().slice(1).vec()};
   }
 
-  // Of one row for each element of a query.
+  // The shape of a lookup's result: one row for each element of the query.
   [[nodiscard]] at::DimVector shape_for(at::IntArrayRef query) const {
     at::DimVector shape(query);
     shape.append(row_shape.begin(), row_shape.end());

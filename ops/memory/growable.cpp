@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t kLeastReserved = 2 * kHugePage;
 
-// Addresses cost nothing, unless the process has a limit on them.
+// The address space to reserve. That costs nothing, unless RLIMIT_AS limits it.
 size_t addresses_for(size_t bytes) {
   constexpr size_t kMostGrowth = 4096;
   rlimit limit{};
@@ -110,7 +110,7 @@ class Reservation {
   size_t used_ = 0;
 };
 
-// Frees each part as soon as it is copied.
+// Copies the bytes, and frees each huge page of the source at once to keep peak memory low.
 void drain(std::byte* from, std::byte* to, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     const size_t to_boundary = kHugePage - (reinterpret_cast<uintptr_t>(from + done) % kHugePage);

@@ -15,16 +15,16 @@ namespace pinion {
 // at::empty(), for a tensor that may grow later.
 at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options);
 
-// Whether the memory is known to be this process's alone.
+// Whether the memory is known not to be shared with another process.
 PINION_INTERNAL bool is_private_memory(const at::Tensor& tensor);
 
-// The constructor does all that can fail, and changes nothing that shows.
+// The constructor does everything that can fail. The tensor is unchanged until commit().
 class Resize {
  public:
   // If `memory` is defined, it starts with the tensor's rows, and the tensor moves into it.
   Resize(at::Tensor tensor, int64_t rows, const at::Tensor& memory);
 
-  // The uninitialised rows that are added. There must be some.
+  // The uninitialised rows that are added. Call it only if the tensor grows.
   [[nodiscard]] at::Tensor added() const;
 
   void commit() noexcept;

@@ -36,7 +36,7 @@ at::Tensor empty_on_huge_pages(at::IntArrayRef size, const at::TensorOptions& op
 
 void zero_lazily(const at::Tensor& tensor) {
   const auto pages = huge_pages_of(tensor);
-  // Only the default allocator is known to give private memory, which then reads as zeros.
+  // Only private memory reads as zeros after MADV_DONTNEED. The default allocator's is known to be.
   const bool is_plain =
       tensor.storage().data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
   if (pages.empty() || !is_plain || madvise(pages.data(), pages.size(), MADV_DONTNEED) != 0) {

@@ -12,7 +12,7 @@ at::Tensor empty_on_huge_pages(at::IntArrayRef size, const at::TensorOptions& op
 // handed back to the system instead, so they cost neither time nor memory until they are used.
 void zero_lazily(const at::Tensor& tensor);
 
-// A contiguous copy in such memory.
+// A contiguous copy, allocated with empty_on_huge_pages().
 at::Tensor copy_to_huge_pages(const at::Tensor& tensor, at::Device device, bool non_blocking);
 
 }  // namespace pinion

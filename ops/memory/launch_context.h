@@ -19,7 +19,7 @@ class LaunchContext {
 
   // Null on the CPU, and for `cuda` tensors in a build without the cuda driver.
   [[nodiscard]] const Driver* driver() const { return has_driver_ ? &stream().driver() : nullptr; }
-  // Both throw for `cuda` tensors in such a build.
+  // Both throw for `cuda` tensors in a build without the cuda driver.
   [[nodiscard]] Runtime& runtime() const;
   [[nodiscard]] const Stream& stream() const;
   [[nodiscard]] bool cpu_addressable() const { return cpu_addressable_; }

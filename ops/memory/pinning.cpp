@@ -50,7 +50,7 @@ Pin* pin_of(const c10::Storage& storage) {
   return storage.data_ptr().cast_context<Pin>(delete_pin);
 }
 
-// As PyTorch's pool or another library has. CUDA refuses to pin such memory again.
+// Whether PyTorch's pool or another library has pinned the storage. CUDA refuses to pin it again.
 bool is_pinned_by_others(const c10::Storage& storage) {
   const PinnedSpace* space = installed_pinned_space();
   const auto* first = static_cast<const std::byte*>(storage.data());
@@ -110,7 +110,7 @@ void pin_storage(const c10::Storage& storage) {
 }
 
 at::Tensor hold_pinned(const c10::Storage& storage) {
-  if (is_pinned_by_allocator(storage)) {  // ending a pin of our own would unlock the pool's pages
+  if (is_pinned_by_allocator(storage)) {  // a second pin would unlock the pool's pages when it ends
     return {};
   }
   return at::for_blob(nullptr, {0})

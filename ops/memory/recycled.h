@@ -10,10 +10,10 @@
 
 namespace pinion {
 
-// at::empty(). On the CPU it reuses the memory of such tensors that have been freed.
+// Like at::empty(). On the CPU it reuses the memory of its earlier results that have been freed.
 PINION_INTERNAL at::Tensor recycled_empty(at::IntArrayRef size, const at::TensorOptions& options);
 
-// Freed memory is kept, up to 256 MiB, only while one of these exists.
+// Freed memory is kept, up to 256 MiB, only while a handle that this returned is alive.
 std::shared_ptr<void> keep_recycling();
 
 }  // namespace pinion

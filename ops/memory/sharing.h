@@ -6,8 +6,8 @@
 
 namespace pinion {
 
-// Copies `storage` into `shared`, which has its size, and gives it that memory. Lookups in progress
-// finish on the old memory. Does nothing if another thread has moved the storage meanwhile.
+// Copies `storage` into `shared`, which has the same size, and swaps their memory. Lookups in
+// progress finish on the old memory. Does nothing if another thread has moved `storage` meanwhile.
 PINION_INTERNAL void move_storage(const c10::Storage& storage, const c10::Storage& shared);
 
 }  // namespace pinion

@@ -41,8 +41,8 @@ double rounded_to(at::ScalarType type, double number) {
   return type == at::kHalf ? float{c10::Half(single)} : float{c10::BFloat16(single)};
 }
 
-// As a real for a floating type, and else as an integer. Nothing if the type cannot hold it: some
-// of the CPU's kernels then raise, and others wrap.
+// Converts the number to a double for a floating type, and else to an integer. Returns nothing if
+// the type cannot represent it, as some CPU kernels then raise and others wrap around.
 std::optional<at::Scalar> fitted(const at::Scalar& number, at::ScalarType type) {
   if (number.isComplex()) {
     return std::nullopt;
@@ -131,7 +131,7 @@ class Normaliser {
     return true;
   }
 
-  // An operand of an elementwise operator. One on the CPU has no dimensions.
+  // Converts an operand of an elementwise operator. A CPU operand is always zero-dimensional.
   bool element(c10::IValue& value, at::ScalarType type) const {
     if (value.toTensor().is_cpu()) {
       if (!number(value, at::native::_local_scalar_dense_cpu(value.toTensor()), type)) {
@@ -200,7 +200,7 @@ class Normaliser {
   const OverloadGroup& group_;
   at::ScalarType type_;
   const at::Tensor& result_;
-  int64_t rank_;  // that `dim` counts in
+  int64_t rank_;  // of the tensor that `dim` arguments refer to
 };
 
 }  // namespace

@@ -13,12 +13,12 @@ namespace pinion {
 at::ScalarType working_type(const OverloadGroup& group, std::span<const c10::IValue> arguments,
                             const at::Tensor& result);
 
-// Promotes, broadcasts and wraps the arguments. Returns false for a call that a kernel could not do
-// as the CPU does. Elementwise operands that the kernel can stride over are left to the caller.
+// Promotes and broadcasts the arguments, and wraps negative dims. Returns false if a kernel could
+// not match the CPU's result. For a strided elementwise kernel, the caller does the broadcasting.
 bool normalise(const OverloadGroup& group, std::span<c10::IValue> arguments, at::ScalarType type,
                const at::Tensor& result);
 
-// The result of a reduction as `keepdim` gives it, and any other result as it is.
+// Views a reduction's result in the shape that keepdim=True gives. Other results are unchanged.
 at::Tensor with_kept_dims(const OverloadGroup& group, std::span<const c10::IValue> arguments,
                           const at::Tensor& result);
 

@@ -28,8 +28,8 @@ void broadcast(PinionTensor& operand, const PinionTensor& result) {
   operand.count = result.count;
 }
 
-// Orders the dimensions as the result's memory is, and joins those that follow each other in every
-// tensor. The result is first.
+// Sorts the dimensions by the strides of the result, tensors[0], and merges neighbouring dimensions
+// that are contiguous in every tensor.
 void merge_dimensions(std::span<PinionTensor> tensors) {
   const PinionTensor result = tensors[0];
   c10::SmallVector<uint32_t, PINION_MAX_RANK> order;
@@ -65,7 +65,7 @@ class Description : public PinionCall {
   Description(const OverloadGroup& group, at::ScalarType working_type,
               std::span<const c10::IValue> given, std::span<const at::Tensor> outputs)
       : PinionCall{}, device_(outputs[0].device()) {
-    size_t capacity = given.size();  // so that no pointer moves
+    size_t capacity = given.size();  // reallocation would invalidate pointers to elements
     for (const c10::IValue& value : given) {
       capacity += value.isList() ? value.toListRef().size() : 0;
     }

@@ -47,7 +47,7 @@ bool is_describable(const at::Tensor& tensor) {
          compat::is_plain(tensor);
 }
 
-// Whether the bytes from the first element to the last meet. Neither is empty.
+// Whether the tensors' address ranges, gaps included, intersect. Neither tensor may be empty.
 bool may_overlap(const at::Tensor& one, const at::Tensor& other) {
   const auto begin = [](const at::Tensor& tensor) {
     return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
@@ -98,7 +98,7 @@ class Listed {
   };
   static thread_local Allocating* allocating;
 
-  // `results` comes with the tensors of an out= form.
+  // For an out= form, `results` already contains the out tensors.
   bool run(Form form, std::span<const c10::IValue> arguments, Results& results) {
     const auto inputs = arguments.first(group_.roles.size());
     const std::optional<c10::Device> device = device_for(form, arguments);
@@ -147,7 +147,7 @@ class Listed {
     return compute(form, inputs, results);
   }
 
-  // Nothing if a tensor is one that a kernel is never given, or is on the wrong device.
+  // Returns nothing if a tensor is unsuitable for a driver's kernel, or is on the wrong device.
   [[nodiscard]] std::optional<c10::Device> device_for(
       Form form, std::span<const c10::IValue> arguments) const {
     std::optional<c10::Device> device;
@@ -174,12 +174,12 @@ class Listed {
     return device;
   }
 
-  // With `out`, the call needs no checks. It still goes through the out= form, for which a kernel
-  // from torch.library may have replaced ours.
+  // A defined `out` (after a shape cache hit) skips the composite kernel's checks. The call still
+  // goes through the out= form, where a kernel from torch.library may have replaced ours.
   bool run_structured(Form form, std::span<const c10::IValue> inputs, const at::Tensor& out,
                       Results& results) {
     std::optional<bool> handled;
-    // These guards are slow, so they are only for calls that are observed.
+    // RecordFunctionGuard is slow, so use it only while an observer such as the profiler is active.
     const bool recording = at::hasCallbacks() && at::isRecordFunctionEnabled();
     const auto record = [&](bool on) {
       return recording ? std::make_optional<at::RecordFunctionGuard>(on) : std::nullopt;
@@ -189,7 +189,7 @@ class Listed {
       handled = form == Form::kOut ? fit_outs(inputs, shapes_of(allocated), results) &&
                                          compute(form, inputs, results)
                                    : compute(form, inputs, allocated);
-      // The composite may give an in-place kernel a stand-in for `self`, and then copies that back.
+      // The composite may substitute a temporary for `self`. It copies that back even on a decline.
       if (form == Form::kInPlace && !*handled && !allocated[0].is_same(inputs[0].toTensor())) {
         allocated[0].copy_(inputs[0].toTensor());
       }
@@ -232,8 +232,8 @@ class Listed {
     return shapes;
   }
 
-  // Resizes the tensors of an out= form. Those that would change the result's type, or whose
-  // overlap with the inputs may be an error, are left to the CPU.
+  // Resizes the tensors of an out= form. Returns false, leaving the call to the CPU, if one has
+  // another dtype than the result, or overlaps an input in a way that may be an error.
   bool fit_outs(std::span<const c10::IValue> inputs, const ResultShapes& shapes,
                 const Results& outs) const {
     for (size_t i = 0; i < outs.size(); ++i) {

@@ -14,23 +14,23 @@
 
 namespace pinion {
 
-// Offers a call to the driver. If that is declined it returns false, and the stack is as it was.
+// Offers a call to the driver. If the driver declines, returns false with the stack unchanged.
 using Offer = std::function<bool(torch::jit::Stack& stack)>;
 using Offers = std::map<std::string, Offer>;  // by operator, as "aten::name.overload"
 
-// Throws if the driver lists an operator that it may not.
+// Throws if the driver lists an operator that drivers are not allowed to implement.
 void check_operators(const Driver& driver);
 
 // Call once, for the registered driver.
 Offers offers_for(const Driver& driver);
 
 struct ListedOperator {
-  // The names of its three forms. One that it lacks is empty.
+  // The names of the operator's three forms. The name of a missing form is empty.
   std::string plain;
   std::string in_place;
   std::string out;
   std::vector<at::ScalarType> dtypes;
-  int64_t calls;  // that the driver has run
+  int64_t calls;  // how many the driver has run
 };
 
 PINION_INTERNAL std::vector<ListedOperator> listed_operators();

@@ -20,8 +20,8 @@ bool has_cpu_kernel(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
 
-// The dispatcher does not record this. The plain form of a structured operator has a composite
-// kernel that allocates the results and calls the out= form, which does the work.
+// The dispatcher does not mark structured operators. Their plain form has a composite kernel that
+// allocates the results and calls the out= form, which does the work.
 bool is_structured(const OverloadGroup& group) {
   return group.plain && group.out && group.name != "aten::narrow_copy" &&
          group.plain->hasKernelForDispatchKey(kStructuredComposite) &&
@@ -57,7 +57,7 @@ Pattern pattern_of(std::string_view op, const c10::FunctionSchema& schema, bool 
                     "logical_and", "logical_not", "logical_or", "logical_xor"})) {
     return Pattern::kPredicate;
   }
-  // Some versions of PyTorch leave the tag off these.
+  // Some versions of PyTorch do not tag these operators as pointwise.
   if (tagged_pointwise || is_among(op, {"elu",
                                         "elu_backward",
                                         "gelu",

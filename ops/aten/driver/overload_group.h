@@ -32,10 +32,10 @@ enum class Pattern : uint8_t {
   kGeneral,
   kElementwise,
   kPredicate,  // elementwise, with a result of bools
-  kConverts,   // they take the result's type
-  kJoins,      // the same, and the empty ones do not count
-  kLoss,       // the same, and they are broadcast together
-  kAddsTo,     // the first is broadcast to the result
+  kConverts,   // the operands are converted to the result's type
+  kJoins,      // as kConverts, and empty operands are dropped
+  kLoss,       // as kConverts, and the operands are broadcast together
+  kAddsTo,     // the first operand is broadcast to the result's shape
 };
 
 struct OverloadGroup {
@@ -59,7 +59,7 @@ struct OverloadGroup {
   }
 };
 
-// Throws if the driver lists an operator that it may not.
+// Throws if the driver lists an operator that drivers are not allowed to implement.
 std::vector<OverloadGroup> overload_groups_of(const Driver& driver);
 
 }  // namespace pinion

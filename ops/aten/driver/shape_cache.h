@@ -1,5 +1,5 @@
-// PyTorch's shape function is a large part of a small call's cost. For an elementwise call on
-// contiguous tensors of one shape, its verdict depends only on the dtypes and the other arguments.
+// PyTorch's shape function is a large part of a small call's cost. For a simple call (elementwise,
+// on contiguous tensors of one shape), its outcome depends only on dtypes and non-tensor arguments.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -15,7 +15,7 @@
 
 namespace pinion {
 
-// The result types of the last few such calls that one form of an operator has accepted.
+// Caches the result dtypes of the last few simple calls that one form of an operator accepted.
 class ShapeCache {
  public:
   struct Call {
@@ -23,7 +23,7 @@ class ShapeCache {
     const at::Tensor* shape;
   };
 
-  // Nothing for any other call.
+  // Returns nothing unless the call is simple.
   static std::optional<Call> simple_call(std::span<const c10::IValue> inputs);
 
   // Empty if no such call is cached.

@@ -21,7 +21,7 @@ ResultShape same_as(const at::Tensor& tensor) {
   return {.sizes = at::DimVector(tensor.sizes()), .type = tensor.scalar_type()};
 }
 
-// A bool tensor never raises the type, so masks need no exception.
+// A bool tensor never affects type promotion, so masks need no special case.
 ResultShapes elementwise(Values arguments) {
   ResultShape shape{};
   at::native::ResultTypeState types;
@@ -54,7 +54,7 @@ ResultShapes loss_gradient(Values arguments) {
   return fits ? shapes : ResultShapes();
 }
 
-// Its scale would make a gradient of integers floating.
+// Integer gradients are left to the CPU, as multiplying by the scale makes the result floating.
 ResultShapes dropout_gradient(Values arguments) {
   return arguments[0].toTensor().is_floating_point() ? elementwise(arguments) : ResultShapes();
 }
@@ -90,7 +90,7 @@ ResultShapes embedding_gradient(Values arguments) {
   return {{.sizes = {arguments[2].toInt(), gradient.size(-1)}, .type = gradient.scalar_type()}};
 }
 
-// These two sizes depend on the data, which other operators read on the device.
+// The sizes of bincount and nonzero depend on the data, which these rules reduce on the device.
 
 ResultShapes bin_counts(Values arguments) {
   const at::Tensor& self = arguments[0].toTensor();
@@ -117,7 +117,7 @@ ResultShapes nonzero_positions(Values arguments) {
   return {{.sizes = {self.to(at::kBool).sum().item<int64_t>(), self.dim()}, .type = at::kLong}};
 }
 
-// It has only an out= form.
+// arange has only an out= form, so the dtype comes from `out`.
 ResultShapes number_range(Values arguments) {
   constexpr double kLargestExact = 0x1p53;
   const auto number = [&](size_t i) { return arguments[i].toScalar().toDouble(); };
@@ -129,7 +129,7 @@ ResultShapes number_range(Values arguments) {
   return {{.sizes = {static_cast<int64_t>(count)}, .type = at::ScalarType::Undefined}};
 }
 
-// The manual publishes this list, so it may only grow.
+// This list is documented for driver authors, so entries must never be removed.
 const std::map<std::string_view, ShapeRule>& shape_rules() {
   static const std::map<std::string_view, ShapeRule> kRules{
       {"aten::abs", elementwise},

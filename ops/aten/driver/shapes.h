@@ -1,4 +1,4 @@
-// The results of the operators that a driver may list although they are not structured.
+// Shape rules for the operators that a driver may list although they are not structured.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,16 +15,16 @@ using Results = c10::SmallVector<at::Tensor, 3>;
 
 struct ResultShape {
   at::DimVector sizes;
-  at::ScalarType type;               // Undefined leaves it to `out`
-  const at::Tensor* like = nullptr;  // an argument with these sizes, whose layout it keeps
+  at::ScalarType type;               // Undefined means the dtype of `out`
+  const at::Tensor* like = nullptr;  // an argument of these sizes, whose strides to follow
 };
 using ResultShapes = c10::SmallVector<ResultShape, 3>;
 
-// Gets the arguments that all forms share. It gives nothing for an unusual call, wrong ones
-// included, which is then left to the CPU's kernel.
+// A rule receives the arguments that all forms share. It returns no shapes for an unusual or
+// invalid call, which is then left to the CPU's kernel.
 using ShapeRule = ResultShapes (*)(std::span<const c10::IValue> arguments);
 
-// Null unless the operator, named by its plain form, is on the list.
+// Returns null if the operator, named by its plain form, has no rule.
 ShapeRule shape_rule(std::string_view name);
 
 std::string names_with_shape_rules();

@@ -6,7 +6,7 @@
  * - Threads. Any function may be called from several threads at once, with the same handle too,
  *   until that is freed.
  * - Memory. Arrays are in host memory, aligned for their elements, and needed during the call only.
- *   One of no elements may be NULL.
+ *   An array of no elements may be NULL.
  */
 #ifndef PINION_C_API_H
 #define PINION_C_API_H
@@ -23,7 +23,7 @@ extern "C" {
 /* This release, as MAJOR.MINOR.PATCH. */
 PINION_API const char* pinion_version(void);
 
-/* Why the calling thread's last failed call failed. Valid until its next one fails. */
+/* The message of the calling thread's last failed call. Valid until that thread's next failure. */
 PINION_API const char* pinion_last_error(void);
 
 /* Makes Pinion the process's accelerator. `driver` is a built-in name, a path, or NULL for "host".
@@ -39,14 +39,14 @@ typedef struct PinionPinned PinionPinned;
 
 /* Uninitialised memory from the pinned pool, valid until the handle is freed. */
 PINION_API PinionStatus pinion_pinned_allocate(size_t bytes, void** address, PinionPinned** pinned);
-/* Pins the caller's memory where it is. That must outlive the handle. `bytes` is not 0. */
+/* Pins the caller's memory in place. The memory must outlive the handle. `bytes` must not be 0. */
 PINION_API PinionStatus pinion_pinned_register(void* address, size_t bytes, PinionPinned** pinned);
 /* Copies that are still queued on the memory finish safely. NULL is ignored. */
 PINION_API void pinion_pinned_free(PinionPinned* pinned);
 /* 1 if Pinion has pinned the byte at this address, and else 0. */
 PINION_API int32_t pinion_is_pinned(const void* address);
 
-/* Tables. Wherever one is, its arguments and results are in host memory.
+/* Tables. Arguments and results are in host memory, whichever device a table is on.
  * Keys and queries are `count` elements of `key_type`:
  *
  *   "int64", "uint64", "float32", ...  Any of PyTorch's dtypes up to 8 bytes. Numbers compare by
@@ -69,8 +69,8 @@ PINION_API PinionStatus pinion_table_build(const char* key_type, const void* key
 /* NULL is ignored. */
 PINION_API void pinion_table_free(PinionTable* table);
 
-/* Any result may be NULL, and is then left out. The names live as long as the table. One without
- * values has a `value_type` of NULL and a `width` of 0. */
+/* Any output pointer may be NULL, and is then skipped. The strings live as long as the table. A
+ * table without values has a `value_type` of NULL and a `width` of 0. */
 PINION_API PinionStatus pinion_table_describe(const PinionTable* table, size_t* count,
                                               const char** key_type, const char** value_type,
                                               size_t* width);
@@ -79,9 +79,9 @@ PINION_API PinionStatus pinion_table_describe(const PinionTable* table, size_t* 
 PINION_API PinionStatus pinion_table_find(const PinionTable* table, const char* key_type,
                                           const void* keys, const int64_t* ends, size_t count,
                                           int64_t* rows);
-/* Writes each key's values to `out`, which has `out_bytes` of room. A missing key's are the one
- * element at `fill`. If that is NULL they are NaN or -1, or for bool and unsigned values the call
- * fails. */
+/* Writes each key's values to `out`, whose size is `out_bytes`. A missing key's values all equal
+ * the single element at `fill`. If `fill` is NULL they are NaN or -1, or for bool and unsigned
+ * values the call fails. */
 PINION_API PinionStatus pinion_table_get(const PinionTable* table, const char* key_type,
                                          const void* keys, const int64_t* ends, size_t count,
                                          const void* fill, void* out, size_t out_bytes);

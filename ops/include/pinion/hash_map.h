@@ -21,13 +21,12 @@ struct Reader;
 struct Mapper;
 }  // namespace saved
 
-// Maps numbers or strings to rows, numbered in the order of insertion. Copies of a HashMap are the
-// same map, as copies of a tensor are. Queries have any shape, and may be on the CPU wherever the
-// map is. Any member may be called from several threads at once. One that throws changes nothing.
+// Maps numbers or strings to rows, numbered in insertion order. Copies of a HashMap share one map,
+// as copies of a tensor share data. Queries have any shape, and may be on the CPU wherever the map
+// is. Any member may be called from several threads at once. A call that throws changes nothing.
 class PINION_API HashMap {
  public:
-  // Builds on the keys' device, with room for `capacity`. Throws c10::ValueError for a duplicate
-  // key.
+  // Builds on the keys' device, reserving `capacity` keys. A duplicate key throws c10::ValueError.
   explicit HashMap(const Keys& keys, int64_t capacity = 0);
 
   // int64 rows, -1 for a miss.
@@ -40,7 +39,7 @@ class PINION_API HashMap {
   at::Tensor insert(const Keys& keys);
   // Returns a mask of the keys that were present. Other keys keep their rows.
   at::Tensor erase(const Keys& keys);
-  // Makes room for the map to reach `size` keys.
+  // Reserves capacity for `size` keys in total.
   void reserve(int64_t size);
   // Numbers the rows without gaps again, and returns each key's old row.
   at::Tensor compact();
@@ -48,14 +47,14 @@ class PINION_API HashMap {
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] size_t nbytes() const;
   [[nodiscard]] at::Device device() const;
-  // That of numbers; int64 for other keys.
+  // The dtype of number keys; int64 for other keys.
   [[nodiscard]] at::ScalarType key_dtype() const;
-  // What Python takes the keys for: "number", "str", "bytes", "uuid", or a time with its unit, such
-  // as "datetime64[ns]". Here times are int64 ticks, and UUIDs strings of 16 bytes. A new map has
-  // one of the first two.
+  // How Python interprets the keys: "number", "str", "bytes", "uuid", or a time with its unit, such
+  // as "datetime64[ns]". In C++, times are int64 ticks and UUIDs are 16-byte strings. A map that is
+  // constructed in C++ has "number" or "str".
   [[nodiscard]] std::string key_kind() const;
 
-  // None of these rebuilds the table. The last two return this map if it is there already.
+  // None rebuilds the table. to() and pin_memory() return this map if it needs no copy.
   [[nodiscard]] HashMap clone() const;
   [[nodiscard]] HashMap to(at::Device device, bool non_blocking = false) const;
   [[nodiscard]] HashMap pin_memory() const;

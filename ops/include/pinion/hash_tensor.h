@@ -25,7 +25,7 @@ class PINION_API HashTensor {
   // for bool and unsigned values the default is to throw c10::IndexError.
   [[nodiscard]] at::Tensor get(const Keys& query,
                                const std::optional<at::Scalar>& fill = std::nullopt) const;
-  // The same into `out`, which may be pinned. It has the result's shape, or is empty and gets it.
+  // get() into `out`, which may be pinned. It has the result's shape, or is empty and is resized.
   void get_into(const at::Tensor& out, const Keys& query,
                 const std::optional<at::Scalar>& fill = std::nullopt) const;
 
@@ -47,14 +47,14 @@ class PINION_API HashTensor {
   // c10::ValueError for a row that is not finite. It is saved with save_file(), and not save().
   [[nodiscard]] HashTensor quantize(int64_t bits = 8) const;
 
-  // These cover the table as well as the values.
+  // These apply to the hash table as well as the values.
   [[nodiscard]] HashTensor clone() const;
   [[nodiscard]] HashTensor detach() const;
   [[nodiscard]] HashTensor to(at::Device device, bool non_blocking = false) const;
   [[nodiscard]] HashTensor pin_memory() const;
   [[nodiscard]] bool is_pinned() const;
 
-  // As for HashMap. One that Python saved without values gets its positions as values.
+  // As for HashMap. A table that Python saved without values loads with its row numbers as values.
   void save(const std::filesystem::path& path,
             const std::optional<std::string>& key_kind = std::nullopt) const;
   [[nodiscard]] static HashTensor load(const std::filesystem::path& path);

@@ -54,14 +54,14 @@ struct Subgraph {
   std::map<EdgeType, Edges> edges;
 };
 
-// Follows edges backwards from seed nodes, which are numbers or strings. Copies are the same
-// sampler. Any member may be called from several threads at once. One that throws changes nothing.
+// Follows edges backwards from seed nodes, which are numbers or strings. Copies share one graph.
+// Any member may be called from several threads at once. A call that throws changes nothing.
 class PINION_API NeighborSampler {
  public:
   // Each type is given once, and may have no edges yet.
   NeighborSampler(const std::vector<Edges>& edges, const SamplerOptions& options);
 
-  // They have weights and times if the first edges of their type had.
+  // The edges must have weights and times exactly if the constructor's edges of that type did.
   void add_edges(const Edges& edges);
 
   // The result depends only on the graph and the arguments, so give each call another `seed`.

@@ -35,8 +35,8 @@ struct HashEmbeddingOptions {
   TORCH_ARG(std::optional<int64_t>, max_rows);
 };
 
-// What the two modules share. The state of pinion::optim's optimizers follows their rows; that of
-// torch::optim's does not.
+// The base of HashEmbedding and HashEmbeddingBag. As rows are added, moved or removed, the per-row
+// state of pinion::optim's optimizers is updated to match, but that of torch::optim's is not.
 class PINION_API HashEmbeddingBase : public torch::nn::Module {
  public:
   ~HashEmbeddingBase() override;
@@ -55,12 +55,12 @@ class PINION_API HashEmbeddingBase : public torch::nn::Module {
   void to(at::Device device, at::ScalarType dtype, bool non_blocking = false) override;
   void to(at::Device device, bool non_blocking = false) override;
   using torch::nn::Module::to;
-  // The archive has the entries of Python's state_dict, the seed, counts and ages included.
+  // The archive has Python's state_dict entries, including the seed, counts and last-access steps.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
   at::Tensor weight;
-  // If false, training trains the known ids, and admits and counts no others.
+  // If false, training updates the known ids, but neither admits nor counts new ones.
   bool growing = true;
 
  protected:

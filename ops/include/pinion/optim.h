@@ -15,7 +15,7 @@
 
 namespace pinion::optim {
 
-// Each optimizer reads those that it has in Python.
+// Each optimizer reads only the options that its Python counterpart has.
 struct Options : torch::optim::OptimizerCloneableOptions<Options> {
   // NOLINTNEXTLINE(misc-explicit-constructor): so that SGD(parameters, 0.1) works.
   Options(double lr) : lr_(lr) {}
@@ -39,7 +39,7 @@ class PINION_API RowOptimizer : public torch::optim::Optimizer {
   ~RowOptimizer() override;
 
   at::Tensor step(LossClosure closure = nullptr) override;
-  // These hold the state and the learning rates.
+  // The archive contains the optimizer's state and the learning rates.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -18,7 +18,7 @@ PINION_API at::Tensor pinned_empty(at::IntArrayRef size,
 PINION_API void pin_(const at::Tensor& tensor);
 PINION_API void unpin_(const at::Tensor& tensor);
 
-// Like tensor.is_pinned(), but also right before register_backend().
+// Like tensor.is_pinned(), but also correct before register_backend() has been called.
 PINION_API bool is_pinned(const at::Tensor& tensor);
 
 }  // namespace pinion
