@@ -147,7 +147,7 @@ AnyTable Reader::read(const std::filesystem::path& path) {
     const hash::TypedTable typed = read_table(archive, state);
     const int64_t reserved = has_values ? 0 : field(state, "reserved", Type::kInt).number;
     TORCH_CHECK_VALUE(reserved >= 0 && reserved <= typed.table.capacity(),
-                      "it reserves more than it has room for");
+                      "it reserves more than its capacity");
     HashMap map(hash::Map::create({typed, reserved}));
     if (!has_values) {
       return map;

@@ -328,7 +328,7 @@ def _keep_for_export(identity: int) -> None:
 @loader
 def load_map(version: int, state: dict[str, Any]) -> HashMap:
     table, reserved = fields(version, state, table=Table, reserved=int)
-    require(0 <= reserved <= len(table.keys), "it reserves more than it has room for")
+    require(0 <= reserved <= len(table.keys), "it reserves more than its capacity")
     cls: type[HashMap] = class_of(state, HashMap)
     return cls._of(_C.Map(_C.ExportedMap(table.native, reserved)))
 
