@@ -10,4 +10,5 @@ sys.path.insert(0, sys.argv[1])
 pybind11_stubgen.main(["_C", "--output-dir=."])
 stubs = Path("_C.pyi")
 # PyTorch's bindings give storages a name that its own stubs lack.
-stubs.write_text(stubs.read_text().replace("torch.StorageBase", "torch.UntypedStorage"))
+text = stubs.read_text().replace("torch.StorageBase", "torch.UntypedStorage")
+stubs.write_text(f'# mypy: disable-error-code="misc, no-untyped-def, type-arg"\n{text}')

@@ -1,14 +1,17 @@
 // The parts of torch_pinion._C, and what they share. The build generates _C.pyi from them.
 #pragma once
 
+#include <ATen/detail/FunctionTraits.h>
+#include <c10/util/FunctionRef.h>
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -17,11 +20,29 @@ namespace pinion::python {
 using py::literals::operator""_a;
 using MaybeTensor = std::optional<at::Tensor>;
 
-// Wraps a function or method that may block. It releases the GIL, and raises and warns as PyTorch's
-// own functions do.
+// Releases the GIL for the call, and raises and warns as PyTorch's own functions do. It is not a
+// template, as PyTorch's handlers would take long to compile for each function.
+void run_blocking(c10::function_ref<void()> call);
+
+template <class Function, class Result, class... Args>
+auto blocking(Function function, std::tuple<Args...>* /*types*/) {
+  return [function](Args... args) {
+    if constexpr (std::is_void_v<Result>) {
+      run_blocking([&] { std::invoke(function, std::forward<Args>(args)...); });
+    } else {
+      std::optional<Result> result;
+      run_blocking([&] { result.emplace(std::invoke(function, std::forward<Args>(args)...)); });
+      return *std::move(result);  // NOLINT(bugprone-unchecked-optional-access)
+    }
+  };
+}
+
+// Wraps a function or method that may block in run_blocking().
 template <class Function>
 auto blocking(Function function) {
-  return torch::wrap_pybind_function_no_gil(std::move(function));
+  using Traits = invoke_traits<Function>;
+  return blocking<Function, typename Traits::result_type>(function,
+                                                          static_cast<Traits::ArgsTuple*>(nullptr));
 }
 
 // Pickles an object as a call of its class with the values of these attributes.

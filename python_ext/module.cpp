@@ -1,4 +1,6 @@
 // torch_pinion._C: the bindings for everything that does not go through torch.ops.
+#include <torch/csrc/Exceptions.h>
+
 #include <exception>
 #include <functional>
 #include <optional>
@@ -36,6 +38,11 @@ void wait_without_gil(const std::function<void()>& wait) {
 }
 
 }  // namespace
+
+void run_blocking(c10::function_ref<void()> call) {
+  torch::wrap_pybind_function_no_gil([call] { call(); })();
+}
+
 }  // namespace pinion::python
 
 PYBIND11_MODULE(_C, module) {
