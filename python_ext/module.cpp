@@ -7,6 +7,7 @@
 
 #include "backend/runtime/driver.h"
 #include "backend/runtime/table_locks.h"
+#include "backend/torch/process_state.h"
 #include "python_ext/bindings.h"
 
 namespace pinion::python {
@@ -48,6 +49,7 @@ void run_blocking(c10::function_ref<void()> call) {
 PYBIND11_MODULE(_C, module) {
   using namespace pinion::python;
   py::register_local_exception_translator(translate_errors);
+  pinion::watch_forks();
   pinion::set_wait_wrapper(wait_without_gil);
   bind_tables(module);  // first, as the signatures of the others name its classes
   bind_arrow(module);

@@ -1,5 +1,6 @@
 #include "backend/torch/process_state.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <c10/util/Exception.h>
 #include <pthread.h>
@@ -32,8 +33,15 @@ void for_each_pool(void (Pool::*action)()) {
   }
 }
 
+// A Prefetcher's thread may be drawing numbers. A DataLoader's forked worker would inherit the
+// lock, and hang when it sets its seed.
+std::mutex& cpu_generator_mutex() {
+  return at::detail::getDefaultCPUGenerator().unsafeGetGeneratorImpl()->mutex_;
+}
+
 void before_fork() {
   pause_tables();  // first, as a change in progress may need the other locks
+  cpu_generator_mutex().lock();
   state_mutex.lock();
   for_each_pool(&Pool::lock);
   fork_safe_mutex().lock();
@@ -43,6 +51,7 @@ void after_fork() {
   fork_safe_mutex().unlock();
   for_each_pool(&Pool::unlock);
   state_mutex.unlock();
+  cpu_generator_mutex().unlock();
   resume_tables();
 }
 

@@ -37,6 +37,6 @@ inline bool is_opaque(c10::Device device) {
 }
 
 // From now on, fork() waits until the pools and the tables are consistent.
-void watch_forks();
+PINION_INTERNAL void watch_forks();
 
 }  // namespace pinion

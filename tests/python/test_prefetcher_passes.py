@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from support import run_python
+from support import IN_CHILD, run_python
 from torch.utils.data import DataLoader
 from torch_pinion.data import Prefetcher
 
@@ -104,6 +104,24 @@ def test_a_program_may_end_in_the_middle_of_a_batch():
     assert run_python(ENDLESS, workers).stderr.count("Error") == 0
 
 
+@pytest.mark.setups("unregistered")
+def test_a_worker_can_be_forked_while_a_loader_draws_random_numbers():
+    run_python(
+        IN_CHILD,
+        """
+        def loader():
+            yield torch.ones(1)
+            numbers = torch.empty(1 << 20)
+            while True:
+                numbers.uniform_()
+
+        next(batches := iter(pinion.data.Prefetcher(loader(), "cpu")))
+        for _ in range(3):
+            assert succeeds_in_child(lambda: torch.default_generator.manual_seed(0))
+    """,
+    )
+
+
 @pytest.mark.setups("host")
 def test_ctrl_c_ends_a_program_that_waits_for_a_batch():
     program = f"""{ENDLESS}
@@ -112,8 +130,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 next(batches)
 """
-    result = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False
-    )
+    command = ["env", "WARM_PYTHON=", sys.executable, "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == -signal.SIGINT
     assert result.stderr.endswith("KeyboardInterrupt\n")
