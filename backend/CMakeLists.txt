@@ -27,6 +27,9 @@ target_link_libraries(pinion_embedding PUBLIC pinion_hash)
 # The first three let loops vectorise. Without the last, results would depend on the processor.
 target_compile_options(pinion_embedding PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+if(PINION_SANITIZE)  # each inlined copy of a kernel would be instrumented again
+  target_compile_options(pinion_embedding PRIVATE -fno-inline)
+endif()
 pinion_optimise_when_sanitized(pinion_embedding)
 
 add_library(pinion_graph STATIC

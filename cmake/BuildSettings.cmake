@@ -22,8 +22,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 find_program(PINION_CCACHE ccache)
 if(PINION_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With a base folder, copies of the source tree share their results.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${PINION_CCACHE}")
+  # With a base folder, copies of the source tree share their results. In depend mode, a miss does
+  # not run the preprocessor twice.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_DEPEND=1 "${PINION_CCACHE}")
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
@@ -44,6 +46,9 @@ endfunction()
 function(pinion_optimise_lightly)
   if(NOT PINION_SANITIZE)
     add_compile_options("$<$<CONFIG:Release>:-O1>")
+  elseif(PINION_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # Every access is still checked. A report leaves out the frames of the tests' own helpers.
+    add_compile_options(--param=tsan-instrument-func-entry-exit=0)
   endif()
 endfunction()
 

@@ -1,7 +1,7 @@
-"""Runs clang-tidy on every source of a build, a unity group at a time.
+"""Runs clang-tidy on every source of a build, a target at a time.
 
-Parsing LibTorch's headers is most of the work, and a group needs that once. Some checks look only
-at the main file, so a group's sources are pasted into one, and findings are mapped back.
+Parsing LibTorch's headers is most of the work, and a target needs that once. Some checks look only
+at the main file, so a target's sources are pasted into one, and findings are mapped back.
 """
 
 import argparse
@@ -14,11 +14,17 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 
 # A change of macros makes readability-duplicate-include forget the sources before.
 SEPARATOR = "#define PINION_NEXT_SOURCE\n#undef PINION_NEXT_SOURCE\n"
+
+
+class Unit(NamedTuple):
+    flags: list[str]
+    sources: list[Path]
 
 
 def sources_of(unit: Path) -> list[Path]:
@@ -32,14 +38,35 @@ def compiler_flags(command: str) -> list[str]:
     return words[: words.index("-o")]
 
 
-def check(entry: dict[str, str], pasted: Path) -> str:
+def units_in(build: Path) -> list[Unit]:
+    """Each source is in one. The slowest come first, so that the last core does not idle long."""
+    units: dict[str, Unit] = {}
+    seen: set[Path] = set()
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        command = entry["command"]
+        sources = [
+            path
+            for path in sources_of(Path(entry["file"]))
+            if path not in seen and "_deps" not in path.parts
+        ]
+        seen.update(sources)
+        target = command.partition(" -o ")[2].partition(".dir/")[0]
+        name = entry["file"] if target.endswith("/examples") else target  # each has a main()
+        units.setdefault(name, Unit(compiler_flags(command), [])).sources.extend(sources)
+    return sorted(
+        (unit for unit in units.values() if unit.sources),
+        key=lambda unit: ("torch/include" not in str(unit.flags), -len(unit.sources)),
+    )
+
+
+def check(unit: Unit, pasted: Path) -> str:
     """Returns the findings, if there are any."""
-    sources = sources_of(Path(entry["file"]))
+    sources = unit.sources
     texts = [source.read_text() + SEPARATOR for source in sources]
     starts = [sum(text.count("\n") for text in texts[:count]) for count in range(len(texts))]
     pasted = pasted.with_suffix(sources[0].suffix)
     pasted.write_text("".join(texts))
-    flags = [*compiler_flags(entry["command"]), *(f"-iquote{path.parent}" for path in sources)]
+    flags = [*unit.flags, *{f"-iquote{path.parent}" for path in sources}]
     command = [
         "clang-tidy",
         "--quiet",
@@ -55,7 +82,11 @@ def check(entry: dict[str, str], pasted: Path) -> str:
         return f"{sources[index]}:{int(place[1]) - starts[index]}"
 
     findings = re.sub(rf"{re.escape(str(pasted))}:(\d+)", original, result.stdout)
-    return f"{findings}{result.stderr}{entry['file']} failed\n" if result.returncode else ""
+    return (
+        f"{findings}{result.stderr}clang-tidy failed on {sources[0].parent}\n"
+        if result.returncode
+        else ""
+    )
 
 
 def main() -> None:
@@ -64,15 +95,11 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     os.nice(10)  # tests beside it have deadlines
-    database = json.loads((args.build / "compile_commands.json").read_text())
-    entries = {tuple(sources_of(Path(entry["file"]))): entry for entry in database}
-    ours = {key: entry for key, entry in entries.items() if "_deps" not in key[0].parts}
+    units = units_in(args.build)
     (folder := args.build.resolve() / "tidy").mkdir(exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
-        findings = "".join(
-            pool.map(check, ours.values(), (folder / str(n) for n in range(len(ours))))
-        )
-    print(f"{findings}clang-tidy read {len({path for key in ours for path in key})} sources")
+        findings = "".join(pool.map(check, units, (folder / str(n) for n in range(len(units)))))
+    print(f"{findings}clang-tidy read {sum(len(unit.sources) for unit in units)} sources")
     sys.exit(bool(findings))
 
 

@@ -1,15 +1,15 @@
 add_library(pinion_ops OBJECT)
-# A few groups of about equal cost, so that several cores have work and an edit rebuilds one.
+# A few groups, so that several cores have work and an edit rebuilds one. Each parses LibTorch's
+# headers again, so more groups would slow a first build.
 set_target_properties(pinion_ops PROPERTIES UNITY_BUILD_MODE GROUP)
 function(add_ops_group group)
   target_sources(pinion_ops PRIVATE ${ARGN})
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 
-add_ops_group(operators
-  aten/autocast.cpp aten/driver/arguments.cpp aten/driver/overload_group.cpp aten/driver/launch.cpp
-  aten/driver/operators.cpp aten/driver/shape_cache.cpp aten/driver/shapes.cpp)
 add_ops_group(device
+  aten/autocast.cpp aten/driver/arguments.cpp aten/driver/launch.cpp aten/driver/operators.cpp
+  aten/driver/overload_group.cpp aten/driver/shape_cache.cpp aten/driver/shapes.cpp
   aten/aliases.cpp aten/attention.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
@@ -28,12 +28,11 @@ add_ops_group(embeddings
   embedding/bags.cpp embedding/core.cpp embedding/gradients.cpp embedding/index.cpp
   embedding/kernels.cpp embedding/loans.cpp embedding/ops.cpp embedding/pooling.cpp
   embedding/row_change.cpp embedding/saved.cpp embedding/shards.cpp embedding/step.cpp
-  memory/growable.cpp memory/recycled.cpp)
-add_ops_group(serving
-  cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp)
-add_ops_group(graphs
-  graph/timestamp_encoding.cpp graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp)
-add_ops_group(modules embedding/modules.cpp embedding/optimizers.cpp)
+  embedding/modules.cpp embedding/optimizers.cpp memory/growable.cpp memory/recycled.cpp)
+add_ops_group(graphs_and_serving
+  cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp
+  graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp
+  graph/timestamp_encoding.cpp)
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)
 target_link_libraries(pinion_ops PUBLIC pinion_backend_torch pinion_file_header pinion_graph)

@@ -159,6 +159,7 @@ RowChange::~RowChange() {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): TensorIndex calls value() only after has_value().
 void RowChange::commit() noexcept {
   undoes_.clear();
   for (Resize& resize : resizes_) {

@@ -7,22 +7,16 @@ function(pinion_add_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-pinion_add_test(allocator_test SOURCES pool_test.cpp LIBRARIES pinion_allocator)
-pinion_add_test(hash_test
-  SOURCES hash_kernels_test.cpp hash_updates_test.cpp
-  LIBRARIES pinion_hash Threads::Threads)
-pinion_optimise_when_sanitized(hash_test)
-pinion_add_test(runtime_test
-  SOURCES abi_test.cpp background_copy_test.cpp driver_test.cpp pinned_space_test.cpp
-          runtime_test.cpp work_queue_test.cpp
-  LIBRARIES pinion_runtime pinion_driver_common)
-pinion_add_test(partial_lookup_test SOURCES partial_lookup_test.cpp LIBRARIES pinion_runtime)
-pinion_add_test(graph_test SOURCES graph_test.cpp LIBRARIES pinion_graph Threads::Threads)
-pinion_add_test(races_test SOURCES races_test.cpp LIBRARIES pinion_races)
-pinion_add_test(stress_test
-  SOURCES embedding_kernels_test.cpp stress_test.cpp table_locks_test.cpp LIBRARIES pinion_runtime)
-if(TARGET pinion_file_header)
-  pinion_add_test(file_header_test SOURCES file_header_test.cpp LIBRARIES pinion_file_header)
+# One program, as GoogleTest's templates are most of what a small one costs to compile.
+pinion_add_test(core_test
+  SOURCES abi_test.cpp background_copy_test.cpp driver_test.cpp embedding_kernels_test.cpp
+          graph_test.cpp hash_kernels_test.cpp hash_updates_test.cpp partial_lookup_test.cpp
+          pinned_space_test.cpp pool_test.cpp races_test.cpp runtime_test.cpp stress_test.cpp
+          table_locks_test.cpp work_queue_test.cpp
+  LIBRARIES pinion_driver_common pinion_graph pinion_races pinion_runtime)
+if(TARGET pinion_file_header AND NOT PINION_SANITIZE STREQUAL thread)  # it has no threads
+  target_sources(core_test PRIVATE file_header_test.cpp)
+  target_link_libraries(core_test PRIVATE pinion_file_header)
 endif()
 if(PINION_WITH_TORCH)
   pinion_add_test(torch_test SOURCES c_api_test.cpp embedding_test.cpp saving_test.cpp torch_test.cpp
@@ -55,9 +49,9 @@ target_compile_definitions(released_example PRIVATE pinion_driver=example_driver
 target_include_directories(released_example PUBLIC ../fixtures/driver_1.0)
 add_library(test_driver_released MODULE released_driver.c)
 target_link_libraries(test_driver_released PRIVATE released_example)
-target_compile_definitions(runtime_test PRIVATE
+target_compile_definitions(core_test PRIVATE
   RELEASED_DRIVER="$<TARGET_FILE:test_driver_released>")
-add_dependencies(runtime_test test_driver_released)
+add_dependencies(core_test test_driver_released)
 
 # test_package.py builds the examples against an installation. This tells clang-tidy how.
 if(PINION_WITH_TORCH)

@@ -99,8 +99,12 @@ class HashFixture : public testing::TestWithParam<std::tuple<VectorPath, bool>> 
 };
 
 inline auto paths_and_threads() {
-  return testing::Combine(testing::Values(VectorPath::kPortable, VectorPath::kAvx2),
-                          testing::Bool());
+#ifdef __SANITIZE_THREAD__
+  const auto threaded = testing::Values(true);  // one thread cannot race
+#else
+  const auto threaded = testing::Bool();
+#endif
+  return testing::Combine(testing::Values(VectorPath::kPortable, VectorPath::kAvx2), threaded);
 }
 
 }  // namespace pinion::hash
