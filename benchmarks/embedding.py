@@ -22,6 +22,7 @@ from torch import Tensor
 SECTIONS = ["adagrad", "optimizers", "uniform", "strings", "tables", "eviction", "memory", "growth"]
 BAG = 16
 TABLES = 26
+NARROW = 16
 
 
 @dataclass
@@ -44,6 +45,8 @@ def as_list(ids: Tensor) -> Any:
 def make_cases(base: Workload) -> list[Case]:
     row_wise = replace(base, optimizer="row-wise Adagrad")
     tables = replace(base, tables=TABLES, keys=base.keys // TABLES, ids=base.ids // 32)
+    narrow = replace(tables, optimizer="row-wise Adagrad", width=NARROW)
+    small = replace(narrow, ids=max(narrow.ids // 8, 1))
     return [
         Case("adagrad", "Adagrad, single ids", base, 3),
         Case("adagrad", f"Adagrad, bags of {BAG}", replace(base, bag=BAG), 3),
@@ -55,6 +58,8 @@ def make_cases(base: Workload) -> list[Case]:
         Case("strings", "Strings, Arrow column", base, 1, as_arrow),
         Case("strings", "Strings, Python list", base, 1, as_list),
         Case("tables", f"{TABLES} tables, {tables.ids:,} ids each", tables, 1),
+        Case("tables", f"{TABLES} narrow, {narrow.ids:,} ids each", narrow, 1),
+        Case("tables", f"{TABLES} narrow, {small.ids:,} ids each", small, 1),
     ]
 
 
@@ -97,8 +102,10 @@ def measure_steps(base: Workload, args: argparse.Namespace) -> None:
     if args.chart:
         from chart import draw
 
-        panels = {case.label: times[case.label] for case in cases if case.section == "adagrad"}
-        title = f"A training step on {base.ids:,} ids of {base.keys:,}, {args.threads} CPU threads."
+        # FBGEMM's slowest optimizer, its fastest, and the case in which Pinion does worst.
+        labels = f"Adagrad, bags of {BAG}", f"Row-wise, bags of {BAG}", cases[-1].label
+        panels = {label: times[label] for label in labels}
+        title = f"A training step on {args.threads} CPU threads."
         draw(args.chart, f"{title} Shorter is faster.", panels, "ms")
 
 
@@ -113,7 +120,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stream", type=int, default=100, help="its ids, in units of --max-rows")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw the Adagrad rows in")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw three of the rows in")
     args = parser.parse_args()
     if min(args.batches, args.stream, args.threads, args.rounds) < 1 or args.max_rows < 128:
         parser.error("batches, stream, threads and rounds must be at least 1, and max-rows 128")
@@ -121,8 +128,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("ids must be a positive multiple of 32")
     if args.keys < args.ids * (2 * args.batches if "eviction" in args.only else 1):
         parser.error("keys must be at least ids, and for eviction 2 * batches * ids")
-    if args.chart and "adagrad" not in args.only:
-        parser.error("the chart needs the adagrad section")
+    if args.chart and not {"adagrad", "optimizers", "tables"} <= set(args.only):
+        parser.error("the chart needs the sections adagrad, optimizers and tables")
     if args.fbgemm_python and not shutil.which(args.fbgemm_python):
         parser.error(f"there is no program {args.fbgemm_python}")
     return args

@@ -8,7 +8,6 @@ import torch_pinion as pinion
 from embedding_workload import (
     EPS,
     LEARNING_RATE,
-    WIDTH,
     Turn,
     Workload,
     median_times,
@@ -65,9 +64,9 @@ def pinion_trainer(
     keys = random_ids(workload.keys) if keys is None else keys
     options: dict[str, Any] = {"sparse": True, "device": device, "max_rows": max_rows}
     tables: list[Any] = [
-        pinion.nn.HashEmbedding(WIDTH, **options)
+        pinion.nn.HashEmbedding(workload.width, **options)
         if workload.bag == 1
-        else pinion.nn.HashEmbeddingBag(WIDTH, mode="sum", **options)
+        else pinion.nn.HashEmbeddingBag(workload.width, mode="sum", **options)
         for _ in range(workload.tables)
     ]
     with torch.no_grad():
@@ -93,7 +92,7 @@ def stock_trainer(workload: Workload, rows: Tensor, gradient: Tensor) -> Trainer
     torch.sparse.check_sparse_tensor_invariants.disable()  # the default, but Adagrad would warn
     tables = [
         torch.nn.EmbeddingBag.from_pretrained(  # drawing the weights would take seconds
-            gradient.new_ones(workload.keys, WIDTH), freeze=False, mode="sum", sparse=True
+            gradient.new_ones(workload.keys, workload.width), freeze=False, mode="sum", sparse=True
         )
         for _ in range(workload.tables)
     ]

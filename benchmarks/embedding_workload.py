@@ -29,6 +29,7 @@ class Workload:
     bag: int = 1
     optimizer: Optimizer = "Adagrad"
     skew: float = ZIPF  # 0 is uniform
+    width: int = WIDTH
 
 
 def draw_rows(workload: Workload) -> Tensor:
@@ -40,7 +41,7 @@ def draw_rows(workload: Workload) -> Tensor:
 
 def draw_gradient(workload: Workload) -> Tensor:
     """For the tables' results side by side, which is how FBGEMM returns them."""
-    return torch.randn(workload.ids // workload.bag, workload.tables * WIDTH)
+    return torch.randn(workload.ids // workload.bag, workload.tables * workload.width)
 
 
 def random_ids(count: int) -> Tensor:

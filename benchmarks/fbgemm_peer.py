@@ -47,7 +47,7 @@ class _Child:
         )
 
         workload = Workload(**fields)
-        table = workload.keys, WIDTH, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
+        table = workload.keys, workload.width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
         self.module: Any = None  # frees the last one first
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [table] * workload.tables,
