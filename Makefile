@@ -1,4 +1,5 @@
 # make demo [DATA=path/to/data.zip] [ARGS=...]   train a graph network, or with ARGS=recommend a rating model
+# make quick                                     the checks to run while editing, in two minutes
 # make test [ARGS=...]                           GoogleTest and pytest; ARGS are pytest's
 # make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
 # make test-as-cuda                              timm, Lightning and transformers, under as_cuda()
@@ -27,16 +28,18 @@ endif
 
 JOBS ?= $(shell nproc)
 WERROR ?= OFF
+# With ON, a test fails if a package, program or driver that it needs is missing.
+REQUIRE_ALL ?= OFF
 CUDA ?= AUTO
 OPENCL ?= AUTO
 DRIVER ?= host
 # The longest first.
-SETUPS := opencl host unregistered sim bare-sim cuda-stand-in
+SETUPS := unregistered host opencl sim bare-sim cuda-stand-in
 
 # Goals that are named together share one installation and one build.
 GOALS := $(or $(MAKECMDGOALS),demo)
-TESTING := $(filter test test-% ctest sweep sweep-%,$(GOALS))
-LINTING := $(filter lint lint-%,$(GOALS))
+TESTING := $(filter quick test test-% ctest sweep sweep-%,$(GOALS))
+LINTING := $(filter quick lint lint-%,$(GOALS))
 BENCHING := $(filter bench,$(GOALS))
 EXTRAS := $(if $(TESTING),test) $(if $(LINTING),lint) $(BENCHING) \
 	$(if $(filter test-as-cuda,$(GOALS)),libraries)
@@ -57,7 +60,7 @@ PIP = $(RUN) $(PYTHON) -m pip install --no-compile --disable-pip-version-check
 BARE_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
 # Idle OpenMP threads would spin on the cores of the run beside them.
 PYTEST = $(RUN) PINION_BUILD_DIR=$(BUILD) OMP_WAIT_POLICY=passive $(PYTHON) -m pytest \
-	-o cache_dir=$(BUILD)/pytest/$@
+	-o cache_dir=$(BUILD)/pytest/$@ $(if $(filter ON,$(REQUIRE_ALL)),--require-all)
 CTEST = $(RUN) ctest --output-on-failure --no-tests=error
 SOURCES = $(shell find allocator backend benchmarks examples ops python_ext tests \
 	-name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
@@ -65,13 +68,20 @@ SOURCES = $(shell find allocator backend benchmarks examples ops python_ext test
 requirements = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 TESTS := $(SETUPS:%=test-%)
+QUICK := quick-unregistered quick-sim
 SWEEPS := sweep-host sweep-sim
 SANITIZERS := sanitize-address sanitize-thread
-.PHONY: demo test test-as-cuda ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
+.PHONY: demo quick $(QUICK) test test-as-cuda ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
 	lint lint-python lint-cpp format sanitize $(SANITIZERS) package tools cmake clean
 
 demo: package
 	$(PYTHON) -m torch_pinion demo $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+quick: $(QUICK) lint-python
+	@$(RUN) clang-format --dry-run --Werror $(SOURCES)
+
+$(QUICK): quick-%: package
+	$(PYTEST) -q tests/python --setup $* --quick $(ARGS)
 
 test: $(TESTS) ctest $(SWEEPS)
 
@@ -80,6 +90,8 @@ $(TESTS): test-%: package
 
 test-as-cuda: package
 	$(PYTEST) tests/python/test_as_cuda.py --setup unregistered --libraries $(ARGS)
+	$(PYTEST) tests/python/test_models.py --setup host --libraries $(ARGS)
+	$(PYTEST) tests/python/test_models.py --setup sim --libraries $(ARGS)
 
 ctest: package
 	$(CTEST) --test-dir $(BUILD) --timeout 300

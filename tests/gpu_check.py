@@ -1,7 +1,7 @@
 """Builds, measures and tests Pinion on a GPU, with this Python's PyTorch and no network.
 
-Needs CMake, Ninja, the CUDA Toolkit, GoogleTest, and the packages of the `test` extra. It installs
-nothing: the package goes into the build folder. Output is shown and logged as it comes.
+Needs CMake, Ninja, the CUDA Toolkit, GoogleTest, pytest, pandas, pyarrow, safetensors and PyG. It
+installs nothing: the package goes into the build folder. Output is shown and logged as it comes.
 """
 
 import argparse
@@ -134,6 +134,7 @@ def build_commands(args):
     options.append("-DCMAKE_INSTALL_MESSAGE=NEVER")
     if args.googletest:
         options.append(f"-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST={args.googletest.resolve()}")
+        options.append("-DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON")
     targets = ["_C", "pinion-conformance", "pinion_bench_gpu_peers"]
     targets += ["test_driver_cuda", "test_gpu_peers"] if args.rehearse else []
     return [

@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
 TOOLS = ["scikit-build-core", "pybind11", "pybind11-stubgen", "cmake", "ninja"]
+GPU_HOST_PACKAGES = ["pandas", "pyarrow", "pytest", "safetensors", "torch-geometric"]
 
 
 class Step:
@@ -110,11 +111,22 @@ def oldest(step):
     step.run("make", "test", cwd=step.source)
 
 
+def gpu_host(step):
+    """Rehearses `make gpu-check` with only the packages that a bare GPU host has."""
+    step.pip(f"torch=={OLDEST}.*", *GPU_HOST_PACKAGES, "cmake", "ninja")
+    brought = step.folder / "brought"
+    for folder in ("/usr/src/googletest", "/usr/include/nlohmann"):
+        shutil.copytree(folder, brought / Path(folder).name)
+    shutil.copy("/usr/include/xxhash.h", brought)
+    options = [f"GTEST={brought / 'googletest'}", "ARGS=--rehearse"]
+    step.run("make", "gpu-check", *options, cwd=step.source, CMAKE_INCLUDE_PATH=str(brought))
+
+
 def newest(step):
     step.run("make", "test", cwd=step.source)
 
 
-STEPS = {each.__name__: each for each in (newest, sdist, cmake, oldest, wheel, git)}
+STEPS = {each.__name__: each for each in (newest, sdist, cmake, oldest, gpu_host, wheel, git)}
 
 
 def run_step(name):
@@ -126,7 +138,7 @@ def run_step(name):
         except (subprocess.CalledProcessError, OSError) as error:
             print(error, file=log)
     outcome = f"passed with PyTorch {version}" if version else f"FAILED; see {path}"
-    print(f"{name:<8}{(time.monotonic() - start) / 60:>4.0f} min  {outcome}", flush=True)
+    print(f"{name:<9}{(time.monotonic() - start) / 60:>4.0f} min  {outcome}", flush=True)
     return bool(version)
 
 

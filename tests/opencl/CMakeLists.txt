@@ -1,5 +1,9 @@
 # The opencl driver, and the table layout's header that its kernels embed.
 
+if(PINION_SANITIZE STREQUAL thread AND NOT PINION_HAS_OPENCL)  # the layout's test has no threads
+  return()
+endif()
+
 pinion_optimise_lightly()
 
 # The header as strict C99, with and without the compiler's 128-bit integers.
@@ -28,20 +32,28 @@ target_compile_definitions(opencl_test PRIVATE
 # The driver must find the functions of disguise.cpp before OpenCL's.
 set_target_properties(opencl_test PROPERTIES ENABLE_EXPORTS ON)
 
+# A build that demands the driver also demands what its tests need.
+if(PINION_WITH_OPENCL STREQUAL AUTO)
+  set(if_missing SKIP)
+else()
+  set(if_missing FAIL)
+endif()
+
 add_test(NAME conformance.opencl COMMAND pinion-conformance --driver opencl)
 add_test(NAME opencl_test COMMAND opencl_test --gtest_filter=-*UnderOclgrind*)
 # Both build their kernels into PoCL's cache, so the second finds them there.
 set_tests_properties(conformance.opencl opencl_test PROPERTIES
   ENVIRONMENT "POCL_DEVICES=pthread pthread" RESOURCE_LOCK opencl_cache
-  SKIP_REGULAR_EXPRESSION "no OpenCL platform was found")
+  ${if_missing}_REGULAR_EXPRESSION "no OpenCL platform was found")
 
 find_program(PINION_OCLGRIND oclgrind)
-if(PINION_OCLGRIND AND NOT PINION_SANITIZE)
+if(PINION_SANITIZE)
+  return()
+elseif(PINION_OCLGRIND)
   add_test(NAME opencl_oclgrind COMMAND "${PINION_OCLGRIND}" --check-api --data-races
            --uninitialized $<TARGET_FILE:opencl_test> --gtest_filter=*UnderOclgrind*)
   set_tests_properties(opencl_oclgrind PROPERTIES FAIL_REGULAR_EXPRESSION "SKIPPED")
 else()
-  add_test(NAME opencl_oclgrind
-           COMMAND "${CMAKE_COMMAND}" -E echo "Skipped: this needs oclgrind, and no sanitizer")
-  set_tests_properties(opencl_oclgrind PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped")
+  add_test(NAME opencl_oclgrind COMMAND "${CMAKE_COMMAND}" -E echo "This needs oclgrind")
+  set_tests_properties(opencl_oclgrind PROPERTIES ${if_missing}_REGULAR_EXPRESSION "needs")
 endif()

@@ -1,12 +1,15 @@
+import functools
+import inspect
 import os
+import re
 
 import pytest
 import torch
 import torch_pinion as pinion
-from support import built_path, has_opencl
+from support import built_path, has_opencl, start_warm_pythons
 
-# Registration is for the life of a process, so the suite runs once for each of these. Tests of
-# other set-ups use `support.run_python`.
+# Registration lasts as long as a process, so pytest runs once for each of these setups. A test that
+# needs any other registration uses `support.run_python`.
 SETUPS = {
     "host": {"driver": "host", "devices": 2},
     "sim": {"driver": "sim"},
@@ -15,21 +18,35 @@ SETUPS = {
     # The rehearsal of `make gpu-check` names the stand-in here.
     "cuda": {"driver": os.environ.get("PINION_TEST_CUDA_DRIVER", "cuda")},
     "cuda-stand-in": {"driver": built_path("lib/libtest_driver_cuda.so")},
-    # Only the tests marked `tables`, on `cuda` tensors if there is a GPU.
     "unregistered": None,
 }
+DRIVERS = [name for name, options in SETUPS.items() if options is not None]
+
+# What --quick leaves out.
+SLOW_FILES = re.compile(r"test_(\w*compile\w*|as_cuda|check_operators|driver_operators|package)")
+SLOW_CALLS = re.compile(
+    r"run_(python|script|command|ranks)|subprocess|spawn|torch\.(compile|export)"
+)
+
+# With --require-all, a skip for any other reason is a failure. Installing cannot mend these.
+EXPECTED_SKIPS = re.compile(
+    "needs a (second )?GPU|needs two cores|is absent|no right to make network namespaces"
+    "|the CPU refuses every sample|make test-as-cuda runs it|pass --download|this PyTorch has no"
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--setup", choices=SETUPS, default="host", help="the driver to register")
     parser.addoption("--download", action="store_true", help="run the tests that fetch a model")
     parser.addoption("--libraries", action="store_true", help="run all the tests of as_cuda()")
+    parser.addoption("--quick", action="store_true", help="leave out the tests that take long")
+    parser.addoption("--require-all", action="store_true", help="fail if a dependency is missing")
 
 
 def pytest_configure(config):
     for marker in (
         "setups(*names): run only with these values of --setup",
-        "tables: its tests of `device` need no registration, unless they are marked `registered`",
+        "tables: needs no driver except for the `pinion` case of `device`, unless `registered`",
         "two_devices: skipped where there is one",
         "registered: uses the pinion device whatever `device` is",
     ):
@@ -37,9 +54,12 @@ def pytest_configure(config):
     if config.option.setup not in ("cuda", "unregistered"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that these run alike on every machine
     os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its workers would import PyTorch
+    start_warm_pythons(with_compiler=config.option.setup in ("host", "unregistered"))
     torch.backends.cudnn.enabled = False  # it would use TF32
     if config.option.setup == "opencl" and not has_opencl():
-        pytest.exit("Skipped: the opencl driver is not built, or finds no platform", returncode=0)
+        status = int(config.option.require_all)
+        pytest.exit("the opencl driver is not built, or finds no platform", returncode=status)
     if (options := SETUPS[config.option.setup]) is not None:
         pinion.register(**options)
 
@@ -52,18 +72,51 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", names, indirect=True)
 
 
-def pytest_collection_modifyitems(config, items):
-    def applies(item):
-        if marker := item.get_closest_marker("setups"):
-            return config.option.setup in marker.args
-        return config.option.setup != "unregistered" or (
-            "device" in item.fixturenames
-            and item.get_closest_marker("tables")
-            and not item.get_closest_marker("registered")
-        )
+def setups_of(item):
+    """A case that uses no driver runs in one setup, and any other case on every driver."""
+    marker = item.get_closest_marker("setups")
+    device = getattr(item, "callspec", None) and item.callspec.params.get("device")
+    is_table_test = item.get_closest_marker("tables") and not item.get_closest_marker("registered")
+    if marker:
+        return marker.args[:1] if is_table_test and device == "cpu" else marker.args
+    return ["unregistered"] if is_table_test and device != "pinion" else DRIVERS
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+
+@functools.cache
+def starts_a_process_or_a_compiler(function):
+    return bool(SLOW_CALLS.search(inspect.getsource(function)))
+
+
+def is_slow(item):
+    return bool(SLOW_FILES.fullmatch(item.path.stem)) or starts_a_process_or_a_compiler(
+        item.function
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen, others = [], []
+    for item in items:
+        applies = config.option.setup in setups_of(item)
+        (chosen if applies and not (config.option.quick and is_slow(item)) else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
+
+
+def with_skips_as_failures(report, config):
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    if config.option.require_all and is_skip and not EXPECTED_SKIPS.search(report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"--require-all: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return with_skips_as_failures((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return with_skips_as_failures((yield), item.config)
 
 
 def pytest_runtest_setup(item):

@@ -3,13 +3,14 @@
 import datetime
 import importlib
 import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch_pinion as pinion
-import warm_python
 from support import ROOT, path_with
 
 TIMEOUT = datetime.timedelta(seconds=60)
@@ -22,7 +23,13 @@ def run_ranks(count, folder, driver, *functions, killed=()):
     (folder / "store").unlink(missing_ok=True)
     programs = [[__file__, rank, count, folder, driver, *names] for rank in range(count)]
     environment = os.environ | {"PYTHONPATH": path_with(ROOT / "benchmarks")}
-    results = warm_python.run(programs, None, environment, timeout=240)
+
+    def run(program):
+        command = [sys.executable, *map(str, program)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(run, programs))
     failed = [rank for rank, result in enumerate(results) if result.returncode != 0]
     assert failed == list(killed), "\n".join(each.stdout + each.stderr for each in results)
 

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -6,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import warm_python
+from warm import server
+from warm.sitecustomize import VARIABLE as WARM_PYTHON
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT = 240
@@ -56,13 +58,22 @@ def run_command(*command, cwd=None, **environment):
     return result
 
 
+def start_warm_pythons(with_compiler):
+    """Each Python that a test starts is then a fork, unless it is run with WARM_PYTHON=""."""
+    os.environ["PYTHONPATH"] = path_with(server.FOLDER)
+    os.environ[WARM_PYTHON] = with_torch_alone()
+    if with_compiler:  # which every optimizer imports
+        slow = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor"]
+        os.environ[WARM_PYTHON] = server.start("pytest", "torch", *slow)
+
+
+@functools.cache
+def with_torch_alone():
+    return server.start("pytest", "sympy", "torch")
+
+
 def run_script(*arguments, cwd=None, **environment):
-    """A module, or a program whose `import torch` is to register, gets a whole new Python."""
-    if arguments[0] == "-m" or "PINION_DRIVER" in environment:
-        return run_command(sys.executable, *arguments, cwd=cwd, **environment)
-    (result,) = warm_python.run([arguments], cwd, os.environ | environment, TIMEOUT)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
+    return run_command(sys.executable, *arguments, cwd=cwd, **environment)
 
 
 def path_with(folder):
@@ -71,9 +82,12 @@ def path_with(folder):
 
 
 def run_python(*parts):
-    """Runs code in a new process that has imported, but not registered, Pinion."""
+    """Runs code in a new process that has imported, but not registered, Pinion.
+
+    PyTorch's compiler is not imported yet, so these programs also test Pinion without it.
+    """
     code = "import pytest, torch, torch_pinion as pinion\n" + "\n".join(map(textwrap.dedent, parts))
-    return run_script("-c", code)
+    return run_script("-c", code, WARM_PYTHON=with_torch_alone())
 
 
 def built_path(name):
@@ -100,3 +114,8 @@ def has_opencl():
 def assert_same(actual, expected):
     """Exactly equal in shape, dtype and value, wherever they are. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def polars():
+    """A GPU host may lack it, so no test module may import it at the top."""
+    return pytest.importorskip("polars")

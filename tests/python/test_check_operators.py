@@ -18,6 +18,7 @@ def check(driver, *operators):
 @pytest.fixture
 def lines_of(monkeypatch):
     built_library("test_driver_scripted")
+    pytest.importorskip("expecttest")  # for PyTorch's op_db
     monkeypatch.setenv("PYTHONPATH", path_with(ROOT / "tests/python"))
     return lambda code: run_python(PRELUDE, code).stdout.splitlines()
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, polars
 from torch.nn.functional import embedding_bag
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 
@@ -38,7 +37,7 @@ RAGGED = {
     "arrow": pa.array,
     "arrow chunks": lambda bags: pa.chunked_array([pa.array(bags)[:1], pa.array(bags)[1:]]),
     "arrow nulls": hidden_under_a_null,
-    "polars": pl.Series,
+    "polars": lambda bags: polars().Series(bags),
     "pandas": lambda bags: pd.Series([bag or np.nan for bag in bags]),
     "pandas from parquet": lambda bags: pa.array(bags).to_pandas(),
     "pandas on arrow": lambda bags: pd.Series(pd.arrays.ArrowExtensionArray(pa.array(bags))),
@@ -56,7 +55,7 @@ def test_ragged_bags_are_those_of_offsets(name):
         assert_same(module(ragged(BAGS), None, given), plain(ids, offsets, weights))
 
 
-@pytest.mark.parametrize("container", [list, pa.array, pl.Series, pd.Series])
+@pytest.mark.parametrize("container", [list, pa.array, RAGGED["polars"], pd.Series])
 def test_bags_of_strings_skip_nulls_and_unknown_ids(device, container):
     module = HashEmbeddingBag(2, device=device)
     assert module(container([[], []])).tolist() == [[0, 0]] * 2
@@ -66,18 +65,15 @@ def test_bags_of_strings_skip_nulls_and_unknown_ids(device, container):
     assert_same(module.eval()(container([["new", "NA"]]))[0], module.weight[1])
 
 
-def test_a_matrix_or_a_frame_has_a_bag_in_each_row():
+@pytest.mark.parametrize(
+    "container",
+    [torch.tensor, np.array, list, pd.DataFrame, lambda rows: polars().DataFrame(np.array(rows))],
+)
+def test_a_matrix_or_a_frame_has_a_bag_in_each_row(container):
     module = HashEmbeddingBag(2, "sum")
     ids, weights = T([[1, 2], [3, 1]]), T([[1.0, 2.0], [3.0, 4.0]])
     expected = module(ids.view(-1), [0, 2], weights.view(-1))
-    for given in (
-        ids,
-        ids.numpy(),
-        ids.tolist(),
-        pd.DataFrame(ids.numpy()),
-        pl.DataFrame(ids.numpy()),
-    ):
-        assert_same(module(given, None, weights), expected)
+    assert_same(module(container(ids.tolist()), None, weights), expected)
     module.include_last_offset = True
     assert_same(module(ids.view(-1), T([0, 2, 4], dtype=torch.int32), weights.view(-1)), expected)
 

@@ -182,6 +182,7 @@ def test_a_key_that_comes_and_goes_takes_one_slot():
     assert (table._parts()[0][1:, :5] == 7).sum() == 1
 
 
+@pytest.mark.registered
 def test_a_map_stays_pinned_or_shared_as_it_grows():
     pinned, shared = HashMap(["a"]).pin_memory(), HashMap(["a"]).share_memory_()
     for table in (pinned, shared):

@@ -157,6 +157,7 @@ def test_bad_keys_are_refused(device, keys, error, message):
         HashMap(keys, device=device)
 
 
+@pytest.mark.registered
 def test_bad_queries_are_refused():
     table = HashMap([1])
     with pytest.raises(TypeError, match=r"numbers.*with strings"):

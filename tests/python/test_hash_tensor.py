@@ -105,6 +105,7 @@ def test_the_largest_unsigned_default_is_exact():
     assert table.get([5, 0], default=2**64 - 1).tolist() == [0, 2**64 - 1]
 
 
+@pytest.mark.registered
 def test_rows_are_gathered_straight_into_pinned_memory():
     out = torch.empty(3, 2, pin_memory=True)
     address, version = out.data_ptr(), out._version
@@ -135,6 +136,7 @@ def test_out_may_be_strided_or_share_memory_with_the_inputs(device):
         (lambda: torch.zeros(2, requires_grad=True), RuntimeError, "gradients"),
     ],
 )
+@pytest.mark.registered
 def test_a_wrong_out_is_refused_and_unchanged(make_out, error, message):
     out = make_out()
     with pytest.raises(error, match=message):
@@ -246,6 +248,7 @@ def test_what_would_misplace_keys_is_refused():
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.registered
 def test_copies_cover_the_table_and_aliases_share_it(table, mode):
     with mode():
         copies = [table.clone(), table.to("pinion"), table.to(torch.int32), table.pin_memory()]
@@ -262,6 +265,7 @@ def test_copies_cover_the_table_and_aliases_share_it(table, mode):
     assert table.to("cpu") is table
 
 
+@pytest.mark.registered
 def test_moving_takes_every_part(table):
     moved = table.pin_memory().to("pinion:1", non_blocking=True)
     assert {part.device for part in moved._parts()} == {moved.device} == {torch.device("pinion:1")}
@@ -270,6 +274,7 @@ def test_moving_takes_every_part(table):
         moved.pin_memory()
 
 
+@pytest.mark.registered
 def test_pinned_and_shared_mean_every_part(table):
     assert (table.is_pinned(), table.is_shared()) == (False, False)
     pinned = table.pin_memory()
@@ -291,6 +296,7 @@ def test_detaching_ends_gradients_but_leaves_the_callers_values_alone():
     assert values.requires_grad
 
 
+@pytest.mark.registered
 def test_loader_workers_read_a_shared_table():
     table = HashTensor(KEYS, torch.arange(4.0)).share_memory_()
     loader = DataLoader(KEYS, batch_size=3, num_workers=2, collate_fn=table.get, pin_memory=True)

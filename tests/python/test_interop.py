@@ -161,6 +161,6 @@ assert torch.accelerator.current_accelerator().type == "pinion"
 
 @pytest.mark.setups("unregistered")
 def test_without_the_variable_torch_does_not_load_pinion_and_a_wrong_one_is_named():
-    run_script("-c", "import sys, torch; assert 'torch_pinion' not in sys.modules")
+    run_script("-c", "import sys, torch; assert 'torch_pinion' not in sys.modules", WARM_PYTHON="")
     with pytest.raises(AssertionError, match="PINION_DRIVER=hots: "):
         run_script("-c", "import torch", PINION_DRIVER="hots")

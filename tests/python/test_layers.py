@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import sys
 
 import pytest
 from support import ROOT
@@ -98,3 +99,28 @@ def test_pytorchs_private_names_are_used_only_in_compat():
     )
     for module, path in MODULES.items():
         assert module[0] in ("_compat", "_as_cuda") or not private.search(path.read_text()), path
+
+
+def test_the_tests_can_be_collected_with_the_packages_of_a_bare_gpu_host():
+    """One failed import at the top of a module would stop pytest before it ran any test."""
+    own = {
+        path.stem: path
+        for folder in ("tests/python", "benchmarks")
+        for path in (ROOT / folder).glob("*.py")
+    }
+    host = {"numpy", "pandas", "pyarrow", "pytest", "safetensors", "torch", "torch_geometric"}
+    imported = ["conftest", *(name for name in own if name.startswith("test_"))]
+    for module in imported:  # grows as it is read
+        for node in ast.parse(own[module].read_text()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = getattr(node, "module", alias.name).partition(".")[0]
+                    assert name in {
+                        *own,
+                        *host,
+                        *sys.stdlib_module_names,
+                        "torch_pinion",
+                        "warm",
+                    }, module
+                    imported += [name] * (name in own and name not in imported)
+    assert "support" in imported

@@ -32,6 +32,7 @@ def test_graph_networks_train(name):
 
 
 @pytest.mark.setups("host", "sim")  # a GPU rounds too differently for so many layers
+@pytest.mark.skipif("not config.option.libraries", reason="make test-as-cuda runs it")
 def test_resnet_trains():
     model = pytest.importorskip("timm").create_model("resnet18", num_classes=10)
     assert_trains_alike(model, [torch.randn(4, 3, 64, 64)], torch.randint(10, (4,)))

@@ -137,6 +137,7 @@ def test_a_batchs_own_to_decides_what_moves(device):
     assert (batch.x.device, batch.x.tolist(), batch.lengths.is_cpu) == (device, [2, 2], True)
 
 
+@pytest.mark.registered
 def test_a_copy_on_the_cpu_stays_pinned():
     (batch,) = Prefetcher([[torch.ones(2, pin_memory=True), torch.ones(2)]], "cpu")
     assert [tensor.is_pinned() for tensor in batch] == [True, False]
@@ -166,6 +167,7 @@ def test_an_exception_arrives_after_the_batches_before_it(device, workers):
     assert prefetch_threads() == []
 
 
+@pytest.mark.registered
 def test_a_break_leaves_no_thread_or_memory_and_loads_only_depth_ahead():
     def state():
         return torch.pinion.memory_allocated(), pinion.pinned_stats()["requested_bytes"]
@@ -208,6 +210,7 @@ def test_waiting_is_reported_for_each_pass(device):
     assert (list(prefetcher), prefetcher.wait_seconds) == ([], 0)
 
 
+@pytest.mark.registered
 def test_pinned_memory_is_reused_over_many_epochs():
     rng, source = random.Random(0), torch.zeros(600_000)
     pinion.trim_pinned()

@@ -179,11 +179,10 @@ def test_a_job_on_two_machines_resumes_after_a_rank_is_killed(tmp_path):
         *isolated,
         *["ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"],
     ]
-    if (
-        not all(map(shutil.which, ["unshare", "nsenter", "ip"]))
-        or subprocess.run(probe, capture_output=True, check=False).returncode
-    ):
-        pytest.skip("cannot make network namespaces")
+    if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+        pytest.skip("needs unshare, nsenter and ip")
+    if subprocess.run(probe, capture_output=True, check=False).returncode:
+        pytest.skip("no right to make network namespaces")
     movielens = ROOT.parent / "shared/data/ml-latest-small.zip"
     data = ["--data", movielens] if movielens.exists() else []
     script = ROOT / "tests/python/two_machines.py"
