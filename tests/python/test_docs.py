@@ -13,7 +13,7 @@ from support import ROOT, has_opencl, path_with, run_command, run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # These are what CI and `make release-check` are made of.
@@ -114,4 +114,4 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     for page in PAGES[1:]:
-        assert f"(docs/{page.name})" in PAGES[0].read_text()
+        assert f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
