@@ -2,7 +2,6 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <functional>
 #include <string>
 #include <vector>
 

@@ -98,8 +98,7 @@ bool PartialDownload::driver_gathers(const Array& array) {
       stream_.copy_now(PINION_COPY_TO_DEVICE, scratch.get(), &kSkip, sizeof(kSkip));
       const PinionRows rows = whole_rows(array, static_cast<const int64_t*>(scratch.get()), 1,
                                          static_cast<std::byte*>(scratch.get()) + Pool::kAlignment);
-      driver_gathers_ = driver.handled(
-          driver.api().gather_rows(stream_.device(), stream_.handle(), &rows), "gather_rows");
+      driver_gathers_ = stream_.offer("gather_rows", driver.api().gather_rows, &rows);
     } catch (const OutOfMemory&) {
       pool_has_scratch_ = false;
     }

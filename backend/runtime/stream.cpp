@@ -50,8 +50,8 @@ void Stream::wait(const Stream& other) const {
 }
 
 void Stream::place(std::span<const int32_t> cores) const {
-  if (const auto place = driver_.api().stream_place; handle_ != nullptr && place != nullptr) {
-    (void)driver_.handled(place(device_, handle_, cores.data(), cores.size()), "stream_place");
+  if (handle_ != nullptr) {
+    offer("stream_place", driver_.api().stream_place, cores.data(), cores.size());
   }
 }
 

@@ -89,9 +89,8 @@ class ChangeLock {
   void lock();
   void unlock();
 
-  // These three need the lock. Once a ProcessMutex is set, locking also excludes other processes.
+  // These two need the lock. Once a ProcessMutex is set, locking also excludes other processes.
   void set_process_mutex(std::shared_ptr<ProcessMutex> mutex) { shared_ = std::move(mutex); }
-  [[nodiscard]] bool has_process_mutex() const { return shared_ != nullptr; }
   [[nodiscard]] bool owns_process_mutex() const;
 
  private:

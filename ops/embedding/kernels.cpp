@@ -1,6 +1,5 @@
 #include "ops/embedding/kernels.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
 
 #include <numbers>
@@ -8,7 +7,6 @@
 
 #include "backend/embedding/cpu_kernels.h"
 #include "backend/embedding/rules.h"
-#include "backend/torch/compat.h"
 #include "backend/torch/threads.h"
 #include "ops/aten/driver_type.h"
 #include "ops/aten/rows.h"

@@ -8,10 +8,8 @@
 #include <cstring>
 
 #include "backend/embedding/cpu_quantized.h"
-#include "backend/torch/compat.h"
 #include "backend/torch/threads.h"
 #include "ops/aten/driver_type.h"
-#include "ops/aten/rows.h"
 #include "ops/files/dtype_names.h"
 #include "ops/memory/huge_pages.h"
 #include "ops/memory/launch_context.h"

@@ -159,8 +159,7 @@ bool launch_kernel(const OverloadGroup& group, at::ScalarType type,
   RECORD_FUNCTION(group.label.c_str(), c10::ArrayRef<const c10::IValue>());
   const Description call(group, type, arguments, results);
   const Stream& stream = current_stream(results[0].device());
-  const bool handled = stream.driver().handled(
-      group.entry.kernel(stream.device(), stream.handle(), &call), group.name.c_str());
+  const bool handled = stream.offer(group.name.c_str(), group.entry.kernel, &call);
   if (call.borrows()) {
     stream.synchronize();
   }
