@@ -1,5 +1,8 @@
 // Memory for results that are made anew in every training step. The C library gives large blocks
 // back to the system, and the page faults of their next use cost more than the kernels do.
+//
+// This is not a Pool. A Pool splits its segments, so a result that the user keeps would hold all of
+// a larger one: 205 MiB of kept results took 394 MiB that way, and take 220 MiB here.
 #pragma once
 
 #include <ATen/core/Tensor.h>

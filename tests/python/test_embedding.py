@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, run_python
 from test_saving import saved_and_loaded
 from torch import optim
 from torch.utils.checkpoint import checkpoint
@@ -295,3 +295,20 @@ def test_the_state_of_other_optimizers_follows_only_if_it_has_rows():
         "moment": ((5, 2), 6),
         "scale": ((4,), 4),
     }
+
+
+def test_a_kept_result_does_not_hold_the_memory_of_a_larger_earlier_one():
+    run_python("""
+        def resident():
+            with open("/proc/self/statm") as numbers:
+                return int(numbers.read().split()[1]) * 4096
+
+        module, kept = pinion.nn.HashEmbedding(256).eval().requires_grad_(False), []
+        module(torch.ones(9, dtype=torch.long))
+        before = resident()
+        for _ in range(10):
+            module(torch.ones(40_000, dtype=torch.long))
+            kept.append(module(torch.ones(21_000, dtype=torch.long)))
+        del module
+        assert resident() - before < 1.5 * sum(each.nbytes for each in kept)
+    """)
