@@ -38,7 +38,7 @@ add_library(pinion_graph STATIC
 target_link_libraries(pinion_graph PUBLIC pinion_hash)
 pinion_optimise_when_sanitized(pinion_graph)
 
-add_library(pinion_driver_common STATIC drivers/common/pages.cpp drivers/common/work_queue.cpp)
+add_library(pinion_driver_common STATIC drivers/common/work_queue.cpp)
 target_link_libraries(pinion_driver_common PUBLIC pinion_embedding pinion_hash Threads::Threads)
 
 add_library(pinion_driver_host MODULE drivers/host/driver.cpp)

@@ -63,7 +63,7 @@ PinionStatus register_host(int32_t device, void* address, size_t bytes, uint32_t
 }
 
 PinionStatus unregister_host(int32_t device, void* address, size_t bytes) {
-  return Call::run(device, [&] { unlock_pages(address, bytes); });
+  return Call::run(device, [&] { munlock(address, bytes); });
 }
 
 PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind /*kind*/, void* to,

@@ -111,7 +111,7 @@ PinionStatus register_host(int32_t device, void* address, size_t bytes, uint32_t
 PinionStatus unregister_host(int32_t device, void* address, size_t bytes) {
   return Call::run(device, [&] {
     machine().memory.remove_pinned(address, bytes);
-    unlock_pages(address, bytes);
+    munlock(address, bytes);
   });
 }
 
