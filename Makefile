@@ -158,7 +158,7 @@ $(SANITIZERS): sanitize-%: cmake
 		$(CTEST) --test-dir build/$@ --timeout 600 --parallel $(JOBS)
 
 package: tools
-	+@echo "Building Pinion in $(BUILD) (about 3 minutes on two cores, or 5 with the tests)"
+	+@echo "Building Pinion in $(BUILD) (about 4 minutes on two cores, and more with the tests)"
 	+@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) NINJA_STATUS='[%f/%t, %e s] ' \
 		$(PIP) --verbose --no-build-isolation --no-deps --editable . \
 		--config-settings=build-dir=$(BUILD) \
