@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 
 namespace pinion {
 
@@ -18,11 +19,17 @@ std::unique_lock<std::mutex> UseLock::enter() {
 }
 
 template <class Ready>
-void UseLock::wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready) {
-  while (!ready()) {
+void UseLock::wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready,
+                         const std::function<void()>& while_waiting) {
+  for (uint32_t round = 1; !ready(); ++round) {
     const uint32_t seen = wakes_;
     entered.unlock();
-    wakes_.wait(seen);
+    if (while_waiting) {
+      std::this_thread::sleep_for(std::chrono::microseconds(round < 100 ? 20 : 1000));
+      round < 100 ? void() : while_waiting();
+    } else {
+      wakes_.wait(seen);
+    }
     entered.lock();
   }
 }
@@ -51,7 +58,7 @@ std::shared_ptr<UseLock::ReadGuard> UseLock::read_guard(bool urgent) {
       ReadGuard{{nullptr, [lock = shared_from_this(), number](void*) { lock->end_read(number); }}});
 }
 
-void UseLock::lock() {
+void UseLock::lock(const std::function<void()>& while_waiting) {
   const std::thread::id self = std::this_thread::get_id();
   {
     std::unique_lock entered = enter();
@@ -59,7 +66,7 @@ void UseLock::lock() {
       std::erase_if(readers_, [&](const Reader& reader) { return reader.thread == self; });
       ++waiting_writers_;
       wake();
-      wait_until(entered, [&] { return depth_ == 0 && readers_.empty(); });
+      wait_until(entered, [&] { return depth_ == 0 && readers_.empty(); }, while_waiting);
       --waiting_writers_;
       writer_ = self;
     }

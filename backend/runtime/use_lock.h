@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -32,7 +33,9 @@ class UseLock : public std::enable_shared_from_this<UseLock> {
 
   // Exclusive and re-entrant. It ends this thread's read guards, so that an optimizer's closure can
   // admit ids.
-  void lock();
+  // A writer that waits for long calls `while_waiting` now and then, which may end stale guards,
+  // and must not throw.
+  void lock(const std::function<void()>& while_waiting = {});
   void unlock();
 
  private:
@@ -43,7 +46,8 @@ class UseLock : public std::enable_shared_from_this<UseLock> {
 
   std::unique_lock<std::mutex> enter();
   template <class Ready>
-  void wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready);
+  void wait_until(std::unique_lock<std::mutex>& entered, const Ready& ready,
+                  const std::function<void()>& while_waiting = {});
   void wake();
   void end_read(uint64_t number) noexcept;
 
