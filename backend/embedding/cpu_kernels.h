@@ -5,6 +5,7 @@
 
 #include <pinion/embedding_extension.h>
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -19,8 +20,16 @@ using hash::VectorPath;
 void cpu_pool(const PinionEmbeddingPool& pool, const PinionThreads& threads,
               VectorPath path = best_vector_path());
 
+// A bijection in which each bit of the input changes each bit of the output.
+inline uint64_t mix64(uint64_t word) {
+  word = (word ^ (word >> 30U)) * 0xBF58476D1CE4E5B9;
+  word = (word ^ (word >> 27U)) * 0x94D049BB133111EB;
+  return word ^ (word >> 31U);
+}
+
+// If the step is on a copy of some rows of a weight, `places` has their numbers there.
 void cpu_step(const PinionEmbeddingStep& step, const PinionThreads& threads,
-              VectorPath path = best_vector_path());
+              VectorPath path = best_vector_path(), const int64_t* places = nullptr);
 
 struct FirstValues {
   std::span<const uint64_t> keys;  // each stands for a key's value

@@ -30,7 +30,8 @@ RealOf<Element> mean_square(const Element* row, uint64_t width) {
 }
 
 template <class Element, PinionStepRule kRule>
-void step_rows(const PinionEmbeddingStep& step, uint64_t begin, uint64_t end) {
+void step_rows(const PinionEmbeddingStep& step, const int64_t* places, uint64_t begin,
+               uint64_t end) {
   using Real = RealOf<Element>;
   const Stepper<Element, kRule> stepper(step);
   const uint64_t width = step.width;
@@ -48,6 +49,7 @@ void step_rows(const PinionEmbeddingStep& step, uint64_t begin, uint64_t end) {
       }
     }
     const uint64_t row = step.rows != nullptr ? step.rows[i] : i;
+    const uint64_t place = (places != nullptr ? places[i] : row) * width;
     const Element* gradient = static_cast<const Element*>(step.gradient) + (i * width);
     Real scale = 1;
     if constexpr (kRule == PINION_STEP_ROW_WISE_ADAGRAD) {
@@ -55,19 +57,20 @@ void step_rows(const PinionEmbeddingStep& step, uint64_t begin, uint64_t end) {
     }
 #pragma omp simd
     for (uint64_t column = 0; column < width; ++column) {
-      stepper.update((row * width) + column, scale * widen(gradient[column]));
+      stepper.update((row * width) + column, place + column, scale * widen(gradient[column]));
     }
   }
 }
 
 }  // namespace
 
-void cpu_step(const PinionEmbeddingStep& step, const PinionThreads& threads, VectorPath path) {
+void cpu_step(const PinionEmbeddingStep& step, const PinionThreads& threads, VectorPath path,
+              const int64_t* places) {
   const Partition parts(threads, step.count, grain_for(step.width));
   with_cpu_element(step.type, [&]<class Element>(Element) {
     with_rule(step.rule, [&]<PinionStepRule kRule>(std::integral_constant<PinionStepRule, kRule>) {
       parts.run([&](int32_t, uint64_t begin, uint64_t end) {
-        hash::run_on(path, [&](auto) { step_rows<Element, kRule>(step, begin, end); });
+        hash::run_on(path, [&](auto) { step_rows<Element, kRule>(step, places, begin, end); });
       });
     });
   });

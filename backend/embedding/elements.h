@@ -72,6 +72,21 @@ PINION_HOST_DEVICE Element narrow(RealOf<Element> number) {
   }
 }
 
+// Rounds away from zero with the probability of the dropped part. `noise` is uniformly random.
+template <class Element>
+PINION_HOST_DEVICE Element narrow_stochastically(float number, uint32_t noise) {
+  constexpr bool kIsBrain = std::is_same_v<Element, BFloat16>;
+  constexpr uint32_t kDropped = kIsBrain ? 16 : 13;
+  const uint32_t sign = same_bits<uint32_t>(number) & 0x80000000U;
+  const auto size = same_bits<float>(same_bits<uint32_t>(number) ^ sign);
+  // A subnormal float16 has the last place of the least normal one.
+  const float lift = !kIsBrain && size < 0x1p-14F ? 0x1p-14F : 0;
+  const uint32_t noisy = same_bits<uint32_t>(size + lift) + (noise >> (32 - kDropped));
+  const float rounded = same_bits<float>(noisy >> kDropped << kDropped) - lift;
+  const bool is_nan = same_bits<uint32_t>(size) > 0x7F800000U;
+  return narrow<Element>(is_nan ? number : same_bits<float>(same_bits<uint32_t>(rounded) | sign));
+}
+
 // Calls body(Element()) for a type that the extension takes. Returns false for any other.
 template <class Body>
 bool with_element(PinionType type, const Body& body) {

@@ -37,6 +37,12 @@ PINION_HOST_DEVICE inline uint64_t mean_divisor(const PinionEmbeddingPool& pool,
   return rows > 0 ? rows : 1;
 }
 
+// A bijection in which each bit of the input changes each of the output's high bits.
+PINION_HOST_DEVICE inline uint32_t scramble(uint32_t word) {
+  word = (word ^ (word >> 16U)) * 0x85EBCA6BU;
+  return (word ^ (word >> 13U)) * 0xC2B2AE35U;
+}
+
 template <class Element, PinionStepRule kRule>
 struct Stepper {
   using Real = RealOf<Element>;
@@ -49,15 +55,17 @@ struct Stepper {
         decay(static_cast<Real>(step.decay)),
         eps(static_cast<Real>(step.eps)),
         share1(static_cast<Real>(1 - step.beta1)),
-        share2(static_cast<Real>(1 - step.beta2)) {}
+        share2(static_cast<Real>(1 - step.beta2)),
+        rounding_seed(step.struct_size >= sizeof(step) ? step.rounding_seed : 0) {}
 
   // What row-wise Adagrad multiplies a row's gradient by, given that row's new `squares`.
   [[nodiscard]] PINION_HOST_DEVICE Real row_scale(Real sum) const {
     return 1 / (std::sqrt(sum) + eps);
   }
 
-  // Updates one element of the weight. For row-wise Adagrad, `gradient` is scaled already.
-  PINION_HOST_DEVICE void update(uint64_t element, Real gradient) const {
+  // Updates one element of the weight. For row-wise Adagrad, `gradient` is scaled already. `place`
+  // is the element's index in the whole weight, of which this may be a part.
+  PINION_HOST_DEVICE void update(uint64_t element, uint64_t place, Real gradient) const {
     Real direction = gradient;
     if constexpr (kRule == PINION_STEP_ADAGRAD) {
       const Real sum = squares[element] += gradient * gradient;
@@ -67,7 +75,15 @@ struct Stepper {
       const Real square = squares[element] += share2 * ((gradient * gradient) - squares[element]);
       direction = average / (std::sqrt(square) + eps);
     }
-    weight[element] = narrow<Element>((decay * widen(weight[element])) - (rate * direction));
+    const Real result = (decay * widen(weight[element])) - (rate * direction);
+    if constexpr (std::is_floating_point_v<Element>) {
+      weight[element] = result;
+    } else {
+      const auto folded = static_cast<uint32_t>(place ^ (place >> 32U));
+      const uint32_t noise = scramble((folded * 0x9E3779B9U) + (rounding_seed * 0x7F4A7C15U));
+      weight[element].bits = rounding_seed != 0 ? narrow_stochastically<Element>(result, noise).bits
+                                                : narrow<Element>(result).bits;
+    }
   }
 
   Element* weight;
@@ -78,6 +94,7 @@ struct Stepper {
   Real eps;
   Real share1;
   Real share2;
+  uint32_t rounding_seed;
 };
 
 // Calls body(std::integral_constant<PinionStepRule, rule>()). Returns false for an unknown rule.

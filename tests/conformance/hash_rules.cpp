@@ -160,6 +160,16 @@ TEST(Hash, AppendTakesRowsAndRepeatedWords) {
   expect_sound(trial, table, 40, 7);
 }
 
+TEST(Hash, AppendReusesTheRowsOfOtherKeys) {
+  skip_unless(api().abi_minor >= 2, "rows are reused since version 1.2");
+  Table table(100, {5, 6, 7, 8});
+  table.erase({6, 7}, {1, 2});
+  Trial trial("hash append", Setting::kAligned);
+  update_on_device(trial, append_keys, table, {9, 6, 10}, {1, 2, 0}, 4);
+  EXPECT_EQ(table.find({5, 6, 7, 8, 9, 10}), Rows({0, 2, -1, 3, 1, 0}))
+      << trial.rule("gives distinct words rows that are below the header's count");
+}
+
 TEST(Hash, EraseTakesOutExactPairs) {
   check_erase(Setting::kUnaligned);
 }

@@ -100,6 +100,46 @@ TEST(Embedding, StepByAdam) {
   check_step_rule(PINION_STEP_ADAM);
 }
 
+// Each element gains three eighths of a last place.
+bool check_stochastic_step(PinionType type, double start, double last_place) {
+  constexpr uint64_t kWidth = 100;
+  constexpr uint32_t kSeed = 77;
+  const Format& format = format_of(type);
+  PinionEmbeddingStep step = step_of(type, PINION_STEP_SGD, kWeightRows, kWidth, 2);
+  step.learning_rate = -last_place * 3 / 8;
+  step.decay = 1;
+  step.rounding_seed = kSeed;
+  const std::vector<int64_t> rows{7, 2};
+  Reals weight(kWeightRows * kWidth, start);
+  Trial trial("step", Setting::kAligned);
+  uint8_t* weight_at = trial.output(format.elements(weight), format.bytes);
+  step.weight = weight_at;
+  step.rows = trial.input(rows);
+  step.gradient = trial.input(format.elements(Reals(2 * kWidth, 1)), format.bytes);
+  if (!trial.run(step, driver().embedding_extension().step)) {
+    return false;
+  }
+  for (const int64_t row : rows) {
+    for (uint32_t element = row * kWidth; element < (row + 1) * kWidth; ++element) {
+      uint32_t noise = (element * 0x9E3779B9U) + (kSeed * 0x7F4A7C15U);
+      noise = (noise ^ (noise >> 16U)) * 0x85EBCA6BU;
+      noise = (noise ^ (noise >> 13U)) * 0xC2B2AE35U;
+      weight[element] += noise >> 29U >= 5 ? last_place : 0;
+    }
+  }
+  EXPECT_EQ(format.values(trial.result(weight_at)), weight)
+      << trial.rule("rounds stochastically with a `rounding_seed`");
+  return true;
+}
+
+TEST(Embedding, StepRoundsStochastically) {
+  skip_unless(api().abi_minor >= 2, "`rounding_seed` is from version 1.2");
+  bool handled = check_stochastic_step(PINION_TYPE_BFLOAT16, 1, 0x1p-7);
+  handled |= check_stochastic_step(PINION_TYPE_FLOAT16, 1, 0x1p-10);
+  handled |= check_stochastic_step(PINION_TYPE_FLOAT16, 0x1p-20, 0x1p-24);
+  skip_unless(handled, kNoStep);
+}
+
 TEST(Embedding, StepDeclinesAnUnknownTypeOrRule) {
   skip_unless(driver().embedding_extension().step != nullptr, kNoStep);
   for (PinionEmbeddingStep step : {step_of(kNoSuchKind, PINION_STEP_ADAM, 1, 1, 1),

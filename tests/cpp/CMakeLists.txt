@@ -43,15 +43,17 @@ target_link_libraries(test_driver_scripted PRIVATE renamed_example)
 add_library(test_driver_relu MODULE ../../examples/minimal_driver/with_relu.c)
 target_link_libraries(test_driver_relu PRIVATE pinion_abi)
 
-# A driver as a vendor built it for the first release.
-add_library(released_example OBJECT "${example}")
-target_compile_definitions(released_example PRIVATE pinion_driver=example_driver)
-target_include_directories(released_example PUBLIC ../fixtures/driver_1.0)
-add_library(test_driver_released MODULE released_driver.c)
-target_link_libraries(test_driver_released PRIVATE released_example)
-target_compile_definitions(core_test PRIVATE
-  RELEASED_DRIVER="$<TARGET_FILE:test_driver_released>")
-add_dependencies(core_test test_driver_released)
+# A driver as a vendor built it for each released interface.
+foreach(minor 0 1)
+  set(driver test_driver_released_${minor})
+  add_library(released_example_${minor} OBJECT "${example}")
+  target_compile_definitions(released_example_${minor} PRIVATE pinion_driver=example_driver)
+  target_include_directories(released_example_${minor} PUBLIC ../fixtures/driver_1.${minor})
+  add_library(${driver} MODULE released_driver.c)
+  target_link_libraries(${driver} PRIVATE released_example_${minor})
+  target_compile_definitions(core_test PRIVATE RELEASED_DRIVER_${minor}="$<TARGET_FILE:${driver}>")
+  add_dependencies(core_test ${driver})
+endforeach()
 
 # test_package.py builds the examples against an installation. This tells clang-tidy how.
 if(PINION_WITH_TORCH)

@@ -264,6 +264,11 @@ TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
     FIELD(56, fill, float);
     FIELD(64, out, void*);
   }
+  {
+    using S = PinionEmbeddingStep;
+    FIELD(112, beta2, double);
+    FIELD(120, rounding_seed, uint32_t);
+  }
   using S = PinionEmbeddingExtension;
   CALL(8, pool, Stream, const PinionEmbeddingPool*);
   CALL(16, step, Stream, const PinionEmbeddingStep*);

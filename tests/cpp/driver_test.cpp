@@ -101,13 +101,15 @@ TEST(Driver, WhatAShorterExtensionLacksIsZero) {
 }
 
 TEST(Driver, OneBuiltAgainstTheReleasedHeadersKeepsItsExtension) {
-  const Runtime runtime(Driver::load(RELEASED_DRIVER), {});
-  ASSERT_NE(runtime.hash_extension(), nullptr);
-  PinionHashExtension rest = *runtime.hash_extension();
-  EXPECT_EQ(std::exchange(rest.lookup, nullptr)(0, nullptr, nullptr), PINION_UNSUPPORTED);
-  const auto functions =
-      std::as_bytes(std::span(&rest, 1)).subspan(offsetof(PinionHashExtension, build));
-  EXPECT_EQ(std::ranges::count(functions, std::byte{0}), functions.size());
+  for (const char* path : {RELEASED_DRIVER_0, RELEASED_DRIVER_1}) {
+    const Runtime runtime(Driver::load(path), {});
+    ASSERT_NE(runtime.hash_extension(), nullptr);
+    PinionHashExtension rest = *runtime.hash_extension();
+    EXPECT_EQ(std::exchange(rest.lookup, nullptr)(0, nullptr, nullptr), PINION_UNSUPPORTED);
+    const auto functions =
+        std::as_bytes(std::span(&rest, 1)).subspan(offsetof(PinionHashExtension, build));
+    EXPECT_EQ(std::ranges::count(functions, std::byte{0}), functions.size());
+  }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-/* The example driver with a hash extension, built against the headers of interface 1.0. */
+/* The example driver with a hash extension, built against a released interface's headers. */
 #include <pinion/hash_extension.h>
 #include <string.h>
 

@@ -6,8 +6,8 @@
 #include <gtest/gtest.h>
 
 #include "backend/torch/cuda_bridge.h"
-#include "ops/embedding/core.h"
 #include "ops/embedding/gradients.h"
+#include "ops/embedding/table.h"
 
 namespace pinion::embedding {
 namespace {
@@ -22,20 +22,18 @@ class CudaEmbedding : public testing::Test {
 TEST_F(CudaEmbedding, GivesTheCpusRowsThroughGrowthAndEviction) {
   const at::Tensor ids = at::randint(60, {8, 5, 4});
   const auto run = [&](at::Device device, std::optional<int64_t> max_rows) {
-    const Hooks hooks{.prepare = [](const at::Tensor& weight, int64_t,
-                                    bool) { return std::vector<Follower>{{weight, 0, {}}}; },
-                      .reloaded = {}};
-    const auto core = Core::create({4, 1, 1, 1, max_rows}, device, hooks, std::nullopt);
-    const at::Tensor weight = at::randn({0, 4}).to(device);
+    const at::Tensor weight = at::randn({0, 4}).to(device).requires_grad_();
+    const auto table = Table::create({4, 1, 1, 1, max_rows}, weight, {[](auto&&...) {}, {}}, {});
+    const at::NoGradGuard no_gradient;
     std::vector<at::Tensor> results;
     for (int64_t step = 0; step < ids.size(0); ++step) {
-      const auto [out, retyped] = core->forward(
-          weight, core->column_of(ids[step].to(device)), BagInput{{}, false, {}, true},
-          {.training = step % 3 != 2, .growing = true, .sparse = true});
+      const auto [out, retyped] = table->forward(
+          weight, table->column_of(ids[step].to(device)), BagInput{{}, false, {}, true},
+          {.training = step % 3 != 2, .growing = true, .sparse = true, .padding = {}});
       results.push_back(out.cpu());
     }
     results.push_back(weight.cpu());
-    return std::pair(results, core->stats(weight).at("misses"));
+    return std::pair(results, table->stats().at("misses"));
   };
   for (const std::optional<int64_t> max_rows :
        {std::optional<int64_t>(), std::optional<int64_t>(25)}) {

@@ -286,7 +286,8 @@ TEST_P(UnderOclgrind, StepsToTheCpusBits) {
                                .decay = 0.99,
                                .eps = 1e-6,
                                .beta1 = 0.9,
-                               .beta2 = 0.999};
+                               .beta2 = 0.999,
+                               .rounding_seed = static_cast<uint32_t>(rule % 2 * 77)};
       ok(embeddings().step(0, nullptr, &step));
       const Bytes new_weight = download(static_cast<uint8_t*>(step.weight), weight.size());
       const Bytes new_squares = download(static_cast<uint8_t*>(step.squares), squares.size());

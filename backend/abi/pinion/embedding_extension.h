@@ -78,6 +78,14 @@ typedef struct PinionEmbeddingStep {
   double eps;
   double beta1;
   double beta2;
+
+  /* Since version 1.2. Unless this is 0, a FLOAT16 or BFLOAT16 weight is rounded stochastically.
+   * With e the element's index in `weight`, and in 32-bit arithmetic,
+   *   n = (e ^ (e >> 32)) * 0x9E3779B9 + rounding_seed * 0x7F4A7C15,
+   *   n = (n ^ (n >> 16)) * 0x85EBCA6B,  n = (n ^ (n >> 13)) * 0xC2B2AE35.
+   * A result's size is rounded up if n / 2^32 and the part of a last place that truncation would
+   * drop add up to at least 1. Only the high 13 bits of n need count. */
+  uint32_t rounding_seed;
 } PinionEmbeddingStep;
 
 /* A quantised row is its codes, padded to a multiple of 4 bytes, and then two floats: its scale and

@@ -93,7 +93,8 @@ typedef struct PinionHashExtension {
    * them, and must find a key's correct row or none. A call that fails changes nothing. */
 
   /* Adds every word, without looking for it first. The table has capacity for them, and no row is
-   * below the header's `rows`. */
+   * below the header's `rows`. Since version 1.2, a row may be below that if the words are distinct
+   * and no lookup runs meanwhile: an embedding gives an evicted key's row to a new key. */
   PinionStatus (*append)(int32_t device, PinionStream* stream, const PinionHashUpdate* update);
   /* Erases each slot that matches a (word, row) pair. Pairs may repeat; a negative row is
    * skipped. */

@@ -190,7 +190,8 @@ struct StepRow {
       scale = stepper.row_scale(sum);
     }
     for (uint64_t column = lane; column < width; column += kWarpLanes) {
-      stepper.update((row * width) + column, scale * widen(gradient[(i * width) + column]));
+      const uint64_t element = (row * width) + column;
+      stepper.update(element, element, scale * widen(gradient[(i * width) + column]));
     }
   }
 };

@@ -159,7 +159,20 @@ typedef struct {
   float eps;
   float share1;
   float share2;
+  uint rounding_seed;
 } Step;
+
+// A float that `type` holds exactly, chosen as embedding_extension.h says.
+static float round_stochastically(float number, int type, ulong element, uint seed) {
+  uint noise = ((uint)(element ^ (element >> 32)) * 0x9E3779B9U) + (seed * 0x7F4A7C15U);
+  noise = (noise ^ (noise >> 16)) * 0x85EBCA6BU;
+  noise = (noise ^ (noise >> 13)) * 0xC2B2AE35U;
+  const uint dropped = type == BFLOAT16 ? 16 : 13;
+  // A subnormal float16 has the last place of the least normal one.
+  const float lift = type == FLOAT16 && fabs(number) < 0x1p-14F ? 0x1p-14F : 0;
+  const uint noisy = as_uint(fabs(number) + lift) + (noise >> (32 - dropped));
+  return isnan(number) ? number : copysign(as_float(noisy >> dropped << dropped) - lift, number);
+}
 
 // Row-wise Adagrad's first pass. It keeps eight partial sums, as the CPU does.
 kernel void add_mean_squares(int type, ulong width, BUFFER(gradient), BUFFER(rows), ulong count,
@@ -208,8 +221,11 @@ kernel void step_rows(Step settings, Lanes lanes, BUFFER(gradient), BUFFER(rows)
         direction = average / (sqrt(square) + settings.eps);
       }
       const float old = load_float(AT(uchar, weight), settings.type, at);
-      store_float(
-          AT(uchar, weight), settings.type, at, (settings.decay * old) - (settings.rate * direction));
+      float result = (settings.decay * old) - (settings.rate * direction);
+      if (settings.rounding_seed != 0 && settings.type != FLOAT32) {
+        result = round_stochastically(result, settings.type, at, settings.rounding_seed);
+      }
+      store_float(AT(uchar, weight), settings.type, at, result);
     }
   }
 }

@@ -43,6 +43,7 @@ struct StepNumbers {
   float eps;
   float share1;
   float share2;
+  uint32_t rounding_seed;
 };
 
 void check_rows(PinionType type, uint64_t width) {
@@ -109,13 +110,15 @@ PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddi
       add_mean_squares.launch(queue, items(step->count), step->type, step->width, step->gradient,
                               step->rows, step->count, step->squares);
     }
-    const StepNumbers numbers{.type = step->type,
-                              .rule = step->rule,
-                              .rate = static_cast<float>(step->learning_rate),
-                              .decay = static_cast<float>(step->decay),
-                              .eps = static_cast<float>(step->eps),
-                              .share1 = static_cast<float>(1 - step->beta1),
-                              .share2 = static_cast<float>(1 - step->beta2)};
+    const StepNumbers numbers{
+        .type = step->type,
+        .rule = step->rule,
+        .rate = static_cast<float>(step->learning_rate),
+        .decay = static_cast<float>(step->decay),
+        .eps = static_cast<float>(step->eps),
+        .share1 = static_cast<float>(1 - step->beta1),
+        .share2 = static_cast<float>(1 - step->beta2),
+        .rounding_seed = step->struct_size >= sizeof(*step) ? step->rounding_seed : 0};
     const Lanes lanes = lanes_for(queue.device, step->width);
     update.launch(queue, lanes.grid(step->count), numbers, lanes, step->gradient, step->rows,
                   step->count, step->weight, step->squares, step->averages);

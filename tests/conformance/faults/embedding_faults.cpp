@@ -209,6 +209,10 @@ void add_step_faults(Faults& faults) {
           [](Call& c) { c.upload(c.gradient, "\0", 2); });
   p.instead("rounds float16 toward zero", sgd, step_toward_zero<PINION_TYPE_FLOAT16>);
   p.instead("rounds bfloat16 toward zero", sgd, step_toward_zero<PINION_TYPE_BFLOAT16>);
+  const Verdict rounding = p.by("Rounds", "rounds stochastically");
+  p.before("ignores rounding_seed", rounding, [](Call& c) { c.rounding_seed = 0; });
+  p.before("has one rounding_seed", rounding,
+           [](Call& c) { c.rounding_seed = c.rounding_seed != 0 ? 1 : 0; });
   const Verdict unknown = p.by("Declines", "declines a type or a rule");
   p.before("takes an unknown type for float", unknown,
            [](Call& c) { c.type = std::min(c.type, kFloat); });

@@ -127,6 +127,9 @@ void add_append_faults(Faults& faults) {
   add_update_faults(p, basic, "Adds");
   p.misses_by("row_end", &PinionHashUpdate::row_end, 1, basic);
   p.before("ignores rows", given, [](Call& c) { c.rows = nullptr; });
+  p.before("needs new rows", p.by("Reuses", "gives distinct words rows"), [](Call& c) {
+    c.rows = c.rows != nullptr && c.read(c.rows, 1)[0] + c.count <= c.row_end ? nullptr : c.rows;
+  });
   p.before("ignores row_end when it has rows", p.by("Takes", "leaves the seed"), [](Call& c) {
     c.row_end = c.rows != nullptr ? std::ranges::max(c.read(c.rows, c.count)) + 1 : c.row_end;
   });
