@@ -20,8 +20,8 @@ set_target_properties(pinion_hash PROPERTIES UNITY_BUILD OFF)
 pinion_optimise_when_sanitized(pinion_hash)
 
 add_library(pinion_embedding STATIC
-  embedding/cpu_first_values.cpp embedding/cpu_group.cpp embedding/cpu_pool.cpp
-  embedding/cpu_quantized.cpp embedding/cpu_step.cpp embedding/hot_rows.cpp embedding/roster.cpp)
+  embedding/cpu_group.cpp embedding/cpu_initialize.cpp embedding/cpu_pool.cpp
+  embedding/cpu_quantized.cpp embedding/cpu_step.cpp embedding/hot_rows.cpp embedding/last_access.cpp)
 target_include_directories(pinion_embedding PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_embedding PUBLIC pinion_hash)
 # The first three let loops vectorise. Without the last, results would depend on the processor.

@@ -18,17 +18,19 @@ add_ops_group(device
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp
-  hash/build.cpp hash/columns.cpp hash/contents.cpp hash/gather_autograd.cpp
+  hash/build.cpp hash/columns.cpp hash/contents.cpp
   hash/gather_kernels.cpp hash/hash_map.cpp hash/hash_tensor.cpp hash/key_types.cpp hash/keys.cpp
   hash/launch.cpp hash/lookup.cpp hash/map.cpp hash/numbers.cpp hash/ops.cpp hash/owners.cpp
   hash/relabel.cpp hash/saved.cpp hash/table.cpp hash/table_kernels.cpp hash/texts.cpp
   hash/updates.cpp
   memory/huge_pages.cpp memory/sharing.cpp)
 add_ops_group(embeddings
-  embedding/bags.cpp embedding/core.cpp embedding/gradients.cpp embedding/index.cpp
-  embedding/kernels.cpp embedding/loans.cpp embedding/ops.cpp embedding/pooling.cpp
-  embedding/row_change.cpp embedding/saved.cpp embedding/shards.cpp embedding/step.cpp
-  embedding/modules.cpp embedding/optimizers.cpp memory/growable.cpp memory/recycled.cpp)
+  embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/gradients.cpp
+  embedding/history.cpp embedding/ids.cpp embedding/index.cpp embedding/kernels.cpp
+  embedding/loans.cpp embedding/modules.cpp embedding/nulls.cpp embedding/ops.cpp
+  embedding/optimizers.cpp embedding/recent_calls.cpp embedding/row_change.cpp embedding/saved.cpp
+  embedding/shards.cpp embedding/step.cpp embedding/table.cpp embedding/table_checkpoints.cpp
+  memory/growable.cpp memory/recycled.cpp)
 add_ops_group(graphs_and_serving
   cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp
   graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp

@@ -1,13 +1,26 @@
 // Embeddings, their shards and their optimizers.
 #include <string>
+#include <variant>
 
-#include "ops/embedding/core.h"
+#include "ops/embedding/nulls.h"
 #include "ops/embedding/shards.h"
 #include "ops/embedding/step.h"
 #include "ops/memory/recycled.h"
 #include "python_ext/bindings.h"
 
 namespace pinion::python {
+namespace {
+
+// A tensor spares Python the making of a column.
+using AnyIds = std::variant<hash::Column, at::Tensor>;
+
+hash::Column column_of(AnyIds ids) {
+  const auto* numbers = std::get_if<at::Tensor>(&ids);
+  return numbers != nullptr ? hash::column_of(*numbers, hash::kNumberKind)
+                            : std::get<hash::Column>(std::move(ids));
+}
+
+}  // namespace
 
 void bind_embeddings(py::module_& module) {
   using namespace embedding;
@@ -17,41 +30,70 @@ void bind_embeddings(py::module_& module) {
   bind_record(module, "BagInput", field("offsets", &BagInput::offsets),
               field("include_last_offset", &BagInput::include_last_offset),
               field("weights", &BagInput::weights), field("mean", &BagInput::mean));
-  bind_argument(module, "Follower", field("tensor", &Follower::tensor),
-                field("fill", &Follower::fill), field("room", &Follower::room));
-  bind_argument(module, "EmbeddingHooks", field("prepare", &Hooks::prepare),
-                field("reloaded", &Hooks::reloaded));
+  bind_argument(module, "RowColumn", field("tensor", &RowColumn::tensor),
+                field("fill", &RowColumn::fill));
+  bind_argument(module, "EmbeddingHooks", field("check_change", &Hooks::check_change),
+                field("while_waiting", &Hooks::while_waiting));
+  bind_record(module, "Initializer", field("uniform", &Initializer::uniform),
+              field("scale", &Initializer::scale), field("shift", &Initializer::shift),
+              field("low", &Initializer::low), field("high", &Initializer::high));
+  py::class_<OptimizerState, std::shared_ptr<OptimizerState>>(module, "OptimizerState")
+      .def(py::init())
+      .def("is_attached", [](const OptimizerState& state) { return state.attached.has_value(); });
+  py::enum_<Arrival>(module, "Arrival")
+      .value("CURRENT", Arrival::kCurrent)
+      .value("WHOLE", Arrival::kWhole)
+      .value("FIRST_ROWS", Arrival::kFirstRows)
+      .value("UNSURE", Arrival::kUnsure);
   bind_argument(module, "ShardCall", field("occurrences", &ShardCall::occurrences),
                 field("agree", &ShardCall::agree));
   py::class_<UseLock::ReadGuard, std::shared_ptr<UseLock::ReadGuard>>(module, "ReadGuard")
       .def("release", &UseLock::ReadGuard::release);
-  py::class_<Core, std::shared_ptr<Core>>(module, "Embedding")
-      .def(py::init(blocking(&Core::create)), "settings"_a, "device"_a, "hooks"_a, "saved_seed"_a)
-      .def("handle", &Core::handle)
+  using Padding = std::optional<hash::Column>;
+  py::class_<Table, std::shared_ptr<Table>>(module, "EmbeddingTable")
+      .def(py::init(blocking(&Table::create)), "settings"_a, "weight"_a, "hooks"_a, "entries"_a)
+      .def("handle", &Table::handle)
       .def("forward",
-           blocking([](Core& core, const at::Tensor& weight, const hash::Column& ids,
+           blocking([](Table& table, const at::Tensor& weight, AnyIds ids,
                        const std::optional<BagInput>& bags, bool training, bool growing,
-                       bool sparse, const std::optional<ShardCall>& shard_call) {
-             return core.forward(weight, ids, bags,
-                                 {.training = training, .growing = growing, .sparse = sparse},
-                                 shard_call);
+                       bool sparse, Padding padding, const std::optional<ShardCall>& shard_call) {
+             return table.forward(weight, column_of(std::move(ids)), bags,
+                                  {training, growing, sparse, std::move(padding)}, shard_call);
            }),
-           "weight"_a, "ids"_a, "bags"_a, "training"_a, "growing"_a, "sparse"_a, "shard_call"_a)
-      .def("erase", blocking(&Core::erase), "weight"_a, "ids"_a)
-      .def("keys", blocking(&Core::keys))
-      .def("key_type", blocking(&Core::key_type))
-      .def("seed", blocking(&Core::seed))
-      .def("stats", blocking(&Core::stats), "weight"_a)
-      .def("move_to", blocking(&Core::move_to), "device"_a)
-      .def("save", blocking(&Core::save), "weight"_a, "lends"_a)
-      .def("load", blocking(&Core::load), "weight"_a, "entries"_a)
-      .def("read_guard", blocking(&Core::read_guard));
+           "weight"_a, "ids"_a, "bags"_a, "training"_a, "growing"_a, "sparse"_a, "padding"_a,
+           "shard_call"_a)
+      .def("find", blocking(&Table::find), "ids"_a, "padding"_a)
+      .def("update", blocking(&Table::update), "ids"_a, "rows"_a, "padding"_a)
+      .def("erase", blocking(&Table::erase), "ids"_a)
+      .def("initialize", blocking(&Table::initialize), "initializer"_a)
+      .def("keys", blocking(&Table::keys))
+      .def("key_type", blocking(&Table::key_type))
+      .def("digest", blocking(&Table::digest))
+      .def("initializer", blocking(&Table::initializer))
+      .def("stats", blocking(&Table::stats))
+      .def("rows", blocking(&Table::rows), "differentiable"_a)
+      .def("replace_rows", blocking(&Table::replace_rows), "assign"_a)
+      .def("keep_rows", blocking(&Table::keep_rows))
+      .def("save", blocking(&Table::save))
+      .def("fields", blocking(&Table::fields))
+      .def("load", blocking(&Table::load), "entries"_a)
+      .def("follow", blocking(&Table::follow), "other"_a)
+      .def("clear", blocking(&Table::clear))
+      .def("attach", blocking(&Table::attach), "state"_a, "columns"_a, "arrival"_a)
+      .def("mark_checkpoint", blocking(&Table::mark_checkpoint))
+      .def("checkpoint_rows", blocking(&Table::checkpoint_rows))
+      .def("read_guard", blocking(&Table::read_guard), "urgent"_a = false);
   module
-      .def("entries_of",
-           blocking(
-               py::overload_cast<const at::Tensor&, const Keys&, const std::string&>(&entries_of)),
-           "weight"_a, "keys"_a, "kind"_a)
-      .def("reordered", blocking(&reordered), "tensor"_a, "old_rows"_a, "fill"_a);
+      .def("fields_of", blocking(py::overload_cast<const Keys&, const std::string&>(&fields_of)),
+           "keys"_a, "kind"_a)
+      .def("unpacked", blocking(&unpacked), "ids"_a)
+      .def("nulls_of", blocking([](const hash::Column& ids, const Padding& padding) {
+             const at::Tensor nulls = nulls_of(ids, padding);
+             return nulls.defined() ? MaybeTensor(nulls) : std::nullopt;
+           }),
+           "ids"_a, "padding"_a)
+      .def("reordered", blocking(&reordered), "column"_a, "old_rows"_a, "weight"_a);
+  module.attr("MOMENT_SIZE") = kMomentSize;
 
   bind_result(module, "Routed", field("distinct", &Routed::distinct),
               field("counts", &Routed::counts), field("picks", &Routed::picks),
@@ -71,7 +113,8 @@ void bind_embeddings(py::module_& module) {
       .def("check", blocking(&StepOptions::check));
   bind_argument(module, "StepJob", field("weight", &StepJob::weight),
                 field("gradient", &StepJob::gradient), field("state", &StepJob::state),
-                field("steps", &StepJob::steps), field("options", &StepJob::options));
+                field("steps", &StepJob::steps), field("options", &StepJob::options),
+                field("table", &StepJob::table), field("attached", &StepJob::attached));
   module.def("initial_state", blocking(&initial_state), "weight"_a, "options"_a)
       .def("step", blocking(&step), "jobs"_a);
 }

@@ -31,18 +31,28 @@ inline uint64_t mix64(uint64_t word) {
 void cpu_step(const PinionEmbeddingStep& step, const PinionThreads& threads,
               VectorPath path = best_vector_path(), const int64_t* places = nullptr);
 
-struct FirstValues {
+// The distribution of a new row's elements: shift + scale * x. Here x is uniform in [0, 1), or else
+// standard normal and truncated to [low, high].
+struct Initializer {
+  bool uniform = false;
+  double scale = 1;
+  double shift = 0;
+  double low = -INFINITY;
+  double high = INFINITY;
+};
+
+struct Initialize {
   std::span<const uint64_t> keys;  // each stands for a key's value
   uint64_t seed;
-  double deviation;
+  Initializer initializer;
   PinionType type;
   uint64_t width;
   void* out;  // receives a row for each key
 };
 
-// Draws normal numbers that depend only on the seed, the key and the column.
-void cpu_first_values(const FirstValues& request, const PinionThreads& threads,
-                      VectorPath path = best_vector_path());
+// Draws numbers that depend only on the seed, the initializer, the key and the column.
+void cpu_initialize(const Initialize& request, const PinionThreads& threads,
+                    VectorPath path = best_vector_path());
 
 struct Scatter {
   std::byte* table;  // contiguous

@@ -135,9 +135,24 @@ inline void mark_written(const at::TensorBase& tensor) {
   }
 }
 
-// The version counter, which the tensor shares with its views. Not for inference tensors.
+// The same, but aliases do not see it, or any later write. They must have other memory by now.
+inline void mark_replaced(const at::TensorBase& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(tensor._version() + 1));
+  }
+}
+
+// Whether another tensor, or a Python variable, refers to the tensor's storage. Once a storage has
+// had a Python object, it keeps that, and that holds a reference.
+inline bool storage_has_other_users(const at::TensorBase& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  const bool has_idle_object = storage.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference();
+  return storage.use_count() > (has_idle_object ? 2 : 1);
+}
+
+// The version counter, which the tensor shares with its views.
 inline int64_t write_count(const at::TensorBase& tensor) {
-  return tensor._version();
+  return tensor.is_inference() ? 0 : tensor._version();
 }
 
 // A sparse tensor whose indices are known to be in bounds.

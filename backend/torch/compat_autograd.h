@@ -19,8 +19,13 @@ inline void refresh_leaf_shape(const at::Tensor& leaf) {
   }
 }
 
+// A number for the backward pass that this thread works for, or -1.
+inline int backward_pass() {
+  return torch::autograd::get_current_graph_task_id();
+}
+
 inline bool in_backward() {
-  return torch::autograd::get_current_graph_task_id() != -1;
+  return backward_pass() != -1;
 }
 
 // These two are for code that runs in a backward pass.

@@ -156,11 +156,13 @@ RowGradient rows_of_gradient(const at::Tensor& gradient) {
   return {.rows = sum.rows, .values = sum.values.view(gathered_shape(sparse, sum.rows))};
 }
 
-at::Tensor as_sparse(const RowGradient& gradient, int64_t row_count) {
+at::Tensor as_sparse(const RowGradient& gradient, at::IntArrayRef size) {
   const auto& [rows, values] = gradient;
   // A view of the rows would make autograd copy the whole gradient.
   const at::Tensor indices = values.new_empty({1, rows.numel()}, at::kLong).copy_(rows);
-  return compat::sparse_of(indices, values, {row_count, values.size(1)}, true);
+  at::DimVector shape(size);
+  shape[0] = rows.numel();
+  return compat::sparse_of(indices, size.size() == 2 ? values : values.view(shape), size, true);
 }
 
 at::Tensor as_dense(const RowGradient& gradient, int64_t row_count) {

@@ -22,7 +22,7 @@ RowGradient sum_gradients(const at::Tensor& gradient, const at::Tensor& rows, in
 // Takes a dense or sparse gradient of any layout. Throws c10::IndexError for a row out of bounds.
 RowGradient rows_of_gradient(const at::Tensor& gradient);
 
-at::Tensor as_sparse(const RowGradient& gradient, int64_t row_count);
+at::Tensor as_sparse(const RowGradient& gradient, at::IntArrayRef size);
 at::Tensor as_dense(const RowGradient& gradient, int64_t row_count);
 
 }  // namespace pinion::embedding

@@ -1,219 +1,165 @@
 #include "ops/embedding/index.h"
 
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/arange.h>
 
 #include <algorithm>
+#include <string_view>
+#include <vector>
 
 #include "backend/torch/compat.h"
 #include "backend/torch/process_state.h"
-#include "backend/torch/threads.h"
+#include "ops/aten/rows.h"
+#include "ops/embedding/kernels.h"
+#include "ops/embedding/vectors.h"
 #include "ops/hash/build.h"
-#include "ops/hash/contents.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/lookup.h"
-#include "ops/hash/owners.h"
 #include "ops/hash/relabel.h"
-#include "ops/hash/texts.h"
-#include "ops/hash/updates.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::embedding {
 namespace {
 
-// The table is on the weight's device only if that has kernels to search it.
-at::Device table_device(at::Device device) {
+// An older driver may rely on a row never passing to another key.
+at::Device bucket_device(at::Device device, const Keys& keys) {
   const bool searches = device.is_cuda() || (device.type() == kDeviceType && is_opaque(device) &&
-                                             runtime().hash_extension() != nullptr);
-  return searches ? device : at::kCPU;
-}
-
-hash::Table moved(const hash::Table& table, at::Device device) {
-  if (table.device() == device) {
-    return table;
-  }
-  return table.transformed(
-      [&](const at::Tensor& part) { return copy_to_huge_pages(part, device, false); });
+                                             runtime().hash_extension() != nullptr &&
+                                             runtime().driver().api().abi_minor >= 2);
+  return searches && !keys.text ? device : at::kCPU;
 }
 
 int64_t text_bytes(const Keys& keys) {
-  return keys.text ? keys.text->numel() : 0;
+  return keys.text && keys.count() > 0 ? span_of(keys.items).back() : 0;
+}
+
+hash::Table empty_table(const Keys& like, at::Device device, int64_t slots, Index::Spare spare) {
+  hash::check_key_dtype(like.items.scalar_type());
+  const auto buckets = static_cast<int64_t>(hash::bucket_count_for(slots));
+  const int64_t rows = std::min(slots, spare.max_rows);
+  Keys keys = empty_on_huge_pages({like.text ? 2 * rows : rows}, like.items.scalar_type());
+  if (like.text) {
+    keys.text = empty_on_huge_pages({text_bytes(like) + spare.text_bytes}, at::kByte);
+  }
+  return {empty_on_huge_pages({1 + buckets, hash::kLineBytes / sizeof(int64_t)},
+                              at::device(bucket_device(device, like)).dtype(at::kLong)),
+          keys};
 }
 
 }  // namespace
 
-std::span<int64_t> span_of(const at::Tensor& vector) {
-  return {vector.mutable_data_ptr<int64_t>(), static_cast<size_t>(vector.numel())};
+Index::Index(const Keys& keys, std::string kind, at::Device device, Spare spare)
+    : kind_(std::move(kind)),
+      device_(device),
+      table_(empty_table(keys, device, keys.count() + spare.keys, spare)),
+      rows_(keys.count()),
+      slots_(rows_ + spare.keys),
+      taken_slots_(keys.text ? 0 : rows_) {
+  if (keys.text) {
+    const Keys none = keys.take(at::arange(0));
+    hash::launch_build(table_, none.items, hash::fresh_seed());
+    change({none, none.items}, {keys, at::arange(rows_)}, rows_);
+    return;
+  }
+  as_bits(table_.keys(rows_).items).copy_(as_bits(keys.items));
+  if (hash::launch_build(table_, table_.words(keys).values, hash::fresh_seed()) >= 0) {
+    hash::require_distinct(keys);
+  }
 }
 
-at::Tensor borrowed(std::vector<int64_t>& numbers) {
-  return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong);
+Index Index::with_capacity(const Keys& keys, const std::string& kind, at::Device device,
+                           const Keys& added, int64_t spare, int64_t max_rows) {
+  const int64_t text = text_bytes(keys) + text_bytes(added);
+  const double each =
+      static_cast<double>(text) / static_cast<double>(keys.count() + added.count() + 1);
+  return {keys,
+          kind,
+          device,
+          {.keys = std::min(std::max(added.count(), spare), int64_t{hash::kMaxKeys} - keys.count()),
+           .text_bytes =
+               std::max(text_bytes(added), static_cast<int64_t>(each * static_cast<double>(spare))),
+           .max_rows = max_rows}};
 }
-
-Index::Index(const Keys& keys, const std::string& kind, Roster roster, at::Device device)
-    : table_{.table = moved(hash::build(keys, 0, hash::fresh_seed()), table_device(device)),
-             .kind = kind},
-      roster_(std::move(roster)) {}
 
 int64_t Index::nbytes() const {
-  uint64_t bytes = roster_.nbytes();
-  for (const at::Tensor& part : table_.table.parts()) {
-    bytes += part.nbytes();
-  }
-  return static_cast<int64_t>(bytes);
+  return static_cast<int64_t>(table_.lines().nbytes() + table_.keys().items.nbytes()) +
+         table_.text_capacity();
 }
 
-at::Tensor Index::entries_of(const hash::Query& query) const {
-  const Keys keys = table_.table.device().is_cpu() ? query.keys.to(at::kCPU) : query.keys;
-  const auto valid = query.valid.defined() ? std::optional(query.valid) : std::nullopt;
-  return hash::Lookup(table_.table, keys, valid).find().view(-1);
+bool Index::fits(const Keys& added) const {
+  return taken_slots_ + added.count() <= slots_ &&
+         text_used_ + text_bytes(added) <= table_.text_capacity();
 }
 
 at::Tensor Index::find(const hash::Query& query) const {
-  if (roster_.is_direct()) {
-    return entries_of(query);
+  const Keys keys = table_.device().is_cpu() ? query.keys.to(at::kCPU) : query.keys;
+  const auto valid = query.valid.defined() ? std::optional(query.valid) : std::nullopt;
+  const at::Tensor rows = hash::Lookup(table_, keys, valid).find().view(-1);
+  if (keys.text) {
+    std::ranges::for_each(span_of(rows), [](int64_t& row) { row >>= 1; });  // -1 stays
   }
-  at::Tensor rows = entries_of(query).cpu();
-  roster_.translate(span_of(rows), torch_threads());
   return rows;
 }
 
-at::Tensor Index::live_entries() const {
-  at::Tensor entries = empty_on_huge_pages({roster_.rows() + roster_.waiting()}, at::kLong);
-  roster_.live_entries(entries.mutable_data_ptr<int64_t>());
-  return entries;
-}
-
-std::pair<Keys, Keys> Index::keys() const {
-  const at::Tensor entries = live_entries();
-  return {hash::keys_at(table_.table, entries.slice(0, 0, roster_.rows())),
-          hash::keys_at(table_.table, entries.slice(0, roster_.rows()))};
-}
-
-void Index::move_to(at::Device device) {
-  table_.table = moved(table_.table, table_device(device));
-}
-
-// Rebuilding drops the dead entries. A third more than is live keeps both its cost for each new id
-// and the memory for each row small.
-bool Index::make_room(const Keys& added) {
-  const hash::Table& table = table_.table;
-  if (roster_.is_direct()) {
-    return false;
+Keys Index::keys(const at::Tensor& rows) const {
+  const Keys& stored = table_.keys();
+  if (!stored.text) {
+    return stored.take(rows);
   }
-  const int64_t live = roster_.rows() + roster_.waiting();
-  TORCH_CHECK_VALUE(roster_.waiting() + added.count() <= kMaxRows / 2, "at most ", kMaxRows / 2,
-                    " ids can wait for admission; set max_rows");
-  const bool text_fits =
-      !table.keys().text || !added.text ||
-      text_bytes(table.keys(roster_.entries())) + text_bytes(added) <= table.text_capacity();
-  if (roster_.entries() + added.count() <= table.capacity() && text_fits) {
-    return false;
+  const std::span bounds = span_of(stored.items);
+  const auto* text = static_cast<const char*>(stored.text->const_data_ptr());
+  std::vector<std::string_view> strings;
+  strings.reserve(rows.numel());
+  for (const int64_t row : span_of(rows)) {
+    strings.emplace_back(text + bounds[2 * row], text + bounds[(2 * row) + 1]);
   }
-  const Keys keys = hash::keys_at(table, live_entries());
-  const int64_t spare = std::max(added.count(), live / 3);
-  const int64_t spare_text = std::max(text_bytes(added), text_bytes(keys) / 3);
-  hash::Table rebuilt = hash::build_like(table, keys, live + spare, (spare_text / spare) + 1);
-  roster_.renumber(rebuilt.capacity());
-  table_.table = std::move(rebuilt);
-  return true;
+  return Keys(strings);
 }
 
-Index::Admission::Admission(Index& index, const hash::Column& ids, bool growing,
-                            const std::optional<at::Tensor>& counts)
-    : index_(index),
-      rows_(index.find(hash::encode_query(ids, index.table_))),
-      host_rows_(rows_.cpu()),
-      misses_(std::ranges::count(span_of(host_rows_), -1)),
-      table_(index.table_),
-      call_(index.roster_, span_of(host_rows_), torch_threads()) {
-  const std::span rows = span_of(host_rows_);
-  const at::Tensor missed = growing && misses_ > 0 ? missed_positions(ids) : at::Tensor();
-  if (!missed.defined() || missed.numel() == 0) {
+Keys Index::keys() const {
+  return table_.keys().text ? keys(at::arange(rows_)) : table_.keys(rows_);
+}
+
+void Index::update_buckets(const Entries& entries, bool adds, int64_t rows) const {
+  if (entries.keys.count() == 0) {
     return;
   }
-  at::Tensor occurrences;
-  do {  // NOLINT(cppcoreguidelines-avoid-do-while): a rebuilt table may take another type
-    table_ = index.table_;
-    const hash::Relabelled found =
-        hash::relabel(hash::widen_for(ids, table_).take(missed).to(at::kCPU));
-    distinct_ = found.distinct;
-    occurrences = found.rows;
-  } while (index.make_room(distinct_));
-
-  entries_ = index.roster_.is_direct() ? at::full({distinct_.count()}, -1, at::kLong)
-                                       : hash::Lookup(table_.table, distinct_).find().cpu();
-  const std::optional<int64_t> max_rows = index.roster_.limits().max_rows;
-  const at::Tensor counted =
-      counts ? occurrences.repeat_interleave(counts->take(missed)) : occurrences;
-  TORCH_CHECK_VALUE(call_.admit(span_of(entries_), span_of(counted)),
-                    "the ids of this call need more than ", max_rows ? "max_rows=" : "",
-                    max_rows.value_or(kMaxRows), " rows. Raise max_rows, or use smaller batches");
-  const std::vector<int64_t>& new_rows = call_.new_rows();
-  for (const int64_t* id = occurrences.const_data_ptr<int64_t>();
-       const int64_t position : span_of(missed)) {
-    rows[position] = new_rows[*id++];
-    misses_ -= rows[position] >= 0 ? 1 : 0;
-  }
-  rows_ = host_rows_;
-  // The table grows now, so that commit() needs little memory.
-  const int64_t needed = index.roster_.entries() + distinct_.count();
-  if (const int64_t capacity = table_.table.capacity();
-      !table_.table.device().is_cpu() && needed > capacity) {
-    hash::reserve(table_.table, hash::grown(capacity, needed, hash::kMaxKeys));
+  const bool is_text = entries.keys.text.has_value();
+  const at::Tensor words = table_.words(entries.keys).values;
+  const at::Tensor own = is_text ? entries.rows.mul(2).add_(1) : entries.rows;
+  adds ? hash::launch_append(table_, words, own, rows) : hash::launch_erase(table_, words, own);
+  if (is_text) {  // lookups ignore rows beyond this count, which an append limits to the slots
+    static_cast<hash::Header*>(table_.lines().mutable_data_ptr())->rows = table_.capacity();
   }
 }
 
-at::Tensor Index::Admission::missed_positions(const hash::Column& ids) const {
-  // A query of another category is refused, unless all of it is nulls or the table takes any
-  // category.
-  if (ids.category != table_.type().category() &&
-      (ids.category.empty() || index_.roster_.entries() > 0 || table_.type() != hash::KeyType())) {
-    return {};
+void Index::change(const Entries& removed, const Entries& added, int64_t rows) {
+  try {
+    update_buckets(added, true, rows);
+    update_buckets(removed, false, rows);
+  } catch (...) {
+    if (!table_.device().is_cpu()) {  // its buckets may be half changed, so the host takes over
+      const at::Device device = device_;
+      *this = Index(keys(), kind_, at::kCPU);
+      device_ = device;  // the next key finds no capacity, and moves them back
+    }
+    throw;
   }
-  const at::Tensor null = ids.null.defined() ? ids.null.contiguous() : at::Tensor();
-  const bool* is_null = null.defined() ? null.const_data_ptr<bool>() : nullptr;
-  const at::Tensor missed = empty_on_huge_pages({misses_ + 1}, at::kLong);
-  auto* positions = missed.mutable_data_ptr<int64_t>();
-  int64_t count = 0;
-  for (int64_t position = 0; const int64_t row : span_of(host_rows_)) {
-    positions[count] = position;
-    count += row < 0 && (is_null == nullptr || !is_null[position]) ? 1 : 0;
-    ++position;
+  const Keys& stored = table_.keys();
+  if (stored.text && added.keys.text) {
+    const std::span bounds = span_of(stored.items);
+    std::copy_n(added.keys.text->const_data_ptr<uint8_t>(), text_bytes(added.keys),
+                stored.text->mutable_data_ptr<uint8_t>() + text_used_);
+    const int64_t start = text_used_;
+    for (const int64_t* end = span_of(added.keys.items).data();
+         const int64_t row : span_of(added.rows)) {
+      bounds[2 * row] = text_used_;
+      bounds[(2 * row) + 1] = text_used_ = start + *end++;
+    }
+  } else if (added.keys.count() > 0) {
+    write_rows(stored.items, added.rows, added.keys.items);
   }
-  return missed.narrow(0, 0, count);
-}
-
-at::Tensor Index::Admission::admitted_words() {
-  constexpr uint64_t kTextSeed = 0x243F6A8885A308D3;
-  const at::Tensor words = distinct_.text ? hash::text_words(distinct_, kTextSeed)
-                                          : hash::value_words(distinct_.items, table_.kind);
-  return index_.roster_.limits().min_count == 1
-             ? words
-             : words.masked_select(borrowed(call_.new_rows()).ge(0));
-}
-
-void Index::Admission::commit() {
-  if (!distinct_.items.defined()) {
-    call_.commit({});
-    return;
-  }
-  const std::span entries = span_of(entries_);
-  // Dead and waiting ids keep their entries. The table gives new ones the next, in order.
-  for (int64_t next = index_.roster_.entries(); int64_t& entry : entries) {
-    entry = entry < 0 ? next++ : entry;
-  }
-  hash::insert(table_.table, distinct_, hash::Growth::kAllowed);
-  index_.table_ = std::move(table_);
-  call_.commit(entries);
-}
-
-Index::Erasure::Erasure(Index& index, const hash::Column& ids) : index_(index) {
-  entries_ = index.entries_of(hash::encode_query(ids, index.table_)).cpu();
-  const at::Tensor rows = entries_.clone();
-  index.roster_.translate(span_of(rows), torch_threads());
-  present_ = rows.ge(0).view(ids.shape);
-  plan_ = index.roster_.plan_erasure(span_of(entries_));
+  taken_slots_ += added.keys.count();
+  rows_ = rows;
 }
 
 }  // namespace pinion::embedding

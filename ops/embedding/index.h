@@ -1,99 +1,70 @@
-// An embedding's ids: a table from keys to entries, and the roster from entries to rows.
+// Maps each key straight to a row. Unlike in a hash::Table, a row can pass to another key.
+//
+// The buckets are on the device if that can search them. The key of each row is on the host, where
+// admission needs it, and so are the buckets of strings, whose queries start there.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <pinion/keys.h>
 
 #include <cstdint>
-#include <optional>
-#include <span>
-#include <vector>
+#include <string>
 
-#include "backend/embedding/roster.h"
 #include "ops/hash/columns.h"
 #include "ops/hash/table.h"
 
 namespace pinion::embedding {
 
-std::span<int64_t> span_of(const at::Tensor& vector);
+inline constexpr int64_t kMaxRows = INT32_MAX;
 
-// A CPU tensor on the numbers' memory.
-at::Tensor borrowed(std::vector<int64_t>& numbers);
-
+// All keys that it takes or returns, except a query's, are vectors on the CPU.
 class Index {
  public:
-  // `keys` are those of the roster's entries. `device` is the weight's.
-  Index(const Keys& keys, const std::string& kind, Roster roster, at::Device device);
+  struct Spare {
+    int64_t keys;
+    int64_t text_bytes;
+    int64_t max_rows;
+  };
 
-  [[nodiscard]] const hash::TypedTable& table() const { return table_; }
-  [[nodiscard]] const Roster& roster() const { return roster_; }
+  // Key i gets row i. Throws c10::ValueError for a duplicate.
+  Index(const Keys& keys, std::string kind, at::Device device, Spare spare = {0, 0, kMaxRows});
+  // The same, with capacity for `added` and for at least `spare` more keys in all.
+  static Index with_capacity(const Keys& keys, const std::string& kind, at::Device device,
+                             const Keys& added, int64_t spare, int64_t max_rows = kMaxRows);
+
+  [[nodiscard]] hash::KeyType type() const { return {kind_, table_.keys().items.scalar_type()}; }
+  [[nodiscard]] at::Device device() const { return device_; }
+  [[nodiscard]] int64_t rows() const { return rows_; }
+  [[nodiscard]] int64_t capacity() const { return slots_; }
   [[nodiscard]] int64_t nbytes() const;
+  // A removed key keeps its slot and its text, so even an index of constant size fills up.
+  [[nodiscard]] bool fits(const Keys& added) const;
 
-  // A vector of rows, with -1 for an id that has none. It is on the CPU or on the table's device.
+  // A vector of rows, with -1 for a key that has none. It is where the buckets are.
   [[nodiscard]] at::Tensor find(const hash::Query& query) const;
-  // The keys of the rows in order, and those that wait. Strings are on the CPU.
-  [[nodiscard]] std::pair<Keys, Keys> keys() const;
+  [[nodiscard]] Keys keys(const at::Tensor& rows) const;
+  // Those of all rows. Numbers are not copied.
+  [[nodiscard]] Keys keys() const;
 
-  void move_to(at::Device device);
-
-  // Plans one training call. Nothing shows before commit().
-  class Admission {
-   public:
-    // Throws c10::ValueError if the call needs too many rows. `counts` has the occurrences that
-    // each id stands for.
-    Admission(Index& index, const hash::Column& ids, bool growing,
-              const std::optional<at::Tensor>& counts);
-
-    // As find() will give them afterwards.
-    [[nodiscard]] const at::Tensor& rows() const { return rows_; }
-    [[nodiscard]] int64_t misses() const { return misses_; }
-    [[nodiscard]] int64_t appended() const { return call_.appended(); }
-    [[nodiscard]] at::Tensor evicted() { return borrowed(call_.evicted()); }
-    // What the first values of the appended rows, and then of the evicted ones, depend on.
-    [[nodiscard]] at::Tensor admitted_words();
-
-    // If this throws, nothing has changed.
-    void commit();
-
-   private:
-    [[nodiscard]] at::Tensor missed_positions(const hash::Column& ids) const;
-
-    Index& index_;
-    at::Tensor rows_;
-    at::Tensor host_rows_;
-    int64_t misses_ = 0;
-    hash::TypedTable table_;  // the index's, or a copy of a wider type
-    Keys distinct_{
-        at::Tensor()};    // the ids without a row; undefined if none is admitted or counted
-    at::Tensor entries_;  // of those
-    Roster::Call call_;
+  struct Entries {
+    Keys keys;
+    at::Tensor rows;
   };
-
-  class Erasure {
-   public:
-    Erasure(Index& index, const hash::Column& ids);
-
-    [[nodiscard]] const at::Tensor& present() const { return present_; }
-    [[nodiscard]] at::Tensor erased() { return borrowed(plan_.erased); }
-    [[nodiscard]] at::Tensor moved() { return borrowed(plan_.moved); }
-
-    void commit() noexcept { index_.roster_.erase(span_of(entries_), plan_); }
-
-   private:
-    Index& index_;
-    at::Tensor entries_;
-    at::Tensor present_;
-    Roster::Erasure plan_;
-  };
+  // `added` must fit. Afterwards there are `rows` rows. If this throws, no key has changed.
+  void change(const Entries& removed, const Entries& added, int64_t rows);
 
  private:
-  [[nodiscard]] at::Tensor entries_of(const hash::Query& query) const;
-  [[nodiscard]] at::Tensor live_entries() const;
-  // Returns whether it had to rebuild the table.
-  bool make_room(const Keys& added);
+  void update_buckets(const Entries& entries, bool adds, int64_t rows) const;
 
-  hash::TypedTable table_;
-  Roster roster_;
+  std::string kind_;
+  at::Device device_;
+  // Row r's string is the table's row 2r + 1. The row before it is empty or unused, and only tells
+  // where the string starts.
+  hash::Table table_;
+  int64_t rows_;
+  int64_t slots_;
+  int64_t taken_slots_;
+  int64_t text_used_ = 0;
 };
 
 }  // namespace pinion::embedding

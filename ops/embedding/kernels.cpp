@@ -125,7 +125,11 @@ bool try_step(const RowStep& step) {
     return !tensor.defined() || tensor.is_contiguous();
   };
   LaunchContext launch(weight.device(), "embedding step");
-  const auto kernel = driver_kernel(launch, weight, &PinionEmbeddingExtension::step);
+  // An older driver would round to nearest.
+  const bool needs_rounding =
+      weight.itemsize() == 2 && launch.driver() != nullptr && launch.driver()->api().abi_minor < 2;
+  const auto kernel =
+      needs_rounding ? nullptr : driver_kernel(launch, weight, &PinionEmbeddingExtension::step);
   const bool by_driver = kernel != nullptr;
   if (!type || !(by_driver || launch.cpu_addressable()) || !is_packed(weight) ||
       !is_packed(step.squares) || !is_packed(step.averages)) {
@@ -143,7 +147,10 @@ bool try_step(const RowStep& step) {
   request.rows = static_cast<const int64_t*>(input(launch, by_driver, step.rows));
   request.gradient = input(launch, by_driver, gradient);
   request.count = gradient.size(0);
-  return launch.run("embedding step", kernel, request, [&] { cpu_step(request, torch_threads()); });
+  return launch.run("embedding step", kernel, request, [&] {
+    cpu_step(request, torch_threads(), best_vector_path(),
+             step.places.defined() ? step.places.const_data_ptr<int64_t>() : nullptr);
+  });
 }
 
 void step_on_host(const RowStep& step) {
@@ -156,7 +163,8 @@ void step_on_host(const RowStep& step) {
                         .averages = fetch(step.averages),
                         .rows = {},
                         .gradient = for_cpu_kernels(step.gradient),
-                        .numbers = step.numbers};
+                        .numbers = step.numbers,
+                        .places = step.rows.defined() ? step.rows.cpu() : at::Tensor()};
   step_rows(on_host);
   // Every upload comes before the first write, as it may run out of memory.
   std::vector<std::pair<at::Tensor, at::Tensor>> results;
@@ -201,23 +209,24 @@ Pooled pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags) {
   return pooled;
 }
 
-std::vector<at::Tensor> room_to_pool(const at::Tensor& table, int64_t positions, const Bags& bags) {
+std::vector<at::Tensor> reserve_for_pool(const at::Tensor& table, int64_t positions,
+                                         const Bags& bags) {
   const int64_t count = bags.count(positions);
-  std::vector room{recycled_empty({count, table.size(1)}, table.options())};
+  std::vector reserved{recycled_empty({count, table.size(1)}, table.options())};
   if (bags.offsets.defined()) {
-    room.push_back(pool_scratch(table, positions));
+    reserved.push_back(pool_scratch(table, positions));
   }
   if (!table.is_cpu()) {
     for (const int64_t indices : {positions, positions, positions, count + 1, count}) {
-      room.push_back(table.new_empty({indices}, at::kLong));
+      reserved.push_back(table.new_empty({indices}, at::kLong));
     }
     const LaunchContext launch(table.device());
     if (driver_kernel(launch, table, &PinionEmbeddingExtension::pool) == nullptr &&
         !launch.cpu_addressable()) {
-      room.push_back(table.new_empty({positions, table.size(1)}));
+      reserved.push_back(table.new_empty({positions, table.size(1)}));
     }
   }
-  return room;
+  return reserved;
 }
 
 void step_rows(const RowStep& step) {
@@ -226,21 +235,23 @@ void step_rows(const RowStep& step) {
   }
 }
 
-void draw_first_values(const at::Tensor& out, const at::Tensor& words, int64_t seed,
-                       double deviation) {
+void initialize_rows(const at::Tensor& out, const at::Tensor& words, int64_t seed,
+                     const Initializer& initializer) {
+  Initializer own = initializer;
+  own.scale /= out.is_complex() && !own.uniform ? std::numbers::sqrt2 : 1;
   const at::Tensor real = as_real(out);
   const std::optional<PinionType> type = kernel_type(real.scalar_type());
   const at::Tensor drawn =
       type && out.is_cpu() ? real
                            : recycled_empty(real.sizes(), type ? real.scalar_type() : at::kFloat);
-  cpu_first_values({.keys = {static_cast<const uint64_t*>(words.const_data_ptr()),
-                             static_cast<size_t>(words.numel())},
-                    .seed = static_cast<uint64_t>(seed),
-                    .deviation = out.is_complex() ? deviation / std::numbers::sqrt2 : deviation,
-                    .type = type.value_or(PINION_TYPE_FLOAT32),
-                    .width = static_cast<uint64_t>(real.size(1)),
-                    .out = drawn.mutable_data_ptr()},
-                   torch_threads());
+  cpu_initialize({.keys = {static_cast<const uint64_t*>(words.const_data_ptr()),
+                           static_cast<size_t>(words.numel())},
+                  .seed = static_cast<uint64_t>(seed),
+                  .initializer = own,
+                  .type = type.value_or(PINION_TYPE_FLOAT32),
+                  .width = static_cast<uint64_t>(real.size(1)),
+                  .out = drawn.mutable_data_ptr()},
+                 torch_threads());
   real.copy_(drawn);
 }
 

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "backend/embedding/cpu_kernels.h"
+
 namespace pinion::embedding {
 
 // The dtype of optimizer state, per-sample weights and divisors.
@@ -33,7 +35,8 @@ struct Pooled {
 Pooled pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags);
 
 // Allocates as much as pool() will. Memory that is freed just before a call is there for it.
-std::vector<at::Tensor> room_to_pool(const at::Tensor& table, int64_t positions, const Bags& bags);
+std::vector<at::Tensor> reserve_for_pool(const at::Tensor& table, int64_t positions,
+                                         const Bags& bags);
 
 // See PinionEmbeddingStep. The tensors' first dimension is the rows.
 struct RowStep {
@@ -42,14 +45,15 @@ struct RowStep {
   at::Tensor averages;
   at::Tensor rows;
   at::Tensor gradient;
-  PinionEmbeddingStep numbers;  // only the rule and the doubles are read
+  PinionEmbeddingStep numbers;  // only the rule, the doubles and the seed are read
+  at::Tensor places{};          // as for cpu_step()
 };
 
 void step_rows(const RowStep& step);
 
-// Writes each key's first values to a row of the contiguous matrix `out`. `words` are on the CPU.
-void draw_first_values(const at::Tensor& out, const at::Tensor& words, int64_t seed,
-                       double deviation);
+// Writes each key's initial values to a row of the contiguous matrix `out`. `words` are on the CPU.
+void initialize_rows(const at::Tensor& out, const at::Tensor& words, int64_t seed,
+                     const Initializer& initializer);
 
 // table[rows] = values, which has one row for each, or one for all.
 void write_rows(const at::Tensor& table, const at::Tensor& rows, const at::Tensor& values);

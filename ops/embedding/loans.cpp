@@ -1,78 +1,57 @@
 #include "ops/embedding/loans.h"
 
 #include <algorithm>
+#include <ranges>
+
+#include "backend/torch/compat.h"
 
 namespace pinion::embedding {
 
-bool same_memory(const at::Tensor& tensor, const at::Tensor& other) {
-  return compat::is_plain(tensor) && compat::is_plain(other) && tensor.device() == other.device() &&
-         tensor.numel() > 0 && tensor.const_data_ptr() == other.const_data_ptr();
+int64_t Loans::Loan::count_id_writes() const {
+  int64_t writes = 0;
+  for (const auto& [name, entry] : ids) {
+    writes += compat::write_count(entry);
+  }
+  return writes;
 }
 
-// A change to only some entries is an edit of a copy, as for a checkpoint with other ids.
-bool Loans::Loan::is_overwritten() const {
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const at::Tensor& entry = entries[i].second;
-    if (entry.numel() > 0 && compat::write_count(entry) == write_counts[i]) {
-      return false;
-    }
-  }
-  const at::Tensor parameter = owner.lock();
-  return parameter.defined() && (current || same_memory(parameter, entries.front().second));
+bool Loans::Loan::is_dropped() const {
+  return std::ranges::none_of(std::views::values(ids), compat::storage_has_other_users);
 }
 
-void Loans::lend(const at::Tensor& weight, const Entries& entries) {
-  const auto is_watchable = [](const auto& entry) {
-    return compat::is_plain(entry.second) && !entry.second.is_inference();
-  };
-  if (!std::ranges::all_of(entries, is_watchable)) {
-    return;
-  }
-  Loan loan{.owner = compat::WeakTensor(weight),
-            .entries = entries,
-            .write_counts = {},
-            .weight = compat::WeakTensor(entries.front().second),
-            .keys = compat::WeakTensor(entries.at(1).second)};
-  for (auto& [name, entry] : loan.entries) {
+void Loans::lend(const at::Tensor& weight, const Entries& ids) {
+  Loan& loan = loans_.emplace_back(ids, weight.const_data_ptr(), weight.size(0),
+                                   compat::write_count(weight), 0);
+  for (auto& [name, entry] : loan.ids) {
     entry = entry.detach();
-    loan.write_counts.push_back(compat::write_count(entry));
   }
-  loans_.push_back(std::move(loan));
 }
 
 bool Loans::unsettled() const {
-  return std::ranges::any_of(
-      loans_, [](const Loan& loan) { return loan.keys.expired() || loan.is_overwritten(); });
+  return std::ranges::any_of(loans_, [](const Loan& loan) {
+    return loan.count_id_writes() != loan.id_writes || loan.is_dropped();
+  });
 }
 
-const Loans::Loan* Loans::overwritten() const {
-  const auto found = std::ranges::find_if(loans_.rbegin(), loans_.rend(), &Loan::is_overwritten);
-  return found != loans_.rend() ? &*found : nullptr;
-}
-
-void Loans::forget_dropped() {
-  std::erase_if(loans_, [](const Loan& loan) { return loan.keys.expired(); });
-}
-
-void Loans::detach_from(const at::Tensor& weight) {
-  for (const Loan& loan : loans_) {
-    if (const at::Tensor lent = loan.weight.lock(); lent.defined() && same_memory(lent, weight)) {
-      compat::point_at(lent, lent.clone());
+Entries Loans::settle(const at::Tensor& weight) {
+  for (Loan& loan : std::views::reverse(loans_)) {
+    if (loan.count_id_writes() != loan.id_writes && weight.defined() &&
+        loan.rows == weight.const_data_ptr() &&
+        (loan.weight_writes != compat::write_count(weight) || weight.is_meta())) {
+      Entries entries = loan.ids;
+      entries["weight"] = weight.detach().slice(0, 0, loan.row_count);
+      return entries;
     }
+    loan.id_writes = loan.count_id_writes();  // a change of the ids alone is an edit of a copy
   }
-  loans_.clear();
+  std::erase_if(loans_, std::mem_fn(&Loan::is_dropped));
+  return {};
 }
 
-void Loans::ids_changed() noexcept {
+void Loans::forget_writes(const at::Tensor& weight) noexcept {
   for (Loan& loan : loans_) {
-    loan.current = false;
-  }
-}
-
-void Loans::loaded() noexcept {
-  for (Loan& loan : loans_) {
-    std::ranges::transform(loan.entries, loan.write_counts.begin(),
-                           [](const auto& entry) { return compat::write_count(entry.second); });
+    loan.weight_writes = compat::write_count(weight);
+    loan.id_writes = loan.count_id_writes();
   }
 }
 

@@ -1,7 +1,7 @@
-// The state_dicts that an embedding has handed out.
+// The state_dicts that a table has handed out, and that still share its rows.
 //
-// Such a dict has the weight's own memory, but a copy of the keys. The two must not part company:
-// neither when a loader fills the dict in place, nor when rows pass to other ids while it is kept.
+// A loader or a moving average may write such a dict in place. Its `weight` is then the table's
+// rows, so the table must take its ids too, or refuse to go on.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,43 +9,38 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/torch/compat.h"
 #include "ops/embedding/saved.h"
 
 namespace pinion::embedding {
 
 class Loans {
  public:
-  struct Loan {
-    compat::WeakTensor owner;  // the parameter
-    Entries entries;           // aliases, which outlive the dict
-    std::vector<int64_t> write_counts;
-    compat::WeakTensor weight;  // these two are the dict's own
-    compat::WeakTensor keys;
-    bool current = true;  // no id has come or gone since
+  // `ids` are the entries other than the weight.
+  void lend(const at::Tensor& weight, const Entries& ids);
 
-    [[nodiscard]] bool is_overwritten() const;
-  };
-
-  void lend(const at::Tensor& weight, const Entries& entries);
-
-  [[nodiscard]] bool empty() const { return loans_.empty(); }
-  // Whether overwritten() has a loan, or forget_dropped() has work.
+  // Whether settle() has work.
   [[nodiscard]] bool unsettled() const;
-  // The last one whose every entry has been written, or null.
-  [[nodiscard]] const Loan* overwritten() const;
-  void forget_dropped();
-
-  // Gives each dict that has the weight's memory a copy of it.
-  void detach_from(const at::Tensor& weight);
-  void ids_changed() noexcept;
-  // What was written so far no longer counts.
-  void loaded() noexcept;
+  // Forgets the dicts that are gone. Returns the entries of the last one whose rows and ids have
+  // both been written, if any, and does so again until forget_writes(). A meta weight counts
+  // as written, as its rows are in a stand-in.
+  [[nodiscard]] Entries settle(const at::Tensor& weight);
+  void forget_writes(const at::Tensor& weight) noexcept;
+  // For a weight that has left their memory.
+  void clear() noexcept { loans_.clear(); }
 
  private:
+  struct Loan {
+    Entries ids;
+    const void* rows;
+    int64_t row_count;
+    int64_t weight_writes;
+    int64_t id_writes;
+
+    [[nodiscard]] int64_t count_id_writes() const;
+    [[nodiscard]] bool is_dropped() const;
+  };
+
   std::vector<Loan> loans_;
 };
-
-bool same_memory(const at::Tensor& tensor, const at::Tensor& other);
 
 }  // namespace pinion::embedding

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "backend/runtime/table_locks.h"
-#include "ops/embedding/index.h"
+#include "ops/embedding/vectors.h"
 #include "ops/hash/launch.h"
 
 namespace pinion::embedding {

@@ -4,13 +4,13 @@
 
 #include <unordered_map>
 
-#include "ops/embedding/core.h"
-#include "ops/embedding/links.h"
+#include "ops/embedding/modules.h"
 #include "ops/embedding/step.h"
 
 namespace pinion::optim {
 
-using embedding::RowState;
+using embedding::Arrival;
+using embedding::StepJob;
 
 struct RowOptimizer::States {
   // What is read from the options of a parameter's group.
@@ -30,16 +30,20 @@ struct RowOptimizer::States {
                 rule == Rule::kAdagrad ? options.initial_accumulator_value() : 0};
   }
 
-  RowState& of(const at::Tensor& parameter, const embedding::StepOptions& options) {
-    std::shared_ptr<RowState>& state = by_parameter[parameter.unsafeGetTensorImpl()];
-    if (state == nullptr) {
-      state = std::make_shared<RowState>(
-          RowState{.tensors = embedding::initial_state(parameter, options),
-                   .fill = options.initial_accumulator_value,
-                   .steps = at::scalar_tensor(0, at::kLong)});
-      embedding::Links<RowState>::add(parameter, state);
+  StepJob& of(const at::Tensor& parameter, const embedding::StepOptions& options) {
+    StepJob& job = by_parameter[parameter.unsafeGetTensorImpl()];
+    if (!job.weight.defined()) {
+      job = {.weight = parameter,
+             .gradient = {},
+             .state = embedding::initial_state(parameter, options),
+             .steps = at::scalar_tensor(0, at::kLong),
+             .options = options,
+             .table = embedding::table_of(parameter),
+             .attached = std::make_shared<embedding::OptimizerState>()};
+      job.attach(Arrival::kCurrent);
     }
-    return *state;
+    job.options = options;
+    return job;
   }
 
   // Calls visit(name, state) for each parameter.
@@ -53,7 +57,7 @@ struct RowOptimizer::States {
     }
   }
 
-  std::unordered_map<const void*, std::shared_ptr<RowState>> by_parameter;
+  std::unordered_map<const void*, StepJob> by_parameter;
 };
 
 RowOptimizer::RowOptimizer(Rule rule, std::vector<at::Tensor> parameters, const Options& options)
@@ -61,7 +65,7 @@ RowOptimizer::RowOptimizer(Rule rule, std::vector<at::Tensor> parameters, const 
       rule_(rule),
       states_(std::make_unique<States>()) {
   States::options_of(rule, options).check();
-  states_->for_each(*this, [](const std::string&, const RowState&) {});
+  states_->for_each(*this, [](const std::string&, const StepJob&) {});
 }
 
 RowOptimizer::~RowOptimizer() = default;
@@ -72,21 +76,8 @@ at::Tensor RowOptimizer::step(LossClosure closure) {
     const at::AutoGradMode with_gradient(true);
     loss = closure();
   }
-  std::vector<std::shared_ptr<UseLock::ReadGuard>> guards;
-  std::vector<embedding::StepJob> jobs;
-  for (const auto& group : param_groups()) {
-    const embedding::StepOptions options = States::options_of(rule_, group.options());
-    for (const at::Tensor& parameter : group.params()) {
-      for (const auto& core : embedding::Links<embedding::Core>::of(parameter)) {
-        guards.push_back(core->read_guard());
-      }
-      if (parameter.grad().defined()) {
-        RowState& state = states_->of(parameter, options);
-        state.loaded = false;
-        jobs.push_back({parameter, parameter.grad(), state.tensors, state.steps, options});
-      }
-    }
-  }
+  std::vector<StepJob> jobs;
+  states_->for_each(*this, [&](const std::string&, const StepJob& job) { jobs.push_back(job); });
   embedding::step(jobs);
   return loss;
 }
@@ -97,8 +88,13 @@ void RowOptimizer::save(torch::serialize::OutputArchive& archive) const {
     rates.push_back(group.options().get_lr());
   }
   archive.write("lr", c10::IValue(rates));
-  states_->for_each(*this, [&](const std::string& name, const RowState& state) {
-    archive.write(name, c10::IValue(std::tuple(state.tensors, state.steps)));
+  states_->for_each(*this, [&](const std::string& name, const StepJob& job) {
+    const auto held = job.table != nullptr ? job.table->read_guard() : nullptr;
+    job.attach(Arrival::kUnsure);
+    if (job.attached->attached) {
+      job.table->mark_checkpoint();
+    }
+    archive.write(name, c10::IValue(std::tuple(job.state, job.steps)));
   });
 }
 
@@ -108,16 +104,17 @@ void RowOptimizer::load(torch::serialize::InputArchive& archive) {
   const std::vector<double> rates = value.toDoubleVector();
   TORCH_CHECK_VALUE(rates.size() == param_groups().size(), "the archive has ", rates.size(),
                     " parameter groups, and this optimizer has ", param_groups().size());
-  std::vector<std::pair<RowState*, RowState>> loaded;
-  states_->for_each(*this, [&](const std::string& name, RowState& state) {
+  using Saved = std::tuple<std::vector<at::Tensor>, at::Tensor>;
+  std::vector<std::pair<StepJob*, Saved>> loaded;
+  states_->for_each(*this, [&](const std::string& name, StepJob& job) {
     archive.read(name, value);
-    const auto [tensors, steps] = value.to<std::tuple<std::vector<at::Tensor>, at::Tensor>>();
-    TORCH_CHECK_VALUE(tensors.size() == state.tensors.size(), "the archive is another optimizer's");
-    loaded.emplace_back(
-        &state, RowState{.tensors = tensors, .fill = state.fill, .steps = steps, .loaded = true});
+    const Saved& saved = loaded.emplace_back(&job, value.to<Saved>()).second;
+    TORCH_CHECK_VALUE(std::get<0>(saved).size() == job.state.size(),
+                      "the archive is another optimizer's");
   });
-  for (auto& [state, saved] : loaded) {
-    *state = std::move(saved);
+  for (auto& [job, saved] : loaded) {
+    std::tie(job->state, job->steps) = std::move(saved);
+    job->attached = std::make_shared<embedding::OptimizerState>();
   }
   for (size_t group = 0; group < rates.size(); ++group) {
     param_groups()[group].options().set_lr(rates[group]);

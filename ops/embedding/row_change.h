@@ -1,48 +1,37 @@
-// Adds, reassigns and removes rows of a weight, and of everything that has an entry for each row.
+// Adds, reassigns and removes rows of a weight, and of the other columns of its table.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "backend/runtime/internal_api.h"
+#include "ops/embedding/history.h"
 #include "ops/memory/growable.h"
 
 namespace pinion::embedding {
 
-// A tensor with a row for each of the weight's, such as optimizer state. It may be sparse.
-struct Follower {
+// A tensor with a row for each id, such as a gradient or optimizer state. It may be sparse.
+struct RowColumn {
   at::Tensor tensor;
-  double fill;                     // of a row that starts afresh
-  std::optional<at::Tensor> room;  // as for Resize
+  std::optional<double> fill;  // of a new id's row; without it, that starts as the weight's does
 };
-
-// Rows are CPU vectors.
-struct RowEdit {
-  int64_t row_count;   // afterwards
-  at::Tensor dropped;  // rows that lose their id
-  // Either moved[i] goes to dropped[i], or the added rows and then the dropped ones start afresh.
-  at::Tensor moved{};
-  at::Tensor words{};  // for their first values
-  int64_t seed = 0;
-  double deviation = 0;
-};
-
-class Renumbering;
 
 // The constructor does all that can fail. Unless it is committed, the destructor undoes that.
+// Before a row moves or passes to another id, its tensor leaves any memory that others hold.
 class RowChange {
  public:
-  // The first follower is the weight. `pending` are vectors of rows that await a backward pass.
-  RowChange(const RowEdit& edit, std::vector<Follower> followers,
-            const std::vector<at::Tensor>& pending);
-  // For new ids: row i is what the row old_rows[i] was, or starts afresh if that is -1. This
-  // changes only the weight's gradient and the pending rows, and the caller replaces its memory.
-  RowChange(const at::Tensor& weight, const at::Tensor& old_rows,
-            const std::vector<at::Tensor>& pending);
+  // Fills the given rows with the weights of the new ids, from the `first` on.
+  using Initialize = std::function<void(const at::Tensor& rows, int64_t first)>;
+
+  // With `initialize`, the added rows and then the dropped ones are new ids'. The first column is
+  // the weight.
+  RowChange(const std::vector<RowColumn>& columns, int64_t row_count, const Moves& moves,
+            const Initialize& initialize);
   ~RowChange();
   RowChange(const RowChange&) = delete;
   RowChange& operator=(const RowChange&) = delete;
@@ -56,21 +45,20 @@ class RowChange {
     at::Tensor values;
   };
 
-  explicit RowChange(at::Tensor weight) : weight_(std::move(weight)) {}
+  RowChange() = default;
 
-  void plan_pending(Renumbering& renumbering, const std::vector<at::Tensor>& pending);
-  void plan_follower(const RowEdit& edit, const Follower& follower, bool is_weight);
-
-  at::Tensor weight_;
-  bool rewrites_weight_ = false;
   std::vector<Resize> resizes_;
   std::vector<Write> writes_;  // those that cannot fail
   std::vector<Write> undoes_;  // of those that can, and so are done already
-  std::vector<std::pair<at::Tensor, at::Tensor>> replaced_;  // tensors and their new contents
+  std::vector<std::pair<at::Tensor, at::Tensor>> replaced_;  // sparse tensors, and their contents
 };
 
-// A new tensor whose row i is tensor[old_rows[i]], or `fill` if that is -1.
-PINION_INTERNAL at::Tensor reordered(const at::Tensor& tensor, const at::Tensor& old_rows,
-                                     double fill);
+// A new tensor whose row i is the column's row old_rows[i]. Where that is -1, it has the column's
+// fill or the row i of `weight`.
+PINION_INTERNAL at::Tensor reordered(const RowColumn& column, const at::Tensor& old_rows,
+                                     const at::Tensor& weight);
+
+// Gives an existing tensor the memory and the shape of one with its dtype, device and layout.
+void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) noexcept;
 
 }  // namespace pinion::embedding

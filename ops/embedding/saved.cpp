@@ -2,143 +2,204 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <cstring>
+#include <sstream>
+#include <string_view>
 
+#include "backend/hash/text.h"
 #include "ops/aten/rows.h"
+#include "ops/embedding/vectors.h"
+#include "ops/files/dtype_names.h"
 #include "ops/hash/texts.h"
 
 namespace pinion::embedding {
 namespace {
 
-at::Tensor text_or_empty(const Keys& keys) {
-  return keys.text ? *keys.text : at::empty({0}, at::kByte);
+constexpr std::string_view kFormat = "pinion.ids";
+constexpr int kVersion = 2;
+constexpr const char* kAdvice =
+    ". Convert or average only 'weight', and only between checkpoints with the same ids";
+
+at::Tensor bytes_of(std::string_view text) {
+  return at::tensor(at::ArrayRef(reinterpret_cast<const uint8_t*>(text.data()), text.size()));
 }
 
-class EntryReader {
- public:
-  explicit EntryReader(const Entries& entries) : entries_(entries) {}
+std::string_view text_of(const at::Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
 
-  [[nodiscard]] bool has(const std::string& name) const {
-    return std::ranges::count(entries_, name, &Entries::value_type::first) > 0;
-  }
+uint64_t hash_of(std::string_view bytes) {
+  return hash::hash_text({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()}, kVersion);
+}
 
-  // A contiguous vector or scalar on the CPU.
-  [[nodiscard]] at::Tensor get(const std::string& name, std::optional<at::ScalarType> dtype,
-                               int64_t dimensions = 1) const {
-    TORCH_CHECK_VALUE(has(name), "the entry '", name, "' is missing");
-    const at::Tensor& tensor =
-        std::ranges::find(entries_, name, &Entries::value_type::first)->second;
-    TORCH_CHECK_VALUE(
-        tensor.dim() == dimensions && tensor.layout() == at::kStrided && !tensor.is_meta(), "'",
-        name, "' must be a ", dimensions == 0 ? "scalar" : "vector",
-        " with data, not a tensor of shape ", tensor.sizes(), " on ", tensor.device());
-    TORCH_CHECK_VALUE(!dtype || tensor.scalar_type() == *dtype, "'", name, "' must be ", *dtype,
-                      ", not ", tensor.scalar_type(), ". Convert and average only 'weight'");
-    return tensor.detach().cpu().contiguous();
-  }
+at::Tensor bits_of(uint64_t digest) {
+  return at::scalar_tensor(static_cast<int64_t>(digest), at::kLong)
+      .bitwise_right_shift(at::arange(64))
+      .bitwise_and(1);
+}
 
-  [[nodiscard]] Keys keys(const std::string& name, const std::string& text_name,
-                          const std::string& kind) const {
-    const at::Tensor items =
-        get(name, kind == hash::kNumberKind ? std::nullopt : std::optional(at::kLong));
-    const at::Tensor text = get(text_name, at::kByte);
-    const bool has_text = hash::is_text_kind(kind);
-    const int64_t used = has_text && items.numel() > 0 ? span_of(items).back() : 0;
-    TORCH_CHECK_VALUE(used == text.numel(), "'", name, "' accounts for ", used, " bytes, but '",
-                      text_name, "' has ", text.numel());
-    Keys result = has_text ? hash::checked_texts({items, text}) : Keys(items);
-    hash::check_kind(result, kind);
-    return result;
-  }
+// A contiguous vector or scalar on the CPU.
+at::Tensor entry(const Entries& entries, const std::string& name,
+                 std::optional<at::ScalarType> dtype, int64_t dimensions = 1) {
+  TORCH_CHECK_VALUE(entries.contains(name), "the entry '", name, "' is missing");
+  const at::Tensor& tensor = entries.at(name);
+  TORCH_CHECK_VALUE(
+      tensor.dim() == dimensions && tensor.layout() == at::kStrided && !tensor.is_meta(), "'", name,
+      "' must be a ", dimensions == 0 ? "scalar" : "vector", " with data, not a tensor of shape ",
+      tensor.sizes(), " on ", tensor.device());
+  TORCH_CHECK_VALUE(!dtype || tensor.scalar_type() == *dtype, "'", name, "' must be ", *dtype,
+                    ", not ", tensor.scalar_type(), kAdvice);
+  return tensor.detach().cpu().contiguous();
+}
 
-  [[nodiscard]] at::Tensor counts(const std::string& name, int64_t size, int64_t least,
-                                  int64_t most) const {
-    at::Tensor counts = get(name, at::kLong);
-    TORCH_CHECK_VALUE(counts.numel() == size && counts.clamp(least, most).equal(counts), "'", name,
-                      "' must have ", size, " numbers from ", least, " to ", most);
-    return counts;
-  }
+// Some tools drop empty tensors.
+at::Tensor entry_or_empty(const Entries& entries, const std::string& name, at::ScalarType dtype) {
+  return entries.contains(name) ? entry(entries, name, dtype) : at::empty({0}, dtype);
+}
 
- private:
-  const Entries& entries_;
-};
+Keys keys_in(const Entries& entries, const at::Tensor& items, const std::string& text_name,
+             const std::string& kind) {
+  const at::Tensor text = entry_or_empty(entries, text_name, at::kByte);
+  const bool has_text = hash::is_text_kind(kind);
+  const int64_t used = has_text && items.numel() > 0 ? span_of(items).back() : 0;
+  TORCH_CHECK_VALUE(used == text.numel(), "each key's length accounts for ", used,
+                    " bytes in all, but '", text_name, "' has ", text.numel());
+  Keys keys = has_text ? hash::checked_texts({items, text}) : Keys(items);
+  hash::check_kind(keys, kind);
+  return keys;
+}
 
-Keys joined(const Keys& first, const Keys& second) {
-  if (second.count() == 0) {
-    return first;
-  }
-  TORCH_CHECK_VALUE(first.items.dtype() == second.items.dtype(),
-                    "'keys' and 'waiting_keys' have different dtypes");
-  if (!first.text) {
-    return at::cat({as_bits(first.items), as_bits(second.items)}).view(first.items.scalar_type());
-  }
-  return {at::cat({first.items, second.items.add(first.text->numel())}),
-          at::cat({*first.text, text_or_empty(second)})};
+at::Tensor counts_in(const Entries& entries, const std::string& name, int64_t size, int64_t least,
+                     int64_t most) {
+  at::Tensor counts = entry_or_empty(entries, name, at::kLong);
+  TORCH_CHECK_VALUE(counts.numel() == size && counts.clamp(least, most).equal(counts), "'", name,
+                    "' must have ", size, " numbers from ", least, " to ", most);
+  return counts;
+}
+
+Initializer initializer_in(const Entries& entries) {
+  const at::Tensor bits = entry(entries, "initializer", at::kLong);
+  TORCH_CHECK_VALUE(bits.numel() == 5, "'initializer' must have 5 numbers");
+  const auto* numbers = static_cast<const double*>(bits.const_data_ptr());
+  return checked({numbers[0] != 0, numbers[1], numbers[2], numbers[3], numbers[4]});
 }
 
 }  // namespace
 
-Entries entries_of(const at::Tensor& weight, const Keys& keys, const std::string& kind) {
-  const at::Tensor kind_bytes = at::empty({std::ssize(kind)}, at::kByte);
-  std::memcpy(kind_bytes.mutable_data_ptr(), kind.data(), kind.size());
-  return {{"weight", weight},
-          {"keys", keys.items},
-          {"key_text", text_or_empty(keys)},
-          {"key_kind", kind_bytes}};
+Initializer checked(const Initializer& initializer) {
+  const auto [uniform, scale, shift, low, high] = initializer;
+  TORCH_CHECK_VALUE(
+      std::isfinite(scale) && std::isfinite(shift) && low < high && low < 1e6 && high > -1e6,
+      "an embedding's initializer needs finite parameters, and bounds in order");
+  return initializer;
 }
 
-Entries entries_of(const at::Tensor& weight, const Index& index, std::optional<int64_t> seed) {
-  const auto [keys, waiting] = index.keys();
-  Entries entries =
-      entries_of(weight.detach(), keys.text || weight.is_meta() ? keys : keys.to(weight.device()),
-                 index.table().kind);
-  if (seed) {
-    const at::Tensor ages = at::empty({keys.count()}, at::kLong);
-    const at::Tensor counts = at::empty({waiting.count()}, at::kLong);
-    index.roster().ages(span_of(ages).data());
-    index.roster().waiting_counts(span_of(counts).data());
-    entries.insert(entries.end(), {{"seed", at::scalar_tensor(*seed, at::kLong)},
-                                   {"ages", ages},
-                                   {"waiting_keys", waiting.items.cpu()},
-                                   {"waiting_text", text_or_empty(waiting)},
-                                   {"waiting_counts", counts}});
-  }
+Entries fields_of(const Keys& keys, const std::string& kind) {
+  return {{"keys", keys.items},
+          {"key_text", keys.text.value_or(at::empty({0}, at::kByte))},
+          {"key_kind", bytes_of(kind)}};
+}
+
+Entries fields_of(const Saved& saved) {
+  const IdRecords& ids = saved.ids;
+  const auto [uniform, scale, shift, low, high] = saved.initializer.value_or(Initializer());
+  Entries entries = fields_of(ids.keys, ids.kind);
+  entries.insert(
+      {{"seed", at::scalar_tensor(saved.seed.value_or(0), at::kLong)},
+       // As integers, which a conversion of the weight leaves alone.
+       {"initializer",
+        at::tensor({uniform ? 1.0 : 0.0, scale, shift, low, high}, at::kDouble).view(at::kLong)},
+       {"ages", ids.last_access},
+       {"waiting_keys", ids.candidates.items},
+       {"waiting_text", ids.candidates.text.value_or(at::empty({0}, at::kByte))},
+       {"waiting_counts", ids.candidate_counts}});
   return entries;
 }
 
-Restored restore(const Entries& entries, int64_t width, const Limits& limits, at::Device device) {
-  const EntryReader reader(entries);
-  const at::Tensor kind_bytes = reader.get("key_kind", at::kByte);
-  const std::string kind(static_cast<const char*>(kind_bytes.const_data_ptr()), kind_bytes.numel());
-  TORCH_CHECK_VALUE(hash::is_kind(kind), "'key_kind' is an unknown kind of key");
-  const Keys keys = reader.keys("keys", "key_text", kind);
-  const int64_t rows = keys.count();
-  const at::Tensor& weight = entries.front().second;
-  TORCH_CHECK_VALUE(weight.sizes() == at::IntArrayRef({rows, width}), rows, " keys and rows of ",
-                    width, " do not fit a weight of shape ", weight.sizes());
-  TORCH_CHECK_VALUE(rows <= limits.max_rows.value_or(kMaxRows), "its ", rows,
-                    " rows are more than max_rows=", limits.max_rows.value_or(kMaxRows));
-  const auto seed = reader.has("seed")
-                        ? std::optional(reader.get("seed", at::kLong, 0).item<int64_t>())
-                        : std::nullopt;
-  if (!reader.has("ages")) {
-    return {.index = {keys, kind, Roster(limits, rows), device}, .seed = seed};
+Entries packed(const Saved& saved, uint64_t digest) {
+  std::string header = c10::str(kFormat, " ", kVersion);
+  std::vector<at::Tensor> parts(1);
+  for (const auto& [name, field] : fields_of(saved)) {
+    header += c10::str(" ", name, " ", name_of(field.scalar_type()), " ",
+                       field.dim() == 0 ? -1 : field.numel());
+    parts.push_back(field.numel() > 0 ? field.view(-1).view(at::kByte) : at::empty({0}, at::kByte));
   }
-  const at::Tensor ages = reader.counts("ages", rows, 0, INT64_MAX / 2);
-  const Keys waiting = reader.keys("waiting_keys", "waiting_text", kind);
-  const at::Tensor counts = reader.counts("waiting_counts", waiting.count(), 1, kMaxRows);
-  // With other limits than it was saved with, the least recently seen may have no place.
-  const int64_t places = limits.min_count > 1 ? limits.max_rows.value_or(kMaxRows) : 0;
-  const at::Tensor kept =
-      at::arange(std::max<int64_t>(waiting.count() - places, 0), waiting.count());
-  const at::Tensor kept_counts = counts.take(kept);
-  return {.index = {joined(keys, waiting.take(kept)), kind,
-                    Roster(limits, rows, span_of(ages), span_of(kept_counts)), device},
-          .seed = seed};
+  parts.front() = bytes_of(header + "\n");
+  parts.push_back(at::empty({sizeof(uint64_t)}, at::kByte));
+  const at::Tensor bytes = at::cat(parts);
+  const size_t size = bytes.numel() - sizeof(uint64_t);
+  const uint64_t hash = hash_of(text_of(bytes).substr(0, size));
+  std::memcpy(bytes.mutable_data_ptr<uint8_t>() + size, &hash, sizeof(hash));
+  return {{"ids", bytes}, {"ids_checksum", bits_of(digest).to(at::kFloat)}};
+}
+
+Entries unpacked(const at::Tensor& ids) {
+  const at::Tensor bytes = entry({{"ids", ids}}, "ids", at::kByte);
+  std::string_view rest = text_of(bytes);
+  const size_t size = rest.size() - std::min(rest.size(), sizeof(uint64_t));
+  const uint64_t hash = hash_of(rest.substr(0, size));
+  std::istringstream header(std::string(rest.substr(0, std::min<size_t>(rest.find('\n'), 4096))));
+  std::string format;
+  int version = 0;
+  header >> format >> version;
+  TORCH_CHECK_VALUE(format != kFormat || version <= kVersion, "'ids' has format ", version,
+                    ", which needs a later release of Pinion");
+  TORCH_CHECK_VALUE(format == kFormat && rest.ends_with(std::string_view(
+                                             reinterpret_cast<const char*>(&hash), sizeof(hash))),
+                    "'ids' is damaged", kAdvice);
+  rest = rest.substr(0, size).substr(std::min(size, header.view().size() + 1));
+  Entries fields;
+  int64_t count = 0;
+  for (std::string name, dtype_name; header >> name >> dtype_name >> count;) {
+    const std::optional<at::ScalarType> dtype = dtype_named(dtype_name);
+    TORCH_CHECK_VALUE(
+        dtype && count >= -1 &&
+            std::cmp_less_equal(std::abs(count), rest.size() / c10::elementSize(*dtype)),
+        "'ids' is damaged at its field '", name, "'");
+    const at::Tensor& field = fields[name] =
+        count < 0 ? at::empty({}, *dtype) : at::empty({count}, *dtype);
+    rest.remove_prefix(rest.copy(static_cast<char*>(field.mutable_data_ptr()), field.nbytes()));
+  }
+  return fields;
+}
+
+Saved read_saved(const Entries& entries) {
+  if (entries.contains("ids")) {
+    Entries fields = unpacked(entries.at("ids"));
+    fields.erase("ids");
+    return read_saved(fields);
+  }
+  const std::string kind(text_of(entry(entries, "key_kind", at::kByte)));
+  TORCH_CHECK_VALUE(hash::is_kind(kind), "'key_kind' is an unknown kind of key");
+  const at::Tensor items =
+      entry(entries, "keys", kind == hash::kNumberKind ? std::nullopt : std::optional(at::kLong));
+  const Keys keys = keys_in(entries, items, "key_text", kind);
+  const Keys waiting = keys_in(
+      entries, entry_or_empty(entries, "waiting_keys", items.scalar_type()), "waiting_text", kind);
+  const bool has_ages = entry_or_empty(entries, "ages", at::kLong).numel() > 0;
+  return {
+      .ids = {kind, keys, counts_in(entries, "ages", has_ages ? keys.count() : 0, 0, INT64_MAX / 2),
+              waiting, counts_in(entries, "waiting_counts", waiting.count(), 1, kMaxRows)},
+      .seed = entries.contains("seed")
+                  ? std::optional(entry(entries, "seed", at::kLong, 0).item<int64_t>())
+                  : std::nullopt,
+      .initializer =
+          entries.contains("initializer") ? std::optional(initializer_in(entries)) : std::nullopt};
+}
+
+// The checksum is floating, so that whatever blends the rows also blends it. A blend with any other
+// checksum, however slight, spoils a zero. One with itself, or a conversion, keeps the zeros exact.
+void check_digest(const Entries& entries, uint64_t digest) {
+  TORCH_CHECK_VALUE(!entries.contains("ids") || entry(entries, "ids_checksum", std::nullopt)
+                                                    .to(at::kDouble)
+                                                    .ne(0)
+                                                    .equal(bits_of(digest).to(at::kBool)),
+                    "'ids_checksum' does not match 'ids', so the rows may be those of other ids",
+                    kAdvice, "; follow() gives a module another one's ids");
 }
 
 }  // namespace pinion::embedding

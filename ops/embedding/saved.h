@@ -3,38 +3,41 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
 
+#include "backend/embedding/cpu_kernels.h"
 #include "backend/runtime/internal_api.h"
-#include "ops/embedding/index.h"
+#include "ops/embedding/ids.h"
 
 namespace pinion::embedding {
 
-// The first four are always there, and the last four only together.
-inline constexpr std::array kEntryNames{"weight",       "keys",         "key_text",
-                                        "key_kind",     "seed",         "ages",
-                                        "waiting_keys", "waiting_text", "waiting_counts"};
+// Throws c10::ValueError unless it describes a distribution.
+Initializer checked(const Initializer& initializer);
 
-// In that order.
-using Entries = std::vector<std::pair<std::string, at::Tensor>>;
+using Entries = std::map<std::string, at::Tensor>;
 
-PINION_INTERNAL Entries entries_of(const at::Tensor& weight, const Keys& keys,
-                                   const std::string& kind);
-
-// With a seed, they also have what a run needs to go on exactly. Only the weight is not a copy.
-Entries entries_of(const at::Tensor& weight, const Index& index, std::optional<int64_t> seed);
-
-struct Restored {
-  Index index;
+// What a table saves besides its rows.
+struct Saved {
+  IdRecords ids;
   std::optional<int64_t> seed;
+  std::optional<Initializer> initializer;
 };
 
-// Throws c10::ValueError if the entries are damaged, or do not fit the width or the limits.
-Restored restore(const Entries& entries, int64_t width, const Limits& limits, at::Device device);
+// One entry for each field, as shards save them and as format 1 has them.
+Entries fields_of(const Saved& saved);
+// The entries of the ids alone.
+PINION_INTERNAL Entries fields_of(const Keys& keys, const std::string& kind);
+
+// Format 2: the bytes of all fields in the entry `ids`, and the entry `ids_checksum`.
+Entries packed(const Saved& saved, uint64_t digest);
+// The fields in an `ids` entry. Throws c10::ValueError if it is damaged.
+PINION_INTERNAL Entries unpacked(const at::Tensor& ids);
+
+// Reads either format. Both throw c10::ValueError if the entries are damaged.
+Saved read_saved(const Entries& entries);
+void check_digest(const Entries& entries, uint64_t digest);
 
 }  // namespace pinion::embedding

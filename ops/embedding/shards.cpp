@@ -6,8 +6,8 @@
 
 #include <numeric>
 
-#include "ops/embedding/index.h"
-#include "ops/embedding/pooling.h"
+#include "ops/embedding/autograd.h"
+#include "ops/embedding/vectors.h"
 #include "ops/hash/owners.h"
 #include "ops/hash/relabel.h"
 
@@ -56,7 +56,7 @@ int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
 at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
                          const std::optional<BagInput>& input) {
   const Bags bags = input ? make_bags(*input, picks.sym_sizes(), received) : Bags();
-  return pool_with_gradient(received, picks.view(-1), bags, false, -1);
+  return pool_with_gradient(received, picks.view(-1), bags, false);
 }
 
 }  // namespace pinion::embedding

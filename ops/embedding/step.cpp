@@ -28,18 +28,19 @@ size_t state_count(PinionStepRule rule) {
   return rule == PINION_STEP_ADAM ? 2 : rule == PINION_STEP_SGD ? 0 : 1;
 }
 
-RowStep prepare_step(const StepJob& job) {
+RowStep prepare_step(const StepJob& job, const at::Tensor& given) {
   const StepOptions& options = job.options;
   options.check();
   TORCH_CHECK_TYPE(compat::is_plain(job.weight),
                    "Pinion's optimizers step plain dense tensors, and this parameter is not one");
   const at::Tensor weight = as_real_rows(job.weight);
-  TORCH_CHECK_VALUE(
-      job.gradient.sizes() == job.weight.sizes() && job.gradient.device() == job.weight.device(),
-      "a gradient of shape ", job.gradient.sizes(), " on ", job.gradient.device(),
-      " does not fit a parameter of shape ", job.weight.sizes(), " on ", job.weight.device());
+  TORCH_CHECK_VALUE(given.sizes() == job.weight.sizes() && given.device() == job.weight.device(),
+                    "a gradient of shape ", given.sizes(), " on ", given.device(),
+                    " does not fit a parameter of shape ", job.weight.sizes(), " on ",
+                    job.weight.device());
   TORCH_CHECK_VALUE(job.state.size() == state_count(options.rule),
                     "the state is another optimizer's");
+  job.attach(Arrival::kWhole);
   if (!job.steps.is_cpu() || job.steps.scalar_type() != at::kLong) {
     job.steps.set_data(job.steps.to(at::kCPU, at::kLong));
   }
@@ -53,7 +54,7 @@ RowStep prepare_step(const StepJob& job) {
       state.set_data(state.to(state_options));
     }
   }
-  const RowGradient gradient = rows_of_gradient(job.gradient);
+  const RowGradient gradient = rows_of_gradient(given);
   PinionEmbeddingStep numbers{};
   numbers.rule = options.rule;
   numbers.learning_rate = options.lr;
@@ -61,8 +62,9 @@ RowStep prepare_step(const StepJob& job) {
   numbers.eps = options.eps;
   numbers.beta1 = options.beta1;
   numbers.beta2 = options.beta2;
+  const int64_t number = *job.steps.const_data_ptr<int64_t>() + 1;
+  numbers.rounding_seed = 1 + (number % UINT32_MAX);
   if (options.rule == PINION_STEP_ADAM) {
-    const int64_t number = *job.steps.const_data_ptr<int64_t>() + 1;
     numbers.learning_rate *=
         std::sqrt(1 - std::pow(options.beta2, number)) / (1 - std::pow(options.beta1, number));
   }
@@ -102,17 +104,35 @@ std::vector<at::Tensor> initial_state(const at::Tensor& weight, const StepOption
   return state;
 }
 
+void StepJob::attach(Arrival arrival) const {
+  if (table != nullptr) {
+    std::vector<RowColumn> columns;
+    for (const at::Tensor& tensor : state) {
+      columns.push_back({tensor, options.initial_accumulator_value});
+    }
+    table->attach(attached, std::move(columns), arrival);
+  }
+}
+
 void step(const std::vector<StepJob>& jobs) {
+  std::vector<std::shared_ptr<UseLock::ReadGuard>> guards;
+  for (const StepJob& job : jobs) {
+    if (job.table != nullptr) {
+      guards.push_back(job.table->read_guard(!guards.empty()));
+    }
+  }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  std::vector<RowStep> steps;
+  std::vector<std::pair<const StepJob*, RowStep>> steps;
   steps.reserve(jobs.size());
   for (const StepJob& job : jobs) {
-    steps.push_back(prepare_step(job));
+    if (const at::Tensor gradient = job.gradient.value_or(job.weight.grad()); gradient.defined()) {
+      steps.emplace_back(&job, prepare_step(job, gradient));
+    }
   }
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    step_rows(steps[i]);
-    compat::mark_written(jobs[i].weight);
-    ++*jobs[i].steps.mutable_data_ptr<int64_t>();
+  for (const auto& [job, rows] : steps) {
+    step_rows(rows);
+    job->table != nullptr ? job->table->mark_written() : compat::mark_written(job->weight);
+    ++*job->steps.mutable_data_ptr<int64_t>();
   }
 }
 

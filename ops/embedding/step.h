@@ -5,10 +5,12 @@
 #include <pinion/embedding_extension.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "backend/runtime/internal_api.h"
+#include "ops/embedding/table.h"
 
 namespace pinion::embedding {
 
@@ -29,12 +31,19 @@ struct StepOptions {
 PINION_INTERNAL std::vector<at::Tensor> initial_state(const at::Tensor& weight,
                                                       const StepOptions& options);
 
+// A parameter and its optimizer's state.
 struct StepJob {
   at::Tensor weight;
-  at::Tensor gradient;
+  std::optional<at::Tensor> gradient;  // by default the weight's, which may have none
   std::vector<at::Tensor> state;
   at::Tensor steps;  // an int64 scalar on the CPU, which counts this one afterwards
   StepOptions options;
+  // These are null unless the parameter is an embedding's weight.
+  std::shared_ptr<Table> table;
+  std::shared_ptr<OptimizerState> attached;
+
+  // Makes the state columns of the table, if there is one.
+  void attach(Arrival arrival) const;
 };
 
 // Checks every job before it runs the first. State that has another device or dtype than it should

@@ -11,7 +11,6 @@
 #include "ops/hash/texts.h"
 
 namespace pinion::hash {
-namespace {
 
 void require_distinct(const Keys& keys) {
   const at::Tensor rows = relabel(keys.to(at::kCPU)).rows;
@@ -20,6 +19,8 @@ void require_distinct(const Keys& keys) {
   TORCH_CHECK_VALUE(position < 0, "keys must be distinct, but ", keys.describe(position),
                     " is at positions ", rows[position].item<int64_t>(), " and ", position);
 }
+
+namespace {
 
 // Fills the lines without looking for duplicates. `rows` is as for launch_append().
 void place_words(const Table& table, const at::Tensor& words, const at::Tensor& rows,

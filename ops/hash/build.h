@@ -10,6 +10,9 @@
 
 namespace pinion::hash {
 
+// Throws c10::ValueError, which names the first duplicate.
+void require_distinct(const Keys& keys);
+
 // Builds a table on the keys' device, with a capacity of at least `capacity`. Key i gets row i.
 // Throws c10::ValueError for a duplicate key.
 Table build(const Keys& keys, int64_t capacity, uint64_t seed);

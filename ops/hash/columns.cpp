@@ -142,10 +142,14 @@ Column column_of(const Keys& keys, const std::string& kind) {
 
 Query encode_query(const Column& column, const TypedTable& table) {
   const KeyType type = table.type();
+  return encode_query_as(column, type, column.category != type.category() && takes_any_type(table));
+}
+
+Query encode_query_as(const Column& column, const KeyType& type, bool is_open) {
   const bool is_one_run = column.category == kNumberKind && column.runs.size() == 1;
   // pandas stores a column of strings or times as float NaN if all of them are missing.
   if (column.category != type.category() &&
-      (takes_any_type(table) || (is_one_run && column.runs[0].values.isnan().all().item<bool>()))) {
+      (is_open || (is_one_run && column.runs[0].values.isnan().all().item<bool>()))) {
     return encode({.shape = column.shape}, type);
   }
   require_category(column, type, "query");
@@ -166,30 +170,39 @@ std::pair<Keys, KeyType> encode_keys(const Column& column, const std::optional<K
   return {encoded.keys, type};
 }
 
-Keys widen_for(const Column& column, TypedTable& typed) {
-  const KeyType type = typed.type();
-  const auto is_own = [&](const Run& run) { return run.type == type; };
-  if (!std::ranges::all_of(column.runs, is_own) && takes_any_type(typed)) {
-    if (const KeyType first = choose_type(column);
-        first.kind != kNumberKind || is_inexact(first.dtype)) {
-      const Keys none = encode({.shape = {0}}, first).keys;
-      typed = {.table = build_like(typed.table, none, typed.table.capacity()), .kind = first.kind};
-      return encode_keys(column, first).first;
-    }
+std::pair<Keys, KeyType> encode_beside(const Column& column, const KeyType& type, bool is_open,
+                                       const std::function<Column()>& present) {
+  if (const KeyType first = is_open ? choose_type(column) : KeyType();
+      first.kind != kNumberKind || is_inexact(first.dtype)) {
+    return encode_keys(column, first);
   }
   require_category(column, type, "fill");
+  if (const Query encoded = encode(column, type); first_unfit(column, encoded) < 0) {
+    return {encoded.keys, type};
+  }
+  return encode_keys(column, choose_type(column, present()));
+}
+
+Keys widen_for(const Column& column, TypedTable& typed) {
+  const KeyType type = typed.type();
   if (typed.fixed) {
     return encode_keys(column, type).first;
   }
-  if (const Query encoded = encode(column, type); first_unfit(column, encoded) < 0) {
-    return encoded.keys;
+  const auto is_own = [&](const Run& run) { return run.type == type; };
+  const bool is_open = !std::ranges::all_of(column.runs, is_own) && takes_any_type(typed);
+  at::Tensor rows;
+  Column present{.shape = {0}};
+  const auto [keys, wider] = encode_beside(column, type, is_open, [&] {
+    rows = live_rows(typed.table);
+    return present = column_of(keys_at(typed.table, rows).to(at::kCPU), type.kind);
+  });
+  if (wider != type) {
+    const Keys kept = encode(present, wider).keys;
+    typed = {.table = rows.defined() ? rekeyed(typed.table, kept.items, rows)
+                                     : build_like(typed.table, kept, typed.table.capacity()),
+             .kind = wider.kind};
   }
-  const at::Tensor rows = live_rows(typed.table);
-  const Column present = column_of(keys_at(typed.table, rows).to(at::kCPU), type.kind);
-  const KeyType wider = choose_type(column, present);
-  typed.table = rekeyed(typed.table, encode(present, wider).keys.items, rows);
-  typed.kind = wider.kind;
-  return encode_keys(column, wider).first;
+  return keys;
 }
 
 }  // namespace pinion::hash

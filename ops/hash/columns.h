@@ -46,16 +46,22 @@ struct Query {
   at::Tensor valid;  // false where an element cannot match any key; undefined if all can
 };
 
-Column column_of(const Keys& keys, const std::string& kind);
+PINION_INTERNAL Column column_of(const Keys& keys, const std::string& kind);
 
 // Each of these throws c10::TypeError for keys of another category than the table's.
 
 PINION_INTERNAL Query encode_query(const Column& column, const TypedTable& table);
+// The same for keys of this type that are kept elsewhere. `is_open` if they may still take any.
+Query encode_query_as(const Column& column, const KeyType& type, bool is_open);
 
 // Without a type, chooses the one that holds every key. Throws c10::ValueError if a key does not
 // fit.
 PINION_INTERNAL std::pair<Keys, KeyType> encode_keys(const Column& column,
                                                      const std::optional<KeyType>& type);
+
+// The column in `type`, or in the wider one that it needs together with the `present` keys.
+std::pair<Keys, KeyType> encode_beside(const Column& column, const KeyType& type, bool is_open,
+                                       const std::function<Column()>& present);
 
 // Replaces `table` by a copy of a wider type if the keys need that, and returns them in its type.
 // Nulls become arbitrary keys, here and in encode_keys().

@@ -10,7 +10,6 @@
 
 #include <optional>
 #include <tuple>
-#include <vector>
 
 #include "ops/hash/table.h"
 
@@ -45,12 +44,3 @@ at::Tensor hash_expand(const at::Tensor& stored, at::ScalarType dtype, int64_t b
                        at::IntArrayRef row_shape);
 
 }  // namespace pinion::ops
-
-namespace pinion::hash {
-
-// The gradient of values of this `shape`, given the `gradient` of the gathered `rows` (a vector, -1
-// for a miss). It uses only PyTorch's operators, and so can be traced and differentiated.
-at::Tensor gradient_of_rows(const at::Tensor& rows, const at::Tensor& gradient,
-                            std::vector<c10::SymInt> shape, bool sparse);
-
-}  // namespace pinion::hash

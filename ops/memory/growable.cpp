@@ -59,11 +59,18 @@ class Reservation {
                : nullptr;
   }
 
+  // The number of storages in the tensor's reservation; 0 if it has none.
+  static int64_t users(const at::Tensor& tensor) {
+    const auto* reservation = context_of(tensor);
+    return reservation != nullptr ? reservation->use_count() : 0;
+  }
+
   static void forget(void* reservation) {
     delete static_cast<std::shared_ptr<Reservation>*>(reservation);
   }
 
   [[nodiscard]] size_t capacity() const { return capacity_; }
+  [[nodiscard]] size_t usable() const { return usable_; }
 
   static at::Tensor tensor_in(const std::shared_ptr<Reservation>& reservation, at::IntArrayRef size,
                               const at::TensorOptions& options) {
@@ -142,39 +149,31 @@ bool is_private_memory(const at::Tensor& tensor) {
          deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
 }
 
-Resize::Resize(at::Tensor tensor, int64_t rows, const at::Tensor& memory)
-    : tensor_(std::move(tensor)) {
+Resize::Resize(at::Tensor tensor, int64_t rows, bool rewrites) : tensor_(std::move(tensor)) {
   const int64_t old_rows = tensor_.size(0);
-  if (rows == old_rows) {
-    return;
-  }
-  if (memory.defined()) {
-    resized_ = memory.narrow(0, 0, rows);
+  // Memory that cannot be resized is borrowed, as from NumPy or a file.
+  const bool is_sole_user = !compat::storage_has_other_users(tensor_) &&
+                            Reservation::users(tensor_) <= 1 && tensor_.storage().resizable() &&
+                            tensor_.is_contiguous();
+  const bool must_leave = rewrites && !is_sole_user;
+  if (rows == old_rows && !must_leave) {
     return;
   }
   at::DimVector size(tensor_.sizes());
   size[0] = rows;
   const size_t bytes = at::detail::computeStorageNbytesContiguous(size, tensor_.itemsize());
-  const std::shared_ptr<Reservation> own = Reservation::of(tensor_);
-  if (own != nullptr && bytes <= own->capacity()) {
+  const std::shared_ptr<Reservation> own = must_leave ? nullptr : Reservation::of(tensor_);
+  if (own != nullptr && (rows > old_rows ? bytes <= own->capacity() : 2 * bytes > own->usable())) {
     resized_ = Reservation::tensor_in(own, size, tensor_.options());
     return;
   }
   const size_t capacity = std::max(bytes, rows > old_rows ? tensor_.nbytes() * 3 / 2 : 0);
   resized_ = Reservation::tensor_in(
       std::make_shared<Reservation>(bytes, capacity, tensor_.device()), size, tensor_.options());
-  const bool has_other_users =
-      tensor_.storage().use_count() > 1 ||
-      (tensor_.storage().data_ptr().get_deleter() == Reservation::forget && own.use_count() != 2);
-  drains_ =
-      tensor_.is_cpu() && tensor_.is_contiguous() && is_private_memory(tensor_) && !has_other_users;
+  drains_ = tensor_.is_cpu() && is_private_memory(tensor_) && is_sole_user;
   if (const int64_t kept = std::min(rows, old_rows); !drains_) {
     resized_.narrow(0, 0, kept).copy_(tensor_.narrow(0, 0, kept));
   }
-}
-
-at::Tensor Resize::added() const {
-  return resized_.slice(0, tensor_.size(0));
 }
 
 void Resize::commit() noexcept {

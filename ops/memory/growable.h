@@ -21,17 +21,18 @@ PINION_INTERNAL bool is_private_memory(const at::Tensor& tensor);
 // The constructor does everything that can fail. The tensor is unchanged until commit().
 class Resize {
  public:
-  // If `memory` is defined, it starts with the tensor's rows, and the tensor moves into it.
-  Resize(at::Tensor tensor, int64_t rows, const at::Tensor& memory);
+  // With `rewrites`, the caller will change existing rows, so the tensor leaves any memory that
+  // someone else holds. It also leaves memory that has become much too large.
+  Resize(at::Tensor tensor, int64_t rows, bool rewrites);
 
-  // The uninitialised rows that are added. Call it only if the tensor grows.
-  [[nodiscard]] at::Tensor added() const;
+  // The tensor as it will be. On the CPU, it may get its existing rows only in commit().
+  [[nodiscard]] const at::Tensor& result() const { return resized_.defined() ? resized_ : tensor_; }
 
   void commit() noexcept;
 
  private:
   at::Tensor tensor_;
-  at::Tensor resized_;   // undefined if the size stays
+  at::Tensor resized_;   // undefined if the size and the memory stay
   bool drains_ = false;  // commit() moves the rows
 };
 

@@ -37,10 +37,15 @@ def with_pyg_sampler_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
     return defaults | attributes
 
 
-def pop_embedding_entries(attributes: dict[str, Any], weight: Tensor) -> dict[str, Tensor] | None:
-    """The `state_dict` entries of the ids, if a pickled embedding has them in a `HashMap`."""
+def pop_embedding_ids(attributes: dict[str, Any], width: int) -> tuple[Any, dict[str, Tensor]] | None:
+    """The settings and the ids, if these are the attributes of an embedding of version 1."""
     if (ids := attributes.pop("_map", None)) is None:
-        return None
-    table = ids._table
-    _, *entries = _C.entries_of(weight, table.keys_at(slice(len(weight))).native, table.kind)
-    return dict(entries)
+        return attributes.pop("_ids", None)  # type: ignore[no-any-return]
+    keys = ids._table.keys_at(slice(len(attributes["_parameters"]["weight"])))
+    return (width,), _C.fields_of(keys.native, ids._table.kind)
+
+
+def embedding_seed(entries: dict[str, Any], metadata: dict[str, Any], own: int | None) -> dict[str, Tensor]:
+    """The seed of a `state_dict` with four entries, which `torch.save` kept in its metadata."""
+    has_seed = "keys" in entries and "seed" not in entries and "seed" in metadata
+    return {"seed": torch.tensor(metadata["seed"], device="cpu")} if has_seed and own is None else {}

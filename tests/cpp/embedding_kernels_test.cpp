@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "backend/embedding/cpu_kernels.h"
-#include "backend/embedding/roster.h"
+#include "backend/embedding/last_access.h"
 #include "backend/embedding/rules.h"
 #include "backend/runtime/use_lock.h"
 #include "tests/cpp/hash_fixture.h"
@@ -44,7 +44,7 @@ TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCount) {
     std::vector<uint64_t> keys(kRows);
     std::iota(keys.begin(), keys.end(), 0);
     std::vector<float> weight(kRows * kWidth);
-    cpu_first_values({keys, 1, 1, PINION_TYPE_FLOAT32, kWidth, weight.data()}, threads, path);
+    cpu_initialize({keys, 1, {}, PINION_TYPE_FLOAT32, kWidth, weight.data()}, threads, path);
     std::vector<float> scratch(scratch_rows(rows.size()) * kWidth);
     const auto pooled = [&](const std::vector<float>& table, const Numbers& indices,
                             const Numbers& offsets, uint64_t count) {
@@ -65,10 +65,10 @@ TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCount) {
     const std::vector<float> gradient =
         pooled(pooled(weight, rows, bag_offsets, bags), sources, offsets, count);
     std::vector<float> squares(kRows);
-    cpu_step(
-        {0, PINION_TYPE_FLOAT32, PINION_STEP_ROW_WISE_ADAGRAD, kWidth, weight.data(), kRows,
-         squares.data(), nullptr, distinct.data(), gradient.data(), count, 0.1, 0.9, 1e-10, 0, 0},
-        threads, path);
+    cpu_step({0, PINION_TYPE_FLOAT32, PINION_STEP_ROW_WISE_ADAGRAD, kWidth, weight.data(), kRows,
+              squares.data(), nullptr, distinct.data(), gradient.data(), count, 0.1, 0.9, 1e-10, 0,
+              0, 0},
+             threads, path);
     return std::pair(gradient, weight);
   };
   EXPECT_TRUE(run(kFiveThreads, best_vector_path()) == run(kCallingThread, VectorPath::kPortable));
@@ -103,26 +103,27 @@ TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrder) {
   }
 }
 
-TEST(EmbeddingRoster, ACallThatIsNotCommittedLeavesNoTrace) {
+TEST(EmbeddingLastAccess, AStepThatIsNotCommittedLeavesNoTrace) {
   constexpr int64_t kRows = 20000;
-  Numbers ages(kRows, 9);
-  ages[7] = ages[5] = 2;
-  ages[0] = 1;
-  Roster roster({.min_count = 1, .max_rows = kRows}, kRows, ages);
-  const Numbers unknown(3, -1);
-  const Numbers occurrences{0, 1, 2};
+  Numbers steps(kRows, 9);
+  steps[7] = steps[5] = 2;
+  steps[0] = 1;
+  LastAccess access(steps);
   Numbers used(kRows - 2);
   std::iota(used.begin(), used.end(), 0);
-  EXPECT_FALSE(Roster::Call(roster, used, kFiveThreads).admit(unknown, occurrences));
+  {
+    LastAccess::Step step(access, used, kFiveThreads);
+    EXPECT_EQ(Numbers({step.evict(), step.evict(), step.evict()}),
+              Numbers({kRows - 2, kRows - 1, -1}));
+  }
+  EXPECT_TRUE(std::ranges::equal(access.steps(), steps));
 
   used.assign(kRows, 0);
-  Roster::Call call(roster, used, kFiveThreads);
-  ASSERT_TRUE(call.admit(unknown, occurrences));
-  EXPECT_EQ(call.evicted(), Numbers({5, 7, 1}));
-  call.commit(Numbers{kRows, kRows + 1, kRows + 2});
-  Numbers entries{0, 5, kRows + 1, -1};
-  roster.translate(entries, kFiveThreads);
-  EXPECT_EQ(entries, Numbers({0, -1, 7, -1}));
+  LastAccess::Step step(access, used, kFiveThreads);
+  EXPECT_EQ(Numbers({step.evict(), step.evict(), step.evict()}), Numbers({5, 7, 1}));
+  step.commit(kRows);
+  steps[0] = steps[1] = steps[5] = steps[7] = 10;
+  EXPECT_TRUE(std::ranges::equal(access.steps(), steps));
 }
 
 TEST(EmbeddingLock, WritersExcludeHoldsThatEndOnOtherThreads) {

@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 #include <pinion/nn.h>
 #include <pinion/optim.h>
+#include <torch/nn/init.h>
+#include <torch/optim/adam.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/serialize.h>
 
@@ -47,6 +49,36 @@ TEST(CppEmbedding, BagsPoolAssignedRows) {
   EXPECT_TRUE(bag(at::tensor({9, 8, 7, 8}), at::tensor({0, 3}))
                   .equal(at::tensor({2.F, 3.F, 0.F, 0.F}).view({2, 2})));
   EXPECT_TRUE(bag->keys().items.equal(at::tensor({7, 9})));
+}
+
+TEST(CppEmbedding, ABagWithPaddingSharesATableThatIsUpdatedAndFollowed) {
+  nn::HashEmbedding item(1);
+  nn::HashEmbeddingBag history(nn::HashEmbeddingOptions(1).padding_idx(at::tensor(0)));
+  history->share_table(*item);
+  item->update(at::tensor({0, 7, 9}), at::tensor({100.F, 1.F, 3.F}).view({3, 1}));
+  EXPECT_EQ(history(at::tensor({7, 0, 9}).view({1, 3})).item<float>(), 2);
+  EXPECT_TRUE(history->find(at::tensor({9, 0, 5})).equal(at::tensor({2, -1, -1}).to(at::kLong)));
+  EXPECT_TRUE(history->parameters().empty());
+
+  nn::HashEmbedding average(1);
+  average->update(at::tensor({9, 4}), at::tensor({-3.F, -4.F}).view({2, 1}));
+  average->follow(*item);
+  EXPECT_TRUE(average->weight.view(-1).equal(at::tensor({100.F, 1.F, -3.F})));
+  item->reset_parameters();
+  EXPECT_EQ(history->keys().count(), 0);
+}
+
+TEST(CppEmbedding, LibTorchsInitializersAndOptimizersAreRefusedWhereTheyWouldGoWrong) {
+  nn::HashEmbedding users(nn::HashEmbeddingOptions(50).max_rows(2));
+  torch::nn::init::normal_(users->weight, 0, 0.01);
+  EXPECT_TRUE(fails_with<c10::Error>("initialize_normal", [&] { return users(at::tensor({1})); }));
+  users->initialize_uniform(2, 3);
+  const at::Tensor rows = users(at::tensor({1, 2}));
+  EXPECT_TRUE(rows.floor().eq(2).all().item<bool>());
+  rows.sum().backward();
+  torch::optim::Adam(users->parameters()).step();
+  EXPECT_TRUE(fails_with<c10::Error>("pinion::optim", [&] { return users(at::tensor({3})); }));
+  EXPECT_TRUE(users->keys().items.equal(at::tensor({1, 2}).to(at::kLong)));
 }
 
 TEST(CppEmbedding, ASavedRunGoesOnExactly) {

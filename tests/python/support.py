@@ -111,6 +111,11 @@ def has_opencl():
     return built_path("lib/libpinion_driver_opencl.so").exists() and any(vendors.glob("*.icd"))
 
 
+def fields_of(state):
+    """An embedding's `state_dict` with the ids in separate entries, as format 1 has them."""
+    return {"weight": state["weight"], **pinion._C.unpacked(state["ids"])}
+
+
 def assert_same(actual, expected):
     """Exactly equal in shape, dtype and value, wherever they are. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import assert_same, run_python
+from support import assert_same, fields_of, run_python
 from test_saving import saved_and_loaded
 from torch import optim
 from torch.utils.checkpoint import checkpoint
@@ -113,8 +113,8 @@ def test_a_wrong_checkpoint_changes_nothing():
         ({"key_kind": torch.tensor([63], dtype=torch.uint8)}, "unknown"),
     ]:
         with pytest.raises(RuntimeError, match=message):
-            embedding.load_state_dict(state | change)
-    with pytest.raises(RuntimeError, match=r"Missing.*keys"):
+            embedding.load_state_dict(fields_of(state) | change)
+    with pytest.raises(RuntimeError, match=r"Missing.*ids"):
         embedding.load_state_dict({"weight": torch.ones(2, 2)})
     assert_same(embedding.state_dict(), state)
 

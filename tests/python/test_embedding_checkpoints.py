@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch_pinion as pinion
 from safetensors.torch import load_model, save_model
-from support import ROOT, assert_same
+from support import ROOT, assert_same, fields_of
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -38,15 +38,49 @@ def load(state, folder):
     checkpoint.load(state, checkpoint_id=folder, planner=pinion.distributed.LoadPlanner())
 
 
-def test_the_entries_depend_on_the_options():
-    assert list(HashEmbeddingBag(2, sparse=True).state_dict()) == [
-        "weight",
-        "keys",
-        "key_text",
-        "key_kind",
-    ]
-    for options in ({"seed": 0}, {"init_std": 0.1}, {"min_count": 2}, {"max_rows": 9}):
-        assert {"seed", "ages", "waiting_counts"} < HashEmbedding(2, **options).state_dict().keys()
+@pytest.mark.parametrize("options", [{}, {"init_std": 0.1}, LIMITED])
+def test_a_state_dict_has_one_form_and_survives_the_loss_of_empty_tensors(options):
+    for ids in ([], [1, 1, 2], ["a", "a", ""]):
+        module, fresh = trained(ids, **options), trained(["x", "x"], **options)
+        state = module.state_dict()
+        assert list(state) == ["weight", "ids", "ids_checksum"]
+        fresh.load_state_dict({name: entry for name, entry in state.items() if entry.numel()})
+        assert_same(fresh.state_dict(), state)
+
+
+@pytest.mark.parametrize("lost", ["weight", "ids", "ids_checksum"])
+def test_only_some_entries_do_not_load(lost):
+    module, state = trained([5]), trained([1]).state_dict()
+    for part in ({lost: state.pop(lost)}, state):
+        with pytest.raises(RuntimeError, match="only be loaded together"):
+            module.load_state_dict(part, strict=False)
+    assert len(module.load_state_dict({}, strict=False).missing_keys) == 3
+    assert module.keys().tolist() == [5]
+
+
+def test_checkpoints_may_be_converted_and_averaged_only_with_the_same_ids():
+    first, other, module = trained([1, 2], seed=1), trained([2, 1]), HashEmbedding(2)
+
+    def blend(source, share):
+        return {
+            name: entry.lerp(source.state_dict()[name], share).bfloat16() if entry.is_floating_point() else entry
+            for name, entry in first.state_dict().items()
+        }
+
+    second = trained([1, 2], seed=2)
+    module.load_state_dict(blend(second, 0.25))
+    assert_same(module([2]), first([2]).lerp(second([2]), 0.25).bfloat16().float())
+    ids = first.state_dict()["ids"]
+    for state, message in [
+        (blend(other, 1e-6), "does not match"),
+        (first.state_dict() | {"ids": other.state_dict()["ids"]}, "does not match"),
+        (first.state_dict() | {"ids": ids.float()}, "must be Byte"),
+        (first.state_dict() | {"ids": ids[:-1]}, "damaged"),
+        (first.state_dict() | {"ids": ids.index_fill(0, T(len(ids) // 2), 255)}, "damaged"),
+        (first.state_dict() | {"ids": ids.index_fill(0, T(11), ord("3"))}, "later release"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            module.load_state_dict(state)
 
 
 @pytest.mark.parametrize("way", ["state dicts", "objects", "in place"])
@@ -100,10 +134,10 @@ def test_a_state_dict_that_is_filled_in_place_brings_its_keys(device, tmp_path):
     checkpoint.load(other.state_dict(), checkpoint_id=tmp_path)
     assert_same(other.eval()(T([1])), saved(T([1])))
 
-    other.state_dict()["keys"].add_(5)  # an edit of one entry is an edit of a copy
+    other.state_dict()["ids"].add_(5)  # an edit of one entry is an edit of a copy
     assert other.keys().tolist() == [1, 2]
     for name, entry in other.state_dict().items():
-        entry.mul_(name != "keys")
+        entry.mul_(name != "ids")
     for _ in range(2):
         with pytest.raises(ValueError, match="overwritten in place"):
             other(T([1]))
@@ -156,6 +190,7 @@ def test_gradients_and_state_stay_with_their_ids_on_loading(device):
 )
 def test_damaged_ids_do_not_load(name, damage, message):
     state = trained(["a", "b", "a", "b", "c"], **LIMITED).state_dict()
+    state = fields_of(state)
     module = trained(["x", "x"], **LIMITED)
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(RuntimeError, match=message):
@@ -205,16 +240,37 @@ def test_a_saved_run_with_options_goes_on_as_it_did():
         optimizer = pinion.optim.Adagrad(module.parameters(), 0.1)
         optimizer.load_state_dict(saved["optimizer"])
         train(module, optimizer, STREAM[2:])
-        torch.testing.assert_close(module.state_dict(), saved["finally"])
+        fields = fields_of(module.state_dict())
+        torch.testing.assert_close({name: fields[name] for name in saved["finally"]}, saved["finally"])
     for keys, rows in saved["first_values"]:
         assert_same(HashEmbedding(19, seed=-1)(keys), rows)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_saved_run_without_options_goes_on_as_it_did(assign):
+    saved, module = torch.load(ROOT / "tests/fixtures/embedding_defaults_1.pt"), HashEmbedding(2)
+    module.load_state_dict(saved["state_dict"], assign=assign)
+    optimizer = torch.optim.Adam(module.parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    train(module, optimizer, STREAM[2:])
+    torch.testing.assert_close(module.weight, saved["finally"])
+
+
+def test_format_1_loads_from_a_distributed_checkpoint_and_without_its_empty_entries(tmp_path):
+    saved = torch.load(ROOT / "tests/fixtures/embedding_options_1.pt", weights_only=False)
+    checkpoint.save({"model": saved["state_dict"]}, checkpoint_id=tmp_path)
+    load({"model": (module := HashEmbedding(2, **LIMITED))}, tmp_path)
+    assert_same(module.state_dict(), saved["module"].state_dict())
+    kind = T(list(b"number"), dtype=torch.uint8)
+    module.load_state_dict({"weight": torch.ones(1, 2), "keys": T([7]), "key_kind": kind})
+    assert module([7]).tolist() == [[1, 1]]
 
 
 def test_a_hook_in_the_backward_pass_can_save(device):
     module, scale, saved = trained([1], device=device), torch.ones((), requires_grad=True), []
     scale.register_hook(lambda _: saved.append(module.state_dict()))
     (scale.to(device) * 2 * module([1])).sum().backward()
-    assert saved[0]["keys"].tolist() == [1]
+    assert fields_of(saved[0])["keys"].tolist() == [1]
 
 
 def test_modules_that_were_given_one_memory_part_when_a_row_passes_to_another_id(device):

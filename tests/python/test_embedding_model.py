@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
-from support import assert_same
+from support import assert_same, fields_of
 from test_saving import saved_and_loaded
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 
@@ -164,7 +164,8 @@ def test_a_run_agrees_with_the_model(device, name, min_count, max_rows, seed):
                     each.step()
                     each.zero_grad()
         assert as_python(module.keys()) == model.keys
-        assert_same(module.state_dict()["waiting_counts"].tolist(), list(model.waiting.values()))
+        counts = fields_of(module.state_dict())["waiting_counts"]
+        assert_same(counts.tolist(), list(model.waiting.values()))
     torch.testing.assert_close(
         module.weight.cpu(), model.bag.weight[: len(model.keys)], rtol=1e-4, atol=1e-4
     )

@@ -91,20 +91,21 @@ def test_processes_train_shared_rows_and_never_give_two_ids_one():
         IN_CHILD,
         """
         torch.set_num_threads(1)
-        module = pinion.nn.HashEmbedding(1, init_std=0, sparse=True).share_memory()
-        module(range(100))
-        module.share_memory()([500])
+        module = pinion.nn.HashEmbedding(1, init_std=0, sparse=True)
+        module([500, 600])
+        module.share_memory()
 
         def train(ids):
             module(ids).sum().backward()
             pinion.optim.SGD(module.parameters(), 1).step()
 
         assert succeeds_in_child(lambda: train([500]))
-        assert succeeds_in_child(lambda: train([600]))
-        assert module([500, 700]).tolist() == [[-1], [0]]
+        for change in (module, module.erase, lambda ids: module.update(ids, [[1.0], [1.0]])):
+            with pytest.raises(RuntimeError, match="shared memory"):
+                change([500, 700])
+        assert module([500, 600]).tolist() == [[-1], [0]]
+        module.load_state_dict(pinion.nn.HashEmbedding.from_pretrained([1], [[1.0]]).state_dict())
         assert module.weight.is_shared()
-        with pytest.raises(RuntimeError, match="shared memory"):
-            module.erase([1])
         """,
     )
 
@@ -150,11 +151,9 @@ def test_a_stand_in_for_the_weight_cannot_grow():
     module = HashEmbedding(1)
     module([1])
     with pytest.raises(RuntimeError, match="functional_call"):
-        torch.func.functional_call(module, {"weight": torch.ones(1, 1)}, ([2],))
-    other = HashEmbedding(1)
-    other.weight = module.weight
-    with pytest.raises(RuntimeError, match="share the module"):
-        other([2])
+        torch.func.functional_call(module, {"weight": torch.ones(1, 1, requires_grad=True)}, ([2],))
+    out = torch.func.functional_call(module, {"weight": torch.ones(1, 1)}, ([2, 1],))
+    assert out.tolist() == [[0], [1]]
 
 
 @pytest.mark.setups("sim")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, run_python
+from support import ROOT, assert_same, run_python
 from torch_pinion import HashMap, HashTensor
 from torch_pinion.nn import HashEmbedding
 
@@ -35,6 +35,11 @@ def test_a_saved_program_holds_its_tables(strict, tmp_path):
     expected = model(QUERY[1:])
     del model, program
     assert_same(torch.export.load(tmp_path / "model.pt2").module()(QUERY[1:]), expected)
+
+
+def test_a_released_program_still_runs():
+    program = torch.export.load(ROOT / "tests/fixtures/exported_1.pt2").module()
+    assert program(torch.tensor([[1, 7], [7, 5]])).tolist() == [[8], [7]]
 
 
 def test_an_aot_inductor_package_runs_in_another_process(tmp_path):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from ranks import run_ranks
-from support import ROOT, run_command
+from support import fields_of, ROOT, run_command
 from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, gathered, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint
@@ -141,7 +141,7 @@ def a_damaged_state_changes_no_rank(folder):
         {"weight": torch.ones(20, 3)},
     ):
         with pytest.raises(RuntimeError, match="cannot load"):
-            module.load_state_dict(whole | damage)
+            module.load_state_dict(fields_of(whole) | damage)
         assert sum(gathered(float(module.weight.sum()))) == 18
     module.load_state_dict(whole)
     assert sum(gathered(module.num_embeddings)) == 20

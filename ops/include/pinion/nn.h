@@ -17,8 +17,10 @@
 namespace pinion {
 
 namespace embedding {
-class Core;
+class Table;
 struct BagInput;
+struct Mode;
+struct OwnedTable;
 }  // namespace embedding
 
 namespace nn {
@@ -33,16 +35,32 @@ struct HashEmbeddingOptions {
   TORCH_ARG(double, init_std) = 1;
   TORCH_ARG(int64_t, min_count) = 1;
   TORCH_ARG(std::optional<int64_t>, max_rows);
+  // One id, which is treated as a null.
+  TORCH_ARG(std::optional<Keys>, padding_idx);
 };
 
-// The base of HashEmbedding and HashEmbeddingBag. As rows are added, moved or removed, the per-row
-// state of pinion::optim's optimizers is updated to match, but that of torch::optim's is not.
+// The base of HashEmbedding and HashEmbeddingBag. The state of pinion::optim's optimizers follows
+// the rows. That of torch::optim's cannot, so evicting and erasing are refused after their steps.
 class PINION_API HashEmbeddingBase : public torch::nn::Module {
  public:
   ~HashEmbeddingBase() override;
 
   // A copy, in row order. Strings are on the CPU.
   [[nodiscard]] Keys keys() const;
+  // Each id's row of `weight`, or -1.
+  [[nodiscard]] at::Tensor find(const Keys& ids) const;
+  // Sets these rows, and admits the new ids among them, in any mode.
+  void update(const Keys& ids, const at::Tensor& rows);
+  // Takes the other's ids, in its order. Keeps the rows of the ids that it had, and copies the
+  // rest.
+  void follow(const HashEmbeddingBase& other);
+  // Forgets every id.
+  void reset_parameters();
+  // These set the rows that exist, and the distribution of later ones.
+  void initialize_normal(double mean, double deviation);
+  void initialize_uniform(double low, double high);
+  // Uses the other's ids and rows from now on. Only the other lists the weight as a parameter.
+  void share_table(const HashEmbeddingBase& other);
   // Returns a mask of the ids that had a row. The last rows move into the gaps.
   at::Tensor erase(const Keys& ids);
   // A copy of the ids and their rows.
@@ -55,7 +73,7 @@ class PINION_API HashEmbeddingBase : public torch::nn::Module {
   void to(at::Device device, at::ScalarType dtype, bool non_blocking = false) override;
   void to(at::Device device, bool non_blocking = false) override;
   using torch::nn::Module::to;
-  // The archive has Python's state_dict entries, including the seed, counts and last-access steps.
+  // The archive has Python's state_dict entries.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -69,8 +87,11 @@ class PINION_API HashEmbeddingBase : public torch::nn::Module {
   at::Tensor look_up(const Keys& ids, const embedding::BagInput* bags);
 
  private:
-  bool sparse_;
-  std::shared_ptr<embedding::Core> core_;
+  [[nodiscard]] embedding::Table& own_table() const;
+  [[nodiscard]] embedding::Mode mode() const;
+
+  HashEmbeddingOptions options_;
+  std::shared_ptr<embedding::OwnedTable> owned_;
 };
 
 class PINION_API HashEmbeddingImpl : public HashEmbeddingBase {

@@ -23,6 +23,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 # What `__torch_function__` gets for an assignment to `.data`.
 SET_DATA: Callable[..., None] = vars(torch._C.TensorBase)["data"].__set__
 
+# The code in which `nn.init.trunc_normal_` writes its tensor.
+TRUNCATED_NORMAL = torch.nn.init._no_grad_trunc_normal_.__code__
+
 # The operators under `Tensor.to` and `Tensor.pin_memory`.
 TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
 
@@ -244,16 +247,47 @@ def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def after_optimizer_is_made_or_loaded(action: Callable[[torch.optim.Optimizer], None]) -> None:
-    """PyTorch has no such hook, so this wraps a method that `__init__` and `__setstate__` call."""
-    shared = torch.optim.Optimizer._patch_step_function
+def traced_only_inline(function: F) -> F:
+    """Dynamo may trace it as a part of its caller, but never compiles it or its callees alone."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(cast(Any, function).__code__, skip)
+    return function
 
-    @functools.wraps(shared)
-    def call_and_act(optimizer: torch.optim.Optimizer) -> None:
-        shared(optimizer)
-        action(optimizer)
 
-    torch.optim.Optimizer._patch_step_function = call_and_act  # type: ignore[method-assign, assignment]
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Makes an instance of a subclass count as an `nn.Parameter`."""
+    vars(tensor)["_is_param"] = True
+
+
+def leave_length_open(tensor: Tensor) -> None:
+    """Compiled code then takes the tensor with any number of rows above 1."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """One parameter of a class that is not listed costs its whole group the faster default."""
+    from torch.optim.optimizer import _foreach_supported_types
+
+    _foreach_supported_types.append(cls)
+
+
+def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
+    """Its step reads this state after the first call of its closure."""
+    state = optimizer.state[optimizer._params[0]]
+    state["n_iter"], optimizer._numel_cache = 0, None
+    state.pop("prev_flat_grad", None)
+
+
+@contextlib.contextmanager
+def without_swapping() -> Iterator[None]:
+    """`Module._apply` keeps each parameter object, whatever `torch.__future__` says."""
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
 
 
 def in_backward() -> bool:
@@ -264,6 +298,12 @@ def is_recording_a_program() -> bool:
     """Whether torch.export, make_fx or torch.jit.trace is recording the operators that run."""
     proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     return torch.compiler.is_compiling() or proxy is not None or _jit_trace() is not None
+
+
+def has_tracing_mode() -> bool:
+    """Whether operators go to fake tensors or to make_fx."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 def _jit_trace() -> Any:

@@ -120,11 +120,15 @@ def _embedding_lookup(
     mode: str | None,
     offsets: Tensor | None,
     include_last_offset: bool,
-    weights: Any,
+    *_: Any,
 ) -> tuple[Tensor, Tensor]:
     count = query.numel()
     if mode is not None:
         count = query.size(0) if offsets is None else offsets.size(0) - int(include_last_offset)
-    return weight.new_empty(count, weight.size(1)), weight.new_empty(
-        query.numel(), dtype=torch.int64
-    )
+    numbers = query.numel() + (_C.MOMENT_SIZE if len(table) == 1 else 0)
+    return weight.new_empty(count, weight.size(1)), weight.new_empty(numbers, dtype=torch.int64)
+
+
+@_shapes_of("embedding_follow")
+def _embedding_follow(handle: Tensor, rows: Tensor, *_: Any) -> Tensor:
+    return rows.new_empty(rows.shape)

@@ -59,6 +59,13 @@ def split_bags(data: Any) -> tuple[Any, Tensor | None]:
     return [key for bag in filled for key in bag], offsets
 
 
+def as_packed_jagged(nested: Any) -> Any:
+    """A jagged tensor whose `values()` has no elements outside its sequences."""
+    if nested.layout == torch.jagged and nested.lengths() is None:
+        return nested
+    return torch.nested.as_nested_tensor(nested.unbind(), layout=torch.jagged)
+
+
 def _is_bag(data: Any) -> bool:
     is_key = isinstance(data, str | bytes | bytearray) or getattr(data, "ndim", 1) == 0
     return isinstance(data, Collection) and not is_key and not isinstance(data, Mapping)

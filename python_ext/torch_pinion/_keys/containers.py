@@ -113,16 +113,6 @@ def _read_pandas(pd: Any, array: Any) -> Column:
     return read_numpy(np.asarray(array))
 
 
-def with_missing_as_null(data: Any, column: Column) -> Column:
-    """Marks pandas' NaNs as null, as they stand for missing integers. Elsewhere NaN is a key."""
-    pd = sys.modules.get("pandas")
-    if pd is None or column.category != NUMBER or not isinstance(data, pd.Series | pd.DataFrame):
-        return column
-    missing = data.isna().to_numpy()
-    fits = missing.shape == column.shape and missing.any()
-    return column._replace(null=borrow(missing)) if fits else column
-
-
 def check_count(data: Any) -> None:
     """Refuses more keys than a table holds, before anything is allocated for them."""
     if isinstance(data, range):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,15 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _C, _compat
 from .._C import BagInput
 from .._keys.bags import read_bags
 from .._keys.column import NUMBER
 from .._keys.key_types import KeyArray
 from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
-from ..nn import HashEmbedding, HashEmbeddingBag, _registry
+from ..nn import HashEmbedding, HashEmbeddingBag
 from ..nn._module import EmbeddingModule
+from ..nn._optimizer_state import tables_in
+from ..nn._weight import table_of
 from ._channel import channel_of
 from ._input_dist import Batch, Prefetches, Shard, send_ids
 from ._output_dist import Lookup
@@ -30,6 +33,9 @@ Module = TypeVar("Module", bound="ShardedModule")
 
 class ShardedModule(EmbeddingModule):
     """The base class of `ShardedHashEmbedding` and `ShardedHashEmbeddingBag`."""
+
+    # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
+    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = initializer = None
 
     def __init__(
         self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any
@@ -46,8 +52,8 @@ class ShardedModule(EmbeddingModule):
                 raise ValueError(
                     f"max_rows must be at least the number of ranks, {peers.size}, not {total}"
                 )
-        own = whole._ids.settings._replace(seed=None), whole.weight.dtype, options.get("mode")
-        seeds, settings = zip(*peers.gather((whole._ids.core.seed(), own)), strict=True)
+        own = whole._table.settings._replace(seed=None), whole.weight.dtype, options.get("mode")
+        seeds, settings = zip(*peers.gather((int(whole._table.core.fields()["seed"]), own)), strict=True)
         if len(set(settings)) > 1:
             raise ValueError(
                 f"the ranks must give a sharded embedding the same options, not {settings}"
@@ -60,15 +66,19 @@ class ShardedModule(EmbeddingModule):
         self._channel, self._number, self._calls = channel, channel.modules, 0
         channel.modules += 1
         self._prefetches, self._saver = Prefetches(), Saver()
-        self._note_weight()
+        self._note_table()
         _watch_scalers()
 
-    def _note_weight(self) -> None:
-        vars(self)["_own_weight"] = self.weight  # to detect that FSDP has replaced the weight
+    def _note_table(self) -> None:
+        self._table.shard = weakref.ref(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_table()
 
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
         super()._apply(fn, recurse)
-        self._note_weight()
+        self._note_table()
         return self
 
     @classmethod
@@ -92,18 +102,20 @@ class ShardedModule(EmbeddingModule):
         return module
 
     def _shard(self) -> Shard:
-        kind = self._ids.key_type.kind
+        kind = self._table.key_type.kind
         is_open = kind == NUMBER and len(self.weight) == 0
         return Shard(
             self._number,
             "" if is_open else kind,
             self.weight.device.type,
-            self._ids.settings.min_count,
+            self._table.settings.min_count,
         )
 
     def _batch(self, read: Callable[[], Any]) -> Batch | Exception:
         try:
-            return Batch.of(self._read(read()))
+            ids = self._read(read())
+            nulls = _C.nulls_of(ids.native, self._native_padding())
+            return Batch.of(ids._replace(null=None if nulls is None else nulls.cpu()))
         except Exception as error:
             return error
 
@@ -123,7 +135,7 @@ class ShardedModule(EmbeddingModule):
 
     @_compat.never_traced
     def _look_up(self, read: Callable[[], tuple[Any, BagInput | None]]) -> Tensor:
-        if self.weight is not vars(self)["_own_weight"]:
+        if table_of(self.weight) is not self._table:
             raise RuntimeError(
                 "the weight of this shard has been replaced. For FSDP2, pass "
                 "ignored_params=torch_pinion.distributed.exclude_shards(model)"
@@ -145,7 +157,8 @@ class ShardedModule(EmbeddingModule):
         mode = self.training, self.growing, learns, self.weight.dtype, getattr(self, "mode", None)
         self._calls += 1
         call = zlib.crc32(repr((self._number, self._calls, mode)).encode())
-        admits = self.training and self.growing and self._ids.settings.min_count == 1
+        admits = self.training and self.growing and self.weight.requires_grad
+        admits = admits and self._table.settings.min_count == 1
         peers = self._channel.rows(inputs.device_type)
         out = Lookup(peers, inputs, call, self.weight, self.sparse).run(
             functools.partial(self._embed, inputs.received, None),
@@ -167,6 +180,27 @@ class ShardedModule(EmbeddingModule):
         received = peers.send(present, inputs.route.back())
         padded = torch.cat([received, received.new_zeros(1)])  # for the nulls
         return padded[inputs.picks].view(batch.shape).to(self.weight.device)
+
+    def find(self, ids: Any) -> Tensor:
+        """Returns each id's row of this rank's `weight`, or -1."""
+        self._saver.settle(self)
+        return super().find(ids)
+
+    def update(self, ids: Any, rows: Any) -> None:
+        """Not supported: rows reach their owners by `from_pretrained` or a checkpoint."""
+        raise NotImplementedError("a sharded embedding takes rows only by from_pretrained() or from a checkpoint")
+
+    def follow(self, other: EmbeddingModule) -> None:
+        """Takes the ids of the other's shard on this rank. Both must be sharded over one group."""
+        if getattr(other, "_channel", None) is not self._channel:
+            raise ValueError("a sharded embedding can follow only one that is sharded over its group")
+        for module in (self, other):
+            module._saver.settle(module, changes=True)
+        super().follow(other)
+
+    def reset_parameters(self) -> None:
+        self._saver.settle(self, changes=True)
+        super().reset_parameters()
 
     def keys(self) -> KeyArray:
         """Returns the ids of this rank's rows."""
@@ -191,8 +225,8 @@ class ShardedModule(EmbeddingModule):
         try:
             self._saver.load(self, state_dict, prefix, lambda own: load(own, prefix, *others))
         except (TypeError, ValueError) as error:
-            others[-1].append(f"cannot load '{prefix}keys': {error}")
-        self._note_weight()
+            others[-1].append(f"cannot load '{prefix}weight': {error}")
+        self._note_table()
 
 
 _SHARED = ("dtype", "seed", "init_std", "min_count", "max_rows")
@@ -209,8 +243,7 @@ class ShardedHashEmbedding(ShardedModule, HashEmbedding):
         group: By default, all ranks. It only selects the ranks: exchanges use private groups.
     """
 
-    def forward(self, ids: Any) -> Tensor:
-        """Returns a row for each of this rank's ids, in their shape."""
+    def _rows_of(self, ids: Any) -> Tensor:
         return self._look_up(lambda: (ids, None))
 
 
@@ -248,8 +281,8 @@ def _watch_scalers() -> None:
 
 
 def _share_overflow(optimizer: torch.optim.Optimizer, flags: list[Tensor]) -> None:
-    modules = _registry.owners_of(p for group in optimizer.param_groups for p in group["params"])
-    for channel in dict.fromkeys(module._channel for module in modules if module._is_shard):
+    modules = [table.shard and table.shard() for _, table, _ in tables_in(optimizer)]
+    for channel in dict.fromkeys(each._channel for each in modules if each and each._is_shard):
         own = bytes([any(bool(flag) for flag in flags)])
         if b"\1" in channel.rows("cpu").exchange_status(-(2**40), None, [own] * channel.size):
             for flag in flags:

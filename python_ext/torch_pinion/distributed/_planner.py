@@ -1,6 +1,6 @@
 """`LoadPlanner`: loads a distributed checkpoint into embeddings of any size."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.tensor import DTensor
 
-from ..nn import _followers, _registry
-from ..nn._ids import ENTRIES, OPTION_ENTRIES
+from .. import _C
+from ..nn import _optimizer_state
+from ..nn._checkpoints import ALL_ENTRIES, KEY_FIELDS, lenders
+from ..nn._weight import EmbeddingWeight, table_of
 from ._checkpoint import empty_column
-from ._saved_shards import ID_ENTRIES, lender_of
 
 
 class LoadPlanner(DefaultLoadPlanner):
@@ -32,104 +33,114 @@ class LoadPlanner(DefaultLoadPlanner):
     ) -> None:
         super().set_up_planner(state_dict, metadata, is_coordinator)
         self._saved = metadata.state_dict_metadata if metadata is not None else {}
-        self._loans: list[tuple[Any, dict[str, Tensor]]] = []
         self._replacements: list[tuple[Any, Any, Tensor]] = []
-        self._shards: dict[tuple[Any, Any], dict[str, Any]] = {}  # by module and optimizer
-        prefixes = [
-            name.removesuffix("key_kind")
-            for name in self.state_dict
-            if name.rpartition(".")[2] == "key_kind"
-        ]
-        lenders = {prefix: lender_of(self.state_dict[prefix + "key_kind"]) for prefix in prefixes}
-        for prefix in sorted(prefixes, key=lambda each: lenders[each][1] is not None):
-            if lenders[prefix][0] is not None:
-                self._fit_shard(prefix, *lenders[prefix])
-            elif prefix + "key_kind" in self._saved:
-                self._fit_embedding(prefix)
-        states = {
-            id(value)
-            for module in _registry.modules()
-            for optimizer, _ in _followers.optimizers_of(module.weight)
-            for value in optimizer.state[module.weight].values()
-        }
-        for name, value in list(self.state_dict.items()):
-            if type(value) is Tensor and id(value) in states and not self._fits(name):
+        self._loads: list[Callable[[], None]] = []
+        self._modules: dict[Any, dict[str, Tensor]] = {}
+        # The modules come first, as a shard's optimizer may need its module's ids.
+        given = sorted(self.state_dict.items(), key=lambda item: "state" in self._path_of(item[0]))
+        for name, value in given:
+            lender = lenders.get(value) if isinstance(value, Tensor) else None
+            last = name.rpartition(".")[2]
+            prefix = name.removesuffix(last)
+            if last == "ids" and prefix + "ids_checksum" in self.state_dict:
+                self._fit_module(prefix, lender and lender())
+            elif last == "key_kind" and lender is not None:
+                module, optimizer = (each and each() for each in lender)
+                self._fit_shard_state(prefix, module, optimizer) if optimizer else self._fit_module(prefix, module)
+            elif self.state_dict.get(name) is value and name in self._saved:
+                self._fit_rows(name, value, lender)
+
+    def _fit_module(self, prefix: str, module: Any) -> None:
+        """Every entry gets new memory, so that a load that fails has not changed the module.
+
+        Each rank of a sharded one reads an even part of every column, and sends rows to owners.
+        """
+        if not any(prefix + name in self._saved for name in ("ids", "key_kind")):
+            return
+        peers = module._channel.ids() if hasattr(module, "_saver") else None
+        entries = self._modules[module] = {}
+        known = "ids" if prefix + "ids" in self.state_dict else "key_kind"
+        *path, key = self._path_of(prefix + known)
+        for name in ALL_ENTRIES:
+            old = self.state_dict.get(prefix + name)
+            if self.flatten_state_dict:  # the checkpoint may have its ids in the other format
+                self.mappings.setdefault(prefix + name, (*path, key.removesuffix(known) + name))
+            if name == "weight" and peers is None and isinstance(old, DTensor):  # FSDP's
+                entries[name] = torch.empty(old.shape, device="meta")
+            elif prefix + name in self._saved:
+                dtype = old.dtype if name == "weight" and old is not None else None
+                entries[name] = self._replace(prefix + name, dtype, peers)
+            elif old is not None:
+                self._drop(prefix + name)
+        if peers is not None:
+            self._loads.append(lambda: module._saver.read.update({None: entries}))
+        elif module is not None:
+            self._loads.append(lambda: module._table.load(entries))
+
+    def _fit_rows(self, name: str, value: Any, lender: Any) -> None:
+        """A tied weight, or optimizer state. An optimizer shows itself only with its first step."""
+        if type(value) is EmbeddingWeight:
+            self._replace(name, value.dtype)
+        elif lender is not None:
+            optimizer, weight, key = lender[0](), lender[1](), lender[2]
+            tensor = self._replace(name, value.dtype)
+            if optimizer is not None:
+                self._loads.append(lambda: optimizer.state[weight].update({key: tensor}))
+                self._loads.append(lambda: _optimizer_state.forget(optimizer, table_of(weight)))
+        elif type(value) is Tensor and self._modules and "state" in self._path_of(name):
+            size = getattr(self._saved[name], "size", value.shape)
+            if size != value.shape and size[1:] == value.shape[1:]:
                 self._replace(name, value.dtype)
 
-    def _fit_embedding(self, prefix: str) -> None:
-        """Every entry gets new memory, so that a load that fails has not changed the module."""
-        if any(type(self.state_dict.get(prefix + name)) is not Tensor for name in ENTRIES):
-            return
-        module = _registry.lender_of(self.state_dict[prefix + "key_kind"])
-        entries = {}
-        for name in ENTRIES + OPTION_ENTRIES:
-            full_name = prefix + name
-            if full_name in self.state_dict and full_name in self._saved:
-                dtype = self.state_dict[full_name].dtype if name == "weight" else None
-                entries[name] = self._replace(full_name, dtype)
-            elif full_name in self.state_dict and name in OPTION_ENTRIES:  # saved without options
-                self._drop(full_name)
-        if module is not None:
-            self._loans.append((module, entries))
+    def _fit_shard_state(self, prefix: str, module: Any, optimizer: Any) -> None:
+        entries, parent = {}, self._place_of(prefix + "key_kind")[0]
+        for name in parent:
+            if prefix + name in self._saved and (isinstance(parent[name], DTensor) or name == "key_kind"):
+                entries[name] = self._replace(prefix + name, None, module._channel.ids())
+        if "key_kind" not in entries:  # unsharded state is in the order of its module's ids
+            if module not in self._modules:
+                return
+            for name in KEY_FIELDS:
+                self._drop(prefix + name)
 
-    def _fit_shard(self, prefix: str, module: Any, optimizer: Any) -> None:
-        """Each rank reads an even part of every column. `load_state_dict` sends rows to owners."""
-        if prefix + "key_kind" not in self._saved and optimizer is None:
-            return
-        entries, of_module = {}, self._shards.get((module, None), {})
-        for full_name in [each for each in self.state_dict if each.startswith(prefix)]:
-            name, value = full_name.removeprefix(prefix), self.state_dict[full_name]
-            if full_name in self._saved and (
-                isinstance(value, DTensor) or name in ("key_kind", "seed")
-            ):
-                entries[name] = self._replace(full_name, None, module._channel.ids())
-            elif full_name in self._saved:
-                continue
-            elif name in ID_ENTRIES and name in of_module:  # unsharded state uses the module's ids
-                entries[name] = of_module[name]
-                self._replacements.append((*self._drop(full_name), of_module[name]))
-            elif name in OPTION_ENTRIES:
-                self._drop(full_name)
-        if entries.keys() >= {*ID_ENTRIES}:
-            self._shards[module, optimizer] = entries
+        def load() -> None:
+            if "key_kind" not in entries:
+                own = self._modules[module]
+                fields = _C.unpacked(own["ids"]) if "ids" in own else own
+                entries.update({name: fields[name] for name in KEY_FIELDS})
+                parent.update(entries)
+            module._saver.read[optimizer] = entries
 
-    def _drop(self, name: str) -> tuple[Any, Any]:
+        self._loads.append(load)
+
+    def _drop(self, name: str) -> None:
         parent, key = self._place_of(name)
         del self.state_dict[name]
         parent.pop(key, None)
-        return parent, key
-
-    def _fits(self, name: str) -> bool:
-        saved = self._saved.get(name)
-        return (
-            not isinstance(saved, TensorStorageMetadata)
-            or saved.size == self.state_dict[name].shape
-        )
 
     def _replace(self, name: str, dtype: torch.dtype | None, peers: Any = None) -> Tensor:
-        saved = self._saved[name]
+        saved, old = self._saved[name], self.state_dict.get(name)
         if not isinstance(saved, TensorStorageMetadata):
             raise ValueError(f"the checkpoint is damaged: {name!r} is not a tensor")
-        if isinstance(old := self.state_dict[name], DTensor):
+        if isinstance(old, DTensor):
             tensor: Tensor = empty_column(peers, saved)
         else:
-            tensor = torch.empty(
-                saved.size, dtype=dtype or saved.properties.dtype, device=old.device
-            )
-        parent, key = self._place_of(name)
+            device = "cpu" if old is None else old.device
+            tensor = torch.empty(saved.size, dtype=dtype or saved.properties.dtype, device=device)
         self.state_dict[name] = tensor
-        self._replacements.append((parent, key, tensor))
+        self._replacements.append((*self._place_of(name), tensor))
         return tensor
+
+    def _path_of(self, name: str) -> tuple[Any, ...]:
+        return self.mappings[name] if self.flatten_state_dict else (name,)
 
     def _place_of(self, name: str) -> tuple[Any, Any]:
         """The user's own container of an entry, and its key there."""
-        parent: Any = [self.original_state_dict]
-        key: Any = 0
-        for step in self.mappings[name] if self.flatten_state_dict else (name,):
-            parent, key = parent[key], step
-            if isinstance(parent, Mapping) and step not in parent:  # a path has keys as strings
-                key = next(each for each in parent if str(each) == step)
-        return parent, key
+        parent: Any = self.original_state_dict
+        *steps, last = self._path_of(name)
+        for step in steps:
+            parent = parent[_key_in(parent, step)]
+        return parent, _key_in(parent, last)
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
         plan = super().finish_plan(new_plan)
@@ -150,7 +161,12 @@ class LoadPlanner(DefaultLoadPlanner):
         if self._unread == 0:
             for parent, key, tensor in self._replacements:
                 parent[key] = tensor
-            for module, entries in self._loans:
-                module._ids.load(module.weight, entries)
-            for (module, optimizer), entries in self._shards.items():
-                module._saver.read[optimizer] = entries
+            for load in self._loads:
+                load()
+
+
+def _key_in(container: Any, step: Any) -> Any:
+    """A path has keys as strings."""
+    if not isinstance(container, Mapping) or step in container:
+        return step
+    return next((key for key in container if str(key) == step), step)

@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _C, _compat
+from .. import _C
 from .._keys.key_types import Encoded, KeyType
 from .._tables.table import Table
-from ..nn import _followers, _registry
-from ..nn._ids import ENTRIES, OPTION_ENTRIES, load_ids
+from ..nn import _optimizer_state
+from ..nn._checkpoints import ALL_ENTRIES, FIELDS, KEY_FIELDS, complete, lenders
+from ..nn._table import Settings
+from ..nn._weight import load_weight
 from ._checkpoint import joined
 from ._columns import in_one_type, key_columns, kind_entry, spread, to_owners
 from ._input_dist import Batch
-
-ID_ENTRIES = ENTRIES[1:]
 
 Entries = dict[str, Any]
 
@@ -64,11 +63,11 @@ class Saver:
 
     def entries(self, module: Any) -> Entries:
         self.settle(module)
-        peers, own = (
-            module._channel.ids(),
-            dict(module._ids.core.save(module.weight, False)),
-        )
-        key_type = KeyType.of(module._ids.core.key_type())
+        peers, own = module._channel.ids(), module._table.core.fields()
+        own["weight"] = module._table.core.rows(differentiable=False)[0]
+        if module._table.settings.max_rows is None:
+            own["ages"] = own["ages"].new_zeros(len(own["keys"]))
+        key_type = KeyType.of(module._table.core.key_type())
         lists = [
             _keys_in(own, *names, key_type)
             for names in (("keys", "key_text"), ("waiting_keys", "waiting_text"))
@@ -79,29 +78,29 @@ class Saver:
         }
         entries["keys"], entries["key_text"] = key_columns(peers, keys)
         entries["waiting_keys"], entries["waiting_text"] = key_columns(peers, waiting)
-        entries |= {"key_kind": kind_entry(key_type), "seed": own["seed"]}
-        _lenders[entries["key_kind"]] = weakref.ref(module), None
-        return {name: entries[name] for name in ENTRIES + OPTION_ENTRIES}
+        entries |= {"key_kind": kind_entry(key_type)}
+        lenders[entries["key_kind"]] = weakref.ref(module), None
+        return {name: entries.get(name, own[name]) for name in ("weight", *FIELDS)}
 
     def load(
         self, module: Any, state_dict: Entries, prefix: str, load: Callable[[Entries], None]
     ) -> None:
         """`load` takes the same dict, with this rank's entries in place of the whole ones."""
         self.read.pop(None, None)
-        given = {
-            name: state_dict[prefix + name]
-            for name in ENTRIES + OPTION_ENTRIES
-            if prefix + name in state_dict
-        }
-        if len(given) != len(ENTRIES + OPTION_ENTRIES) and list(given) != list(ENTRIES):
-            load(state_dict)  # which names the entries that are missing
+        own_keys = {prefix + name: name for name in ALL_ENTRIES}
+        given = {own_keys[key]: entry for key, entry in state_dict.items() if key in own_keys}
+        given, missing = complete(given, module.embedding_dim)
+        if missing:
+            load(state_dict)  # which names them
             return
         peers = module._channel.ids()
+        with peers.together():
+            given = as_fields(given)
         columns: Entries = {name: given[name] for name in ("weight", "ages") if name in given}
         keys, _, rows = to_owners(
             peers, given["key_kind"], given["keys"], given["key_text"], columns
         )
-        keys, rows = _newest(keys, rows, module._ids.settings.max_rows)
+        keys, rows = _newest(keys, rows, module._table.settings.max_rows)
         own = given | rows | _entries_of(keys, "keys", "key_text")
         if "ages" in given:
             names, counts = (
@@ -118,10 +117,9 @@ class Saver:
                     f"its rows have the shape {tuple(own['weight'].shape[1:])}, "
                     f"not ({module.embedding_dim},)"
                 )
-            load_ids(
-                module._ids.settings, {name: each for name, each in own.items() if name != "weight"}
-            )
-        load(state_dict | {prefix + name: each for name, each in own.items()})
+            _trial_load(module._table.settings, own)
+        rest = {key: entry for key, entry in state_dict.items() if key not in own_keys}
+        load(rest | {prefix + name: each for name, each in own.items()})
         for optimizer in list(self._states):
             self._align(module, optimizer)
 
@@ -139,16 +137,17 @@ class Saver:
                 given.view(torch.uint8)
             ):
                 raise ValueError("from_pretrained: two ranks give one id different rows")
-            module._ids.load(
-                module.weight, dict(_C.entries_of(own, distinct.native, key_type.kind))
-            )
+            module._table.load(_C.fields_of(distinct.native, key_type.kind) | {"weight": own})
 
     # Optimizers
 
     def state(self, module: Any, optimizer: Optimizer) -> Entries:
         self.settle(module)
-        peers, (keys, key_type) = module._channel.ids(), module._ids.keys()
-        tensors = _followers.row_state(optimizer, module.weight)
+        peers, (keys, key_type) = module._channel.ids(), module._table.keys()
+        with module._table.held():
+            tensors = _optimizer_state.attach(
+                optimizer, module.weight, module._table, _group_of(optimizer, module), _C.Arrival.FIRST_ROWS
+            )
         names = _common(peers, tensors)
         if not names:
             return {}
@@ -156,13 +155,13 @@ class Saver:
         entries: Entries = {name: joined(peers, tensors[name]) for name in names}
         entries["keys"], entries["key_text"] = key_columns(peers, keys)
         entries["key_kind"] = kind_entry(key_type)
-        _lenders[entries["key_kind"]] = weakref.ref(module), weakref.ref(optimizer)
+        lenders[entries["key_kind"]] = weakref.ref(module), weakref.ref(optimizer)
         return entries
 
     def take_state(self, module: Any, optimizer: Optimizer, saved: Entries) -> Entries:
         """Returns the state for the module's present rows."""
         self.read.pop(optimizer, None)
-        rest = {name: each for name, each in saved.items() if name not in ID_ENTRIES}
+        rest = {name: each for name, each in saved.items() if name not in KEY_FIELDS}
         columns = {
             name: each for name, each in rest.items() if isinstance(each, Tensor) and each.dim() > 0
         }
@@ -183,13 +182,17 @@ class Saver:
         return rest | self._for_rows(module, optimizer)
 
     def _for_rows(self, module: Any, optimizer: Optimizer) -> dict[str, Tensor]:
-        (ids, tensors), (keys, key_type) = self._states[optimizer], module._ids.keys()
+        (ids, tensors), (keys, key_type) = self._states[optimizer], module._table.keys()
         rows = torch.full((len(keys.items),), -1, device="cpu")
         if key_type.kind.partition("[")[0] == ids.kind.partition("[")[0]:
             column = key_type.column(keys._replace(items=keys.items.cpu()))
             rows = ids.find(ids.encode(column))
-        first = functools.partial(_followers.first_value, optimizer, module.weight)
-        return {name: _C.reordered(each, rows, first(name)) for name, each in tensors.items()}
+        module._table.core.mark_checkpoint()
+        fill_of = functools.partial(_optimizer_state.fill_of, _group_of(optimizer, module))
+        return {
+            name: _C.reordered(_C.RowColumn(each, fill_of(name)), rows, module.weight)
+            for name, each in tensors.items()
+        }
 
     def _align(self, module: Any, optimizer: Optimizer) -> None:
         state = optimizer.state[module.weight]
@@ -198,6 +201,25 @@ class Saver:
             for name, each in self._for_rows(module, optimizer).items()
         }
         optimizer.state[module.weight] = state | loaded
+        _optimizer_state.forget(optimizer, module._table)
+
+
+def as_fields(entries: Entries) -> Entries:
+    """A local module's entries, with the ids in separate ones."""
+    if "ids" not in entries:
+        return {"key_text": torch.empty(0, dtype=torch.uint8, device="cpu")} | entries
+    without_limits = Settings(entries["weight"].size(-1), min_count=2, max_rows=2**31 - 1)
+    return _trial_load(without_limits, entries) | {"weight": entries["weight"]}
+
+
+def _trial_load(settings: Settings, entries: Entries) -> Entries:
+    rows = torch.empty(entries["weight"].shape, device="meta")
+    weight: Any = load_weight(settings, {"seed": torch.tensor(0, device="cpu")} | entries | {"weight": rows}, False)
+    return dict(weight._table.core.fields())
+
+
+def _group_of(optimizer: Optimizer, module: Any) -> dict[str, Any]:
+    return next(group for weight, _, group in _optimizer_state.tables_in(optimizer) if weight is module.weight)
 
 
 def _common(peers: Any, tensors: dict[str, Tensor]) -> list[str]:
@@ -231,23 +253,12 @@ def _newest(
     return keys.take(kept), {name: each[kept] for name, each in rows.items()}
 
 
-_lenders = WeakIdKeyDictionary()
-
-
-def lender_of(key_kind: Tensor) -> tuple[Any, Optimizer | None]:
-    """The sharded module whose `state_dict`, or whose optimizer's, has this entry."""
-    module, optimizer = _lenders.get(key_kind, (None, None))
-    return module and module(), optimizer and optimizer()
-
-
 def _shards_in(optimizer: Optimizer, saved: Entries) -> Iterator[tuple[Any, Any]]:
     """Yields each sharded module that has saved state, with its key in `saved["state"]`."""
-    keys = (key for group in saved["param_groups"] for key in group["params"])
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    modules = {id(module.weight): module for module in _registry.owners_of(parameters)}
-    for key, parameter in zip(keys, parameters, strict=False):  # PyTorch checks the lengths
-        if hasattr(module := modules.get(id(parameter)), "_saver") and key in saved["state"]:
-            yield module, key
+    keys = _optimizer_state.saved_keys(optimizer, saved)
+    for weight, table, _ in _optimizer_state.tables_in(optimizer):
+        if (module := table.shard and table.shard()) and keys.get(weight) in saved["state"]:
+            yield module, keys[weight]
 
 
 def _after_state_dict(optimizer: Optimizer, saved: Entries) -> None:
@@ -265,7 +276,9 @@ def _before_loading(optimizer: Optimizer, saved: Entries) -> Entries:
 
 @functools.cache
 def _watch_optimizers() -> None:
+    """A new optimizer must have its hooks before it loads a shard's state, and so before its step."""
     hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    add_param_group = Optimizer.add_param_group
 
     def hook(optimizer: Optimizer, *_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling() and optimizer not in hooked:
@@ -273,5 +286,10 @@ def _watch_optimizers() -> None:
             optimizer.register_state_dict_post_hook(_after_state_dict)
             optimizer.register_load_state_dict_pre_hook(_before_loading)
 
-    _compat.after_optimizer_is_made_or_loaded(hook)
-    register_optimizer_step_pre_hook(hook)  # an existing optimizer may be given a shard later
+    @functools.wraps(add_param_group)
+    def add_and_hook(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(optimizer, param_group)
+        hook(optimizer)
+
+    Optimizer.add_param_group = add_and_hook  # type: ignore[method-assign, assignment]
+    register_optimizer_step_pre_hook(hook)  # for one that was unpickled

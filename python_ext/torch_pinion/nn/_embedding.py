@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._keys.bags import as_packed_jagged
 from ._module import EmbeddingModule
 
 
@@ -15,18 +17,27 @@ class HashEmbedding(EmbeddingModule):
 
     Args:
         embedding_dim: The width of a row.
+        padding_idx: An id of any kind that is treated as a null.
         sparse: Give `weight` sparse gradients, so that a step costs only the rows it used.
         device: Where the weight and the keys live.
         dtype: The weight's dtype.
         seed: A new row depends only on this and on its id. By default it is drawn from PyTorch's
             generator.
-        init_std: The standard deviation of a new row, which is normal with mean 0.
+        init_std: The standard deviation of a new row, which is normal with mean 0. An
+            initializer from `torch.nn.init` replaces that distribution.
         min_count: An id gets its row in the training call that brings its occurrences to this.
         max_rows: Once there are this many, a new id takes the row that was trained longest ago.
     """
 
     def forward(self, ids: Any) -> Tensor:
-        """Returns a row for each id, in the ids' shape."""
+        """Returns a row for each id, in the ids' shape. Jagged ids give a jagged result."""
+        if isinstance(ids, Tensor) and ids.is_nested:
+            jagged = as_packed_jagged(ids)
+            rows = self._rows_of(jagged.values())
+            return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets().to(rows.device))
+        return self._rows_of(ids)
+
+    def _rows_of(self, ids: Any) -> Tensor:
         if (keys := self._traced_keys(ids)) is None:
             return self._embed(ids, None)
         return self._embed_in_graph(keys).view(*keys.items.shape, self.embedding_dim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,16 +12,17 @@ from torch import Tensor
 
 from .. import _C, _compat, _migrations
 from .._compat import dynamo
-from .._keys.column import NUMBER, Column
-from .._keys.containers import check_count, read_column, with_missing_as_null
-from .._keys.encoding import as_keys, simple_column, trace_keys
-from .._keys.key_types import Encoded, KeyArray
+from .._keys.column import Column
+from .._keys.containers import check_count, read_column
+from .._keys.encoding import as_keys, read_keys, simple_column, trace_keys
+from .._keys.key_types import Encoded, KeyArray, encode_keys
 from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
-from .._tables.table import Table, checked_device
 from .._tables.wrapper import Wrap
-from . import _followers, _registry, _sharing
-from ._ids import ENTRIES, OPTION_ENTRIES, Ids, Settings, load_ids
+from . import _averaging, _checkpoints, _optimizer_state, _sharing
+from ._checkpoints import ALL_ENTRIES, ID_ENTRIES
+from ._table import Entries, Settings, Table, prepare_compiling, prepare_export
+from ._weight import EmbeddingWeight, check_same_ids, give_table, load_weight, table_of
 
 Module = TypeVar("Module", bound="EmbeddingModule")
 
@@ -30,21 +32,23 @@ _lookup = torch.ops.pinion.embedding_lookup.default
 class EmbeddingModule(torch.nn.Module):
     """See `HashEmbedding` for the arguments."""
 
-    _version = 1  # of the entries in `state_dict`
+    _version = 2  # of the entries in `state_dict`
 
-    _is_shard = False
+    _table: Table
+    _padding: Column | None = None
+    _traced_padding: Encoded | None = None
 
     growing: bool = True
     """If false, training trains the known ids, and admits and counts no others."""
 
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
-    seed: int | None = None
-    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = None
+    ids = ids_checksum = None
 
     def __init__(
         self,
         embedding_dim: int,
         *,
+        padding_idx: Any = None,
         sparse: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -62,17 +66,39 @@ class EmbeddingModule(torch.nn.Module):
             None if max_rows is None else _int64("max_rows", max_rows),
         )
         weight = torch.empty(0, max(settings.width, 0), device=device, dtype=dtype)
-        self._ids = Ids(settings, weight.device)
+        parameter = torch.nn.Parameter(weight)
+        give_table(parameter, settings, None)
         self.embedding_dim = settings.width
+        self.padding_idx = padding_idx
         self.sparse = sparse
         self.seed = seed
-        self.weight = torch.nn.Parameter(weight)
-        self._watch()
+        self.weight = parameter
+        _watch_other_tools()
 
-    def _watch(self) -> None:
-        _followers.watch_optimizers()
-        _sharing.watch_ddp()
-        _registry.add(self)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, torch.nn.Parameter):
+            self._table = table_of(value) or self._table_for(value)
+        elif name == "padding_idx":
+            self._padding, self._traced_padding = _read_padding(value)
+        super().__setattr__(name, value)
+
+    def _table_for(self, parameter: Tensor) -> Table:
+        """A plain parameter that replaces the weight gets a copy of the ids.
+
+        Any other, such as FSDP's, is a stand-in, and so are all that follow it. The ids then belong
+        to a weight without memory.
+        """
+        table = self._table
+        own = table.weight()
+        is_plain = type(parameter) in (torch.nn.Parameter, EmbeddingWeight)
+        if is_plain and own is not None and own is self._parameters.get("weight"):
+            check_same_ids("weight", (own, parameter))
+            return give_table(parameter, table.settings, table.core.fields())
+        if own is not None and own.is_meta:
+            return table
+        fields = table.core.fields()
+        rows = torch.empty(len(fields["keys"]), self.embedding_dim, device="meta")
+        return give_table(torch.nn.Parameter(rows), table.settings, fields)
 
     @classmethod
     def from_pretrained(
@@ -87,12 +113,11 @@ class EmbeddingModule(torch.nn.Module):
         if rows.dim() != 2:
             raise ValueError(f"weight must be a matrix, not of shape {tuple(rows.shape)}")
         module = cls(rows.size(1), device=rows.device, **options)
-        module.weight = torch.nn.Parameter(rows.detach().contiguous(), requires_grad=not freeze)
-        module.growing = not freeze
         encoded, key_type = as_keys(keys)
-        module._ids.load(
-            module.weight, dict(_C.entries_of(module.weight, encoded.native, key_type.kind))
-        )
+        entries = _C.fields_of(encoded.native, key_type.kind)
+        entries |= {"weight": rows.contiguous(), "seed": module._table.core.fields()["seed"]}
+        module.weight = load_weight(module._table.settings, entries, not freeze)
+        module.growing = not freeze
         return module
 
     @property
@@ -102,10 +127,26 @@ class EmbeddingModule(torch.nn.Module):
     @_compat.never_traced
     def keys(self) -> KeyArray:
         """Returns the ids that have a row, in row order."""
-        keys, key_type = self._ids.keys()
+        keys, key_type = self._table.keys()
         decoded = key_type.decode(keys)
         moves = isinstance(decoded, Tensor) and not self.weight.is_meta
         return cast(Tensor, decoded).to(self.weight.device) if moves else decoded
+
+    @_compat.never_traced
+    def find(self, ids: Any) -> Tensor:
+        """Returns each id's row of `weight`, or -1. It admits and counts nothing."""
+        rows = self._table.core.find(self._read(ids).native, self._native_padding())
+        return rows.to(self.weight.device)
+
+    @_compat.never_traced
+    def update(self, ids: Any, rows: Any) -> None:
+        """Sets the rows of these ids, and admits the new ones among them, in any mode.
+
+        Nulls are skipped. Of an id that repeats, the last row counts.
+        """
+        values = read_values(rows, self.weight.dtype, None)
+        self._own_table().core.update(self._read(ids).native, values, self._native_padding())
+        self._table.note_rows_set()
 
     @_compat.never_traced
     def erase(self, ids: Any) -> Tensor:
@@ -113,38 +154,55 @@ class EmbeddingModule(torch.nn.Module):
 
         The last rows move into the gaps, with their gradients and optimizer state.
         """
-        return self._ids.core.erase(self.weight, self._read(ids).native)
+        return self._own_table().core.erase(self._read(ids).native)
+
+    @_compat.never_traced
+    def follow(self, other: EmbeddingModule) -> None:
+        """Takes the other's ids, in its order. Keeps the rows of those it had, and copies the rest."""
+        if not isinstance(other, EmbeddingModule):
+            raise TypeError(f"follow takes another embedding, not {type(other).__name__}")
+        self._own_table().follow(other._own_table())
+
+    @_compat.never_traced
+    def reset_parameters(self) -> None:
+        """Forgets every id. The seed and the distribution of new rows stay."""
+        self._own_table().core.clear()
+        self._table.note_type()
+
+    def _own_table(self) -> Table:
+        if table_of(self.weight) is not self._table:
+            raise RuntimeError(
+                "an embedding cannot change its ids while it has a stand-in for its weight, as "
+                "under FSDP, pruning, a parametrization or functional_call"
+            )
+        return self._table
 
     @_compat.never_traced
     def table(self) -> HashTensor:
         """Returns a copy of the ids and their rows."""
-        with _registry.held(self):
-            table, rows = self._copy_of_ids(), self.weight.detach().clone()
-        return cast(HashTensor, Wrap.apply(rows, table, HashTensor, False))
-
-    def _copy_of_ids(self) -> Table:
-        keys, key_type = self._ids.keys()
-        # The handle is random, but does not change. torch.jit.trace compares two copies.
-        return Table.build(keys, key_type.kind, self.weight.device, seed=int(self._ids.handle))
+        with self._table.held(), _compat.without_torch_function():
+            ids, rows = self._table.copy_of_ids(self.weight.device), self.weight.detach().clone()
+        return cast(HashTensor, Wrap.apply(rows, ids, HashTensor, False))
 
     @_compat.never_traced
     def stats(self) -> dict[str, int]:
         """Returns `rows`, the `nbytes` of the weight and the ids, and four counters.
 
         They count the ids that were looked up, those of them that gave zeros, and the ids that
-        were admitted and evicted, since this object was made.
+        were admitted and evicted, since this table was made.
         """
-        stats = self._ids.core.stats(self.weight)
+        stats = self._table.core.stats()
+        stats["nbytes"] += self.weight.nbytes
         return {
             name: stats[name]
             for name in ("rows", "nbytes", "lookups", "misses", "admitted", "evicted")
         }
 
     def extra_repr(self) -> str:
-        options = {"sparse": self.sparse, **self._ids.settings._asdict()}
-        defaults = {"sparse": False, **Settings._field_defaults}
+        options = {"padding_idx": self.padding_idx, "sparse": self.sparse, **self._table.settings._asdict()}
+        defaults = {"padding_idx": None, "sparse": False, **Settings._field_defaults}
         changed = [
-            f", {name}={options[name]}" for name in defaults if options[name] != defaults[name]
+            f", {name}={options[name]!r}" for name in defaults if options[name] != defaults[name]
         ]
         return f"{self.embedding_dim}{''.join(changed)}"
 
@@ -154,25 +212,28 @@ class EmbeddingModule(torch.nn.Module):
         if isinstance(ids, Column):
             return ids
         check_count(ids)
-        return simple_column(ids, self._ids.key_type.kind) or with_missing_as_null(
-            ids, read_column(ids)
-        )
+        return simple_column(ids, self._table.key_type.kind) or read_column(ids)
+
+    def _native_padding(self) -> _C.Column | None:
+        return None if self._padding is None else self._padding.native
 
     @_compat.never_traced
     def _embed(
         self, ids: Any, bags: _C.BagInput | None, shard_call: _C.ShardCall | None = None
     ) -> Tensor:
-        out, retyped = self._ids.core.forward(
+        is_plain = type(ids) is Tensor and ids.layout is torch.strided and not ids.requires_grad
+        out, retyped = self._table.core.forward(
             self.weight,
-            self._read(ids).native,
+            ids if is_plain else self._read(ids).native,
             bags,
             self.training,
             self.growing,
             self.sparse,
+            self._native_padding(),
             shard_call,
         )
         if retyped:
-            self._ids.note_type()
+            self._table.note_type()
         return out
 
     def _can_trace(self) -> bool:
@@ -182,15 +243,19 @@ class EmbeddingModule(torch.nn.Module):
         if self.training:
             dynamo.pass_lists_unread()
             return False
-        learns = self.sparse and torch.is_grad_enabled() and self.weight.requires_grad
-        return not learns or dynamo.forbids_graph_breaks() or _compat.is_exporting()
+        if _compat.is_exporting():
+            return True
+        # Dynamo fixes the shape of a parameter that it first meets among a module's parameters.
+        prepare_compiling(id(self._table))
+        weight = self._table.weight()
+        learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+        return not (learns and self.sparse) or dynamo.forbids_graph_breaks()
 
     def _traced_keys(self, ids: Any) -> Encoded | None:
         if not self._can_trace():
             return None
-        kind, dtype = self._ids.key_type
-        is_empty = self.weight.size(0) == 0
-        return trace_keys(ids, NUMBER if is_empty and isinstance(ids, Tensor) else kind, dtype)
+        kind, dtype = self._table.key_type
+        return trace_keys(ids, kind, dtype)
 
     def _embed_in_graph(
         self,
@@ -200,39 +265,39 @@ class EmbeddingModule(torch.nn.Module):
         has_end: bool = False,
         weights: Tensor | None = None,
     ) -> Tensor:
-        table = [self._ids.handle]
+        table, kept, sparse = [self._table.handle], None, self.sparse
         if not torch.compiler.is_dynamo_compiling() or _compat.is_exporting():
-            _keep_for_export(id(self))
-            table = self._ids.exported.parts
+            prepare_export(id(self._table), self.weight.device)
+            (table, kept), sparse = self._table.exported, False
+        padding = (None, None) if self._traced_padding is None else self._traced_padding[:2]
         bags = mode, offsets, has_end, weights
-        return cast(Tensor, _lookup(table, keys.items, keys.text, self.weight, *bags)[0])
+        out, _ = _lookup(table, keys.items, keys.text, self.weight, *bags, *padding, kept, sparse)
+        return cast(Tensor, out)
 
     # Moving and saving
 
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._ids.core.move_to(checked_device(self.weight.device))
+        is_own = table_of(self._parameters.get("weight")) is self._table
+        with _compat.without_swapping():  # which would part the weight from its table
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if is_own and table_of(self.weight) is None:  # replaced, to or from the meta device
+            self._table = give_table(self.weight, self._table.settings, self._table.core.fields())
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (entries := _migrations.pop_embedding_entries(vars(self), self.weight)) is not None:
-            self._ids = load_ids((self.embedding_dim,), entries)
-        self._ids.core.move_to(self.weight.device)
-        self._watch()
+        if (old := _migrations.pop_embedding_ids(vars(self), self.embedding_dim)) is not None:
+            self._table = table_of(self.weight) or give_table(self.weight, Settings(*old[0]), old[1])
+            self.padding_idx = None
+        _watch_other_tools()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Plain tensors alone, so that any checkpoint format can hold them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        entries = dict(self._ids.core.save(self.weight, True))
-        _followers.note_state(self.weight)
-        _registry.note_lender(entries["key_kind"], self)
-        if "seed" not in entries:  # torch.save keeps the metadata, though other formats do not
-            metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
-            metadata["seed"] = self._ids.core.seed()
-        if keep_vars or prefix + "weight" not in destination:
-            del entries["weight"]
-        destination.update({prefix + name: entry for name, entry in entries.items()})
+        entries = self._table.core.save()
+        _checkpoints.lenders[entries["ids"]] = weakref.ref(self)
+        is_own = not keep_vars and table_of(self._parameters.get("weight")) is self._table
+        destination.update({prefix + name: entries[name] for name in ("weight",) * is_own + ID_ENTRIES})
 
     def _load_from_state_dict(
         self,
@@ -244,53 +309,72 @@ class EmbeddingModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        has_options = any(prefix + name in state_dict for name in OPTION_ENTRIES)
-        names = ENTRIES + OPTION_ENTRIES if has_options else ENTRIES
-        if absent := [prefix + name for name in names if prefix + name not in state_dict]:
-            missing_keys.extend(absent)  # rows without their keys would belong to other ids
-            return
-        entries = {name: state_dict[prefix + name] for name in names}
-        if not has_options and self._ids.settings.seed is None and "seed" in local_metadata:
-            entries["seed"] = torch.tensor(local_metadata["seed"], device="cpu")
-        weight = self.weight
-        try:
-            if others := [name for name in names if not isinstance(entries[name], Tensor)]:
-                raise TypeError(f"{others[0]!r} is not a tensor")
-            if local_metadata.get("assign_to_params_buffers", False):
-                weight = entries["weight"] = _as_parameter(entries["weight"], weight.requires_grad)
-            was_shared = _sharing.is_shared(weight)
-            self._ids.load(weight, entries)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"cannot load '{prefix}keys': {error}")
-            return
-        if weight is not self.weight:
-            self.weight = weight
-        if was_shared:
-            weight.share_memory_()
-        own = {prefix + name for name in names}
-        rest = {name: value for name, value in state_dict.items() if name not in own}
+        own = {prefix + name: name for name in ALL_ENTRIES}
+        entries = {own[key]: entry for key, entry in state_dict.items() if key in own}
+        rest = {key: entry for key, entry in state_dict.items() if key not in own}
+        missing = ["weight", *ID_ENTRIES]
+        if entries:
+            entries |= _migrations.embedding_seed(entries, local_metadata, self._table.settings.seed)
+            try:
+                entries, missing = _checkpoints.complete(entries, self.embedding_dim)
+                if local_metadata.get("assign_to_params_buffers") and not missing:
+                    self._assign(entries)
+                else:
+                    self._load(entries, prefix, error_msgs)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"cannot load '{prefix}weight': {error}")
+                return
+        others: list[str] = []
         super()._load_from_state_dict(
-            rest | {prefix + "weight": weight},
-            prefix,
-            local_metadata,
-            strict,
-            missing_keys,
-            unexpected_keys,
-            error_msgs,
+            rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs
         )
+        missing_keys += [key for key in others if key != prefix + "weight"]
+        missing_keys += [prefix + name for name in missing if name != "weight" or name in self._parameters]
+
+    def _assign(self, entries: Entries) -> None:
+        if "ids" not in entries:  # what format 1 may lack stays as it is
+            entries = {name: self._table.core.fields()[name] for name in ("seed", "initializer")} | entries
+        if _compat.has_own_memory(entries["weight"]):
+            self.weight = load_weight(self._table.settings, entries, self.weight.requires_grad)
+        else:
+            self.weight = torch.nn.Parameter(entries["weight"], self.weight.requires_grad)
+            self._table.load(_without_rows(entries))
+
+    def _load(self, entries: Entries, prefix: str, errors: list[str]) -> None:
+        weight = self._parameters.get("weight")
+        if weight is None or table_of(weight) is self._table or "weight" not in entries:
+            _checkpoints.receive(self._table, entries, prefix + "weight", errors)
+            return
+        rows = entries["weight"]
+        if rows.shape != weight.shape:
+            raise ValueError(f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}")
+        self.weight = weight  # in case it was put there directly
+        self._table.load(_without_rows(entries))
+        with torch.no_grad():
+            weight.copy_(rows)
 
 
-@_compat.run_while_tracing
-def _keep_for_export(identity: int) -> None:
-    module = _registry.with_identity(identity)
-    with _compat.outside_tracing():
-        module._ids.exported = module._copy_of_ids()
+def _without_rows(entries: Entries) -> Entries:
+    return entries | {"weight": torch.empty(entries["weight"].shape, device="meta")}
 
 
-def _as_parameter(weight: Tensor, requires_grad: bool) -> torch.nn.Parameter:
-    if isinstance(weight, torch.nn.Parameter):
-        return weight
-    return torch.nn.Parameter(weight, requires_grad=requires_grad)
+def _watch_other_tools() -> None:
+    _optimizer_state.watch_optimizers()
+    _sharing.watch_ddp()
+    _averaging.watch_averages()
+    _checkpoints.watch_tied_weights()
+
+
+def _read_padding(padding_idx: Any) -> tuple[Column | None, Encoded | None]:
+    """For eager calls and for graphs."""
+    if padding_idx is None:
+        return None, None
+    column = read_keys(padding_idx)
+    if column.shape != ():
+        raise ValueError(f"padding_idx must be one id, not {padding_idx!r}")
+    keys, key_type = encode_keys(column)
+    keys = keys._replace(items=keys.items.cpu().view(1))
+    return key_type.column(keys), keys
 
 
 def _int64(name: str, number: int) -> int:

@@ -10,6 +10,8 @@ from torch import Tensor
 from .. import _C, _compat
 from .._C import StepOptions
 from .._tables.hash_tensor import HashTensor
+from ..nn._optimizer_state import attach, saved_keys, tables_in, tracked
+from ..nn._weight import table_of
 
 
 class Rule(enum.IntEnum):
@@ -23,24 +25,27 @@ class Rule(enum.IntEnum):
 
 class RowOptimizer(torch.optim.Optimizer):
     _state_names: tuple[str, ...] = ()
+    _attaches_its_state = True  # in the kernel's call, so the step hooks leave it alone
 
     def _options(self, group: dict[str, Any]) -> StepOptions:
         raise NotImplementedError
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """State exists from the start, so that no checkpointer takes a step to create it."""
-        options = self._options(self.defaults | param_group)
-        options.check()
+        self._options(self.defaults | param_group).check()
         super().add_param_group(param_group)
         for parameter in self.param_groups[-1]["params"]:
             if parameter.requires_grad and not parameter.is_meta:
-                self._state_of(parameter, options)
+                self._state_of(parameter, self.param_groups[-1])
 
-    def _state_of(self, parameter: Tensor, options: StepOptions) -> dict[str, Any]:
+    def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         if not self.state.get(parameter):
-            tensors = _C.initial_state(_values(parameter), options)
+            tensors = _C.initial_state(_values(parameter), self._options(group))
             named = zip(self._state_names, tensors, strict=True)
             self.state[parameter] = {"step": _counter(0), **dict(named)}
+            if (table := table_of(parameter)) is not None:
+                with table.held():
+                    attach(self, parameter, table, group, _C.Arrival.CURRENT)
         state: dict[str, Any] = self.state[parameter]
         return state
 
@@ -59,12 +64,27 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             options = self._options(group)
             for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    state = self._state_of(parameter, options)
-                    tensors = [state[name] for name in self._state_names]
-                    values = _values(parameter), _values(gradient)
-                    jobs.append(_C.StepJob(*values, tensors, state["step"], options))
+                with _compat.without_torch_function():
+                    if (gradient := parameter.grad) is None:
+                        continue
+                state = self._state_of(parameter, group)
+                own = [state[name] for name in self._state_names], state["step"], options
+                if (table := table_of(parameter)) is None:
+                    jobs.append(_C.StepJob(_values(parameter), _values(gradient), *own, None, None))
+                else:
+                    jobs.append(_C.StepJob(parameter, None, *own, table.core, tracked(self, table).state))
         _C.step(jobs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        with _compat.without_torch_function():  # which would take longer than a small table's step
+            return super().zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        for _, table, _ in tables_in(self):
+            tracked(self, table)  # an unpickled optimizer has no hooks yet
+        return super().state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -79,9 +99,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
         def hold_back(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             states = {key: dict(state) for key, state in saved["state"].items()}
-            keys = (key for group in saved["param_groups"] for key in group["params"])
-            parameters = (p for group in self.param_groups for p in group["params"])
-            for key, parameter in zip(keys, parameters, strict=False):  # PyTorch checks that
+            for parameter, key in saved_keys(self, saved).items():
                 state = states.get(key, {})
                 if state and not state.keys() >= {"step", *self._state_names}:
                     raise ValueError(f"the saved state, {list(state)}, is another optimizer's")

@@ -9,6 +9,7 @@
 
 #include "backend/embedding/cpu_kernels.h"
 #include "backend/embedding/cpu_parts.h"
+#include "backend/embedding/rules.h"
 
 namespace pinion::embedding {
 namespace {
@@ -16,16 +17,8 @@ namespace {
 constexpr uint32_t kPairs = 8;
 using Block = std::array<float, size_t{2} * kPairs>;
 
-// Both mixers are bijections, in which each bit of the input changes each bit of the output.
-uint64_t mix64(uint64_t word) {
-  word = (word ^ (word >> 30U)) * 0xBF58476D1CE4E5B9;
-  word = (word ^ (word >> 27U)) * 0x94D049BB133111EB;
-  return word ^ (word >> 31U);
-}
-
 uint32_t mix32(uint32_t word) {
-  word = (word ^ (word >> 16U)) * 0x85EBCA6BU;
-  word = (word ^ (word >> 13U)) * 0xC2B2AE35U;
+  word = scramble(word);
   return word ^ (word >> 16U);
 }
 
@@ -43,7 +36,7 @@ float logarithm(float x) {
 
 // The Box-Muller transform. The angle is drawn in an eighth of the circle, where Taylor's series is
 // short, and three more bits reflect it into the others.
-Block draw(uint64_t stream, uint32_t first_pair) {
+Block draw_normal(uint64_t stream, uint32_t first_pair) {
   const auto low = static_cast<uint32_t>(stream);
   const auto high = static_cast<uint32_t>(stream >> 32U);
   Block block;
@@ -70,17 +63,54 @@ Block draw(uint64_t stream, uint32_t first_pair) {
   return block;
 }
 
+Block draw_uniform(uint64_t stream, uint32_t first) {
+  Block block;
+#pragma omp simd
+  for (uint32_t i = 0; i < block.size(); ++i) {
+    const uint32_t counter = mix32(static_cast<uint32_t>(stream) + ((first + i) * 0x9E3779B9U));
+    const uint32_t bits = mix32(counter ^ static_cast<uint32_t>(stream >> 32U)) >> 8U;
+    block[i] = static_cast<float>(static_cast<int32_t>(bits)) * 0x1p-24F;
+  }
+  return block;
+}
+
+// A truncated normal number, by rejection from uniform ones. These come only from where the density
+// is at least e^-18 of its peak, so that few are rejected however far out the bounds are.
+float draw_between(uint64_t stream, double low, double high) {
+  const double peak = std::clamp(0.0, low, high);
+  const double reach = std::sqrt((peak * peak) + 36);
+  low = std::max(low, -reach);
+  high = std::min(high, reach);
+  for (;;) {
+    stream = mix64(stream + 0x9E3779B97F4A7C15);
+    const double x = low + ((high - low) * static_cast<double>(stream >> 32U) * 0x1p-32);
+    const float chance = static_cast<float>((stream & 0xFFFFFFU) | 1U) * 0x1p-24F;
+    if (2 * logarithm(chance) <= (peak - x) * (peak + x)) {
+      return static_cast<float>(x);
+    }
+  }
+}
+
 template <class Element>
-void draw_rows(const FirstValues& request, uint64_t begin, uint64_t end) {
+void draw_rows(const Initialize& request, uint64_t begin, uint64_t end) {
+  const auto [uniform, scale, shift, low, high] = request.initializer;
+  const bool is_truncated = !uniform && (low > -7 || high < 7);  // no normal draw is further out
   const uint64_t width = request.width;
   const uint64_t seed = mix64(request.seed + 0x9E3779B97F4A7C15);
-  const auto deviation = static_cast<RealOf<Element>>(request.deviation);
-  const auto scaled = [=](float normal) { return narrow<Element>(deviation * normal); };
+  const auto scaled = [factor = static_cast<RealOf<Element>>(scale),
+                       term = static_cast<RealOf<Element>>(shift)](float x) {
+    return narrow<Element>((factor * x) + term);
+  };
   for (uint64_t i = begin; i < end; ++i) {
     const uint64_t stream = mix64(mix64(request.keys[i]) ^ seed);
     Element* row = static_cast<Element*>(request.out) + (i * width);
     for (uint64_t column = 0; column < width; column += Block().size()) {
-      const Block block = draw(stream, column / 2);
+      Block block = uniform ? draw_uniform(stream, column) : draw_normal(stream, column / 2);
+      for (uint64_t k = 0; is_truncated && k < block.size(); ++k) {
+        if (block[k] < low || block[k] > high) {
+          block[k] = draw_between(stream ^ mix64(column + k), low, high);
+        }
+      }
       if (column + block.size() <= width) {
         std::ranges::transform(block, row + column, scaled);
       } else {
@@ -92,7 +122,7 @@ void draw_rows(const FirstValues& request, uint64_t begin, uint64_t end) {
 
 }  // namespace
 
-void cpu_first_values(const FirstValues& request, const PinionThreads& threads, VectorPath path) {
+void cpu_initialize(const Initialize& request, const PinionThreads& threads, VectorPath path) {
   with_cpu_element(request.type, [&]<class Element>(Element) {
     Partition(threads, request.keys.size(), grain_for(request.width))
         .run([&](int32_t, uint64_t begin, uint64_t end) {

@@ -1,0 +1,125 @@
+// An embedding's ids: which has which row, which wait for one, and which row is evicted next.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <pinion/keys.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "backend/embedding/last_access.h"
+#include "ops/embedding/candidates.h"
+#include "ops/embedding/history.h"
+#include "ops/embedding/index.h"
+
+namespace pinion::embedding {
+
+struct Limits {
+  int64_t min_count = 1;
+  std::optional<int64_t> max_rows;
+};
+
+// All of it is on the CPU.
+struct IdRecords {
+  std::string kind;
+  Keys keys;               // by row
+  at::Tensor last_access;  // by row; empty without max_rows
+  Keys candidates;         // the least recently seen first
+  at::Tensor candidate_counts;
+
+  static IdRecords of(const Keys& keys, const std::string& kind);
+};
+
+// A word for each key that depends only on its value. New rows and saved checksums depend on it.
+at::Tensor words_of(const Keys& keys, const std::string& kind);
+
+// No two threads may use it at once, unless both only call const members.
+class Ids {
+ public:
+  // Throws c10::ValueError for duplicates, or for more than `max_rows`. `device` is the weight's.
+  Ids(const IdRecords& records, const Limits& limits, at::Device device);
+
+  [[nodiscard]] const Index& index() const { return index_; }
+  [[nodiscard]] const History& history() const { return history_; }
+  [[nodiscard]] int64_t rows() const { return index_.rows(); }
+  [[nodiscard]] int64_t nbytes() const;
+  // Two tables have the same digest if they have the same ids in the same rows.
+  [[nodiscard]] uint64_t digest() const;
+  // Number keys are not copied.
+  [[nodiscard]] IdRecords records() const;
+
+  // A vector of rows, with -1 for a null or an id that has none. It is on the CPU or the device.
+  [[nodiscard]] at::Tensor find(const hash::Column& ids) const;
+  void move_to(at::Device device);
+  // Continues the history of the ids that these replace. Returns each row's old row, or -1.
+  at::Tensor succeed(const Ids& old);
+
+  // Plans one training call. Nothing shows before commit().
+  class Admission {
+   public:
+    enum class Admits : uint8_t { kNone, kByCount, kAll };
+
+    // Throws c10::ValueError if the call needs too many rows. `counts` has the occurrences that
+    // each id stands for.
+    Admission(Ids& ids, const hash::Column& column, Admits admits,
+              const std::optional<at::Tensor>& counts);
+
+    // Calls `change_rows`, which must not throw, unless it throws before any id has changed.
+    void commit(const std::function<void()>& change_rows);
+
+    // As find() will give them afterwards.
+    at::Tensor rows;
+    at::Tensor host_rows;
+    int64_t misses;
+    int64_t row_count;  // afterwards
+    Moves evictions;
+    // Stand for the values of the ids in the added rows, and then of those in the evicted ones.
+    at::Tensor words;
+
+   private:
+    void plan(const hash::Column& column, const at::Tensor& missed, Admits admits,
+              const std::optional<at::Tensor>& counts);
+    Keys encode(const hash::Column& column);
+    [[nodiscard]] int64_t take_row();
+
+    Ids& ids_;
+    std::optional<LastAccess::Step> step_;
+    std::optional<Index> index_;  // these two replace the present ones, if they are set
+    std::optional<Candidates> candidates_;
+    std::optional<Index::Entries> admitted_;
+    at::Tensor seen_places_;  // among the candidates; undefined if those do not change
+    Keys left_waiting_{at::Tensor()};
+    at::Tensor left_counts_;
+  };
+
+  class Erasure {
+   public:
+    Erasure(Ids& ids, const hash::Column& column);
+
+    // As for an admission.
+    void commit(const std::function<void()>& change_rows);
+
+    at::Tensor present;
+    Moves moves;  // the last rows that stay fill the gaps
+
+   private:
+    Ids& ids_;
+    at::Tensor candidate_places_;
+  };
+
+ private:
+  [[nodiscard]] hash::Query query_of(const hash::Column& ids) const;
+  [[nodiscard]] bool takes_any_type() const;
+  [[nodiscard]] int64_t max_rows() const { return limits_.max_rows.value_or(kMaxRows); }
+
+  Limits limits_;
+  Index index_;
+  Candidates candidates_;
+  LastAccess last_access_;  // empty without max_rows
+  History history_;
+  uint64_t key_sum_;  // of a hash of each row and its key
+};
+
+}  // namespace pinion::embedding

@@ -1,0 +1,94 @@
+"""Loads a table from a `state_dict`, in which several modules may each have a part of it."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _C
+from ._table import Entries, Table
+from ._weight import table_of
+
+ID_ENTRIES = ("ids", "ids_checksum")
+# The ids in separate entries, as shards save them and as format 1 has them. The empty ones may have
+# been dropped, and the last six come with `seed`.
+KEY_FIELDS = ("keys", "key_text", "key_kind")
+FIELDS = (*KEY_FIELDS, "seed", "ages", "waiting_keys", "waiting_text", "waiting_counts", "initializer")
+ALL_ENTRIES = ("weight", *ID_ENTRIES, *FIELDS)
+
+# Tells the LoadPlanner, by a tensor in a state_dict, which module or optimizer that is from.
+lenders = WeakIdKeyDictionary()
+
+
+def complete(entries: dict[str, Any], width: int) -> tuple[Entries, list[str]]:
+    """Adds an empty weight if a tool has dropped it. Also returns the names that are missing."""
+    if others := [name for name, entry in entries.items() if not isinstance(entry, Tensor)]:
+        raise TypeError(f"{others[0]!r} is not a tensor")
+    needed: tuple[str, ...] = ID_ENTRIES
+    if entries.keys().isdisjoint(ID_ENTRIES) and not entries.keys().isdisjoint(FIELDS):
+        needed = ("keys", "key_kind", "seed")[: 2 + any(name in entries for name in FIELDS[3:])]
+    if missing := [name for name in needed if name not in entries]:
+        return entries, ["weight"] * ("weight" not in entries) + missing
+    if "weight" in entries:
+        return entries, []
+    if len((_C.unpacked(entries["ids"]) if "ids" in entries else entries)["keys"]) > 0:
+        return entries, ["weight"]
+    return entries | {"weight": torch.empty(0, width, device="cpu")}, []
+
+
+@dataclass
+class _Load:
+    """One call of `load_state_dict`, which is known by its list of errors."""
+
+    errors: list[str]
+    entries: Entries = field(default_factory=dict)
+    error: str | None = None  # stands in `errors` until the missing entries arrive
+    is_done: bool = False
+
+
+def receive(table: Table, entries: Entries, name: str, errors: list[str]) -> None:
+    """Loads the table once it has been given both its rows and its ids."""
+    if table.load_in_progress is None or table.load_in_progress.errors is not errors:
+        table.load_in_progress = _Load(errors)
+    load = table.load_in_progress
+    if load.error is not None:
+        errors.remove(load.error)
+        load.error = None
+    try:
+        whole, missing = complete(load.entries | entries, table.settings.width)
+        load.entries = whole if missing and not load.is_done else {}
+        if not missing:
+            load.is_done = True
+            table.load(whole)
+        elif not load.is_done:
+            load.error = (
+                f"cannot load {name!r}: the checkpoint lacks the embedding's {missing}. Its rows "
+                "and its ids can only be loaded together"
+            )
+            errors.append(load.error)
+    except (TypeError, ValueError) as error:
+        errors.append(f"cannot load {name!r}: {error}")
+
+
+@functools.cache
+def watch_tied_weights() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_on_registration)
+
+
+def _on_registration(module: nn.Module, name: str, parameter: Any) -> None:
+    if table_of(parameter) is not None and not (name == "weight" and hasattr(type(module), "ids_checksum")):
+        module.register_load_state_dict_pre_hook(functools.partial(_load_tied_weight, name))  # type: ignore[no-untyped-call]
+
+
+def _load_tied_weight(
+    name: str, module: nn.Module, state_dict: Entries, prefix: str, metadata: Any, *lists: Any
+) -> None:
+    """Another layer must not copy rows in without their ids. Pickles name this function."""
+    weight, key = getattr(module, name, None), prefix + name
+    table = table_of(weight)
+    if table is not None and key in state_dict and state_dict[key] is not weight and not metadata.get("assign_to_params_buffers"):
+        receive(table, {"weight": state_dict[key]}, key, lists[-1])
+        state_dict[key] = weight  # type: ignore[assignment]

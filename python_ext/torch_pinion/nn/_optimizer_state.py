@@ -1,0 +1,171 @@
+"""Makes the per-row state of any optimizer columns of the table, through PyTorch's step hooks."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as optimizers
+from torch.optim.optimizer import Optimizer
+
+from .. import _C, _compat
+from ._checkpoints import lenders
+from ._guards import GuardedArguments
+from ._table import Table
+from ._weight import EmbeddingWeight, table_of
+
+# The option that gives a new row's state, where that is not zero.
+_STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}
+
+
+@dataclass
+class Tracked:
+    """What is known of one optimizer's state for one table."""
+
+    state: _C.OptimizerState = field(default_factory=_C.OptimizerState)
+    not_by_row: set[Any] = field(default_factory=set)  # the names of state that has other lengths
+    digest: int | None = None  # of the ids that LBFGS has its history for
+
+
+_known: weakref.WeakKeyDictionary[Optimizer, dict[Table, Tracked]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    optimizers.register_optimizer_step_pre_hook(_before_step)
+    optimizers.register_optimizer_step_post_hook(_after_step)
+    _compat.allow_foreach(EmbeddingWeight)
+
+
+def tracked(optimizer: Optimizer, table: Table) -> Tracked:
+    if (tables := _known.get(optimizer)) is None:
+        tables = _known[optimizer] = {}
+        optimizer.register_state_dict_post_hook(_after_state_dict, prepend=True)
+        optimizer.register_load_state_dict_post_hook(forget, prepend=True)
+    return tables.get(table) or tables.setdefault(table, Tracked())
+
+
+def forget(optimizer: Optimizer, table: Table | None = None) -> None:
+    """Its state, for one table or for all, is now from a checkpoint. The model may be yet to come."""
+    tables = _known.get(optimizer, {})
+    for each in list(tables) if table is None else [table]:
+        tables.pop(each, None)
+
+
+def tables_in(optimizer: Optimizer) -> Iterator[tuple[Tensor, Table, dict[str, Any]]]:
+    """Each embedding weight, its table and its parameter group."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (table := table_of(parameter)) is not None:
+                yield parameter, table, group
+
+
+def saved_keys(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Any]:
+    """Each parameter's key in `saved["state"]`."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return dict(zip(parameters, keys, strict=False))  # PyTorch checks the lengths
+
+
+def fill_of(group: dict[str, Any], name: str) -> float | None:
+    """A new row's state, as if that row had existed unused. None if that is the row itself."""
+    return None if name == "ax" else float(group.get(_STARTS_AT.get(name, ""), 0))
+
+
+def attach(
+    optimizer: Optimizer, weight: Tensor, table: Table, group: dict[str, Any], arrival: _C.Arrival
+) -> dict[str, Tensor]:
+    """Returns the state that is by row. The caller holds the table."""
+    notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
+    is_known = _is_of_known_class(type(optimizer))
+    lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
+    for name, value in optimizer.state.get(weight, {}).items():
+        if type(value) is EmbeddingWeight and value is not weight:  # a copy, which has ids no more
+            value.__class__ = Tensor
+            vars(value).clear()
+        if type(value) is not Tensor or value.dim() == 0 or {"col", "column"} & {*str(name).split("_")}:
+            continue
+        # Any other optimizer may keep anything, so only shapes tell.
+        is_square = value.shape == (rows, rows) and rows not in (1, width)
+        if not is_known and (value.size(0) not in lengths or is_square):
+            notes.not_by_row.add(name)
+        if name not in notes.not_by_row and not isinstance(optimizer, torch.optim.LBFGS):
+            found[name] = value
+    columns = [_C.RowColumn(value, fill_of(group, name)) for name, value in found.items()]
+    table.core.attach(notes.state, columns, arrival)
+    return found
+
+
+@functools.cache
+def _is_of_known_class(cls: type) -> bool:
+    modules = (base.__module__ for base in cls.__mro__ if base is not Optimizer)
+    return any(name.startswith(("torch.optim.", "torch_pinion.")) for name in modules)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """The compiler traces this for every optimizer, so it must not break the graph of others."""
+    if getattr(optimizer, "_attaches_its_state", False):
+        return None
+    groups = optimizer.param_groups
+    if not any(isinstance(p, EmbeddingWeight) for group in groups for p in group["params"]):
+        return None
+    return _guard_and_catch_up(optimizer, args, kwargs)
+
+
+@_compat.never_traced
+def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    guards: list[_C.ReadGuard] = []
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_locals.get("self") is not optimizer:
+        frame = frame.f_back
+    guarded = GuardedArguments(kwargs, guards, frame)
+    for weight, table, group in tables_in(optimizer):
+        guards.append(table.core.read_guard(urgent=bool(guards)))
+        attach(optimizer, weight, table, group, _C.Arrival.FIRST_ROWS)
+    if isinstance(optimizer, torch.optim.LBFGS):
+        closure = args[1] if len(args) > 1 else guarded["closure"]
+        args, guarded["closure"] = args[:1], functools.partial(_restarting, optimizer, closure)
+    return args, guarded
+
+
+def _restarting(optimizer: torch.optim.LBFGS, closure: Any) -> Any:
+    """Its history is of all parameters at once, so it starts afresh when the ids have changed."""
+    loss = closure()
+    for _, table, _ in tables_in(optimizer):
+        notes, digest = tracked(optimizer, table), table.core.digest()
+        if notes.digest != digest:
+            notes.digest = digest
+            _compat.restart_lbfgs(optimizer)
+    return loss
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if isinstance(kwargs, GuardedArguments):
+        _attach_and_release(optimizer, kwargs)
+
+
+@_compat.never_traced
+def _attach_and_release(optimizer: Optimizer, guarded: GuardedArguments) -> None:
+    for weight, table, group in tables_in(optimizer):
+        with table.held():  # a closure that admits ids ends the step's guard
+            attach(optimizer, weight, table, group, _C.Arrival.CURRENT)
+    guarded.release()
+
+
+def _after_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Puts aliases in place of the optimizer's own dicts and tensors, which go on changing shape."""
+    keys = saved_keys(optimizer, saved)
+    for weight, table, group in tables_in(optimizer):
+        if keys.get(weight) in saved["state"]:
+            with table.held():
+                by_row = attach(optimizer, weight, table, group, _C.Arrival.UNSURE)
+                if tracked(optimizer, table).state.is_attached():
+                    table.core.mark_checkpoint()
+                aliases = {name: value.detach() for name, value in by_row.items()}
+            saved["state"][keys[weight]] = saved["state"][keys[weight]] | aliases
+            for name, alias in aliases.items():
+                lenders[alias] = weakref.ref(optimizer), weakref.ref(weight), name

@@ -1,0 +1,149 @@
+"""The Python face of ops/embedding/table.h."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._keys.key_types import Encoded, KeyType
+from .._tables import table as hash_table
+from ._guards import release_failed_steps
+
+Entries = dict[str, Tensor]
+
+SAME_IDS_ON_ALL_RANKS = (
+    "Give every rank the same ids before wrapping the model, with from_pretrained(), a checkpoint "
+    "or one training call, and set `growing = False`; or use a ShardedHashEmbedding"
+)
+
+
+class Settings(NamedTuple):
+    width: int
+    seed: int | None = None
+    init_std: float = 1.0
+    min_count: int = 1
+    max_rows: int | None = None
+
+
+class Table:
+    """Belongs to one weight for life. All modules that have that weight share it."""
+
+    # What an exported program holds in place of the handle: a copy of the ids, and `keep_rows()`.
+    exported: tuple[list[Tensor], Tensor]
+
+    def __init__(self, settings: Settings, weight: Tensor, entries: Entries | None) -> None:
+        hash_table.checked_device(weight.device)
+        self.settings = settings
+        self.core = _C.EmbeddingTable(_C.EmbeddingSettings(*settings), weight, _HOOKS, entries)
+        self.handle = self.core.handle()
+        self.weight = weakref.ref(weight)
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        self.shard: weakref.ref[Any] | None = None  # the sharded module, if this is one rank's part
+        self.load_in_progress: Any = None
+        # A meta weight has no memory to free, and no other owner if the module has a stand-in.
+        self._meta_weight = weight if weight.is_meta else None
+        self._lookups_when_initialized = 0 if entries is None else None
+        _tables[id(self)] = self
+        self.note_type()
+
+    def note_type(self) -> None:
+        """Compiled code needs the type to encode constants."""
+        self.key_type = KeyType.of(self.core.key_type())
+
+    def note_rows_set(self) -> None:
+        self._lookups_when_initialized = None
+        self.note_type()
+
+    def keys(self) -> tuple[Encoded, KeyType]:
+        keys, key_type = self.core.keys()
+        return Encoded.of(keys), KeyType.of(key_type)
+
+    def copy_of_ids(self, device: torch.device) -> hash_table.Table:
+        keys, key_type = self.keys()
+        # The handle is random, but does not change. torch.jit.trace compares two copies.
+        return hash_table.Table.build(keys, key_type.kind, device, seed=int(self.handle))
+
+    def load(self, entries: Entries) -> None:
+        weight = cast(Tensor, self.weight())
+        was_shared = _is_shared(weight)
+        self.core.load(entries)
+        self.note_rows_set()
+        if was_shared:
+            weight.share_memory_()
+
+    def follow(self, other: Table) -> None:
+        self.core.follow(other.core)
+        self.note_rows_set()
+
+    def initialize(self, initializer: _C.Initializer) -> None:
+        self.core.initialize(initializer)
+        self._lookups_when_initialized = self.core.stats()["lookups"]
+
+    def is_being_initialized(self) -> bool:
+        """Whether nothing has used the rows since the constructor or an initializer."""
+        lookups = self._lookups_when_initialized
+        if lookups is not None and lookups != self.core.stats()["lookups"]:
+            self._lookups_when_initialized = None
+        return self._lookups_when_initialized is not None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """No other thread adds or moves a row meanwhile."""
+        guard = self.core.read_guard()
+        try:
+            yield
+        finally:
+            guard.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.weight(), "_table")
+
+
+_tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+
+
+# These two take a table's `id`, as the compiler passes only constants.
+
+
+@_compat.run_while_tracing
+def prepare_compiling(identity: int) -> None:
+    if (weight := _tables[identity].weight()) is not None:
+        _compat.leave_length_open(weight)
+
+
+@_compat.run_while_tracing
+def prepare_export(identity: int, device: torch.device) -> None:
+    table = _tables[identity]
+    with _compat.outside_tracing():
+        table.exported = table.copy_of_ids(device).parts, table.core.keep_rows()
+
+
+def _is_shared(weight: Tensor) -> bool:
+    return not _C.is_private_memory(weight) and weight.is_shared()
+
+
+def _check_change(weight: Any, reassigns: bool) -> None:
+    """Other ranks or processes have this weight's rows, but would not learn of its ids."""
+    if weight._table.wrappers:
+        gc.collect()  # the wrapper may be garbage
+    if weight._table.wrappers:
+        raise RuntimeError(
+            "an embedding cannot admit, evict or erase ids under DistributedDataParallel, as "
+            f"the ranks would give one row to different ids. {SAME_IDS_ON_ALL_RANKS}"
+        )
+    if _is_shared(weight):
+        raise RuntimeError(
+            "an embedding in shared memory cannot admit, evict or erase ids, as the other "
+            "processes would not learn of it. Admit the ids before sharing it and set "
+            "`growing = False`, or work on a copy.deepcopy() of it"
+        )
+
+
+_HOOKS = _C.EmbeddingHooks(check_change=_check_change, while_waiting=release_failed_steps)

@@ -1,0 +1,252 @@
+"""An embedding's weight: a parameter that knows its table, and so which id each row belongs to."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._tables.saved_format import loader
+from . import _initializers
+from ._table import Entries, Settings, Table
+
+Function = Callable[..., Any]
+
+
+class EmbeddingWeight(Tensor):
+    """The parameter, an alias of it from `.data` or `.detach()`, or a copy made element by element.
+
+    The parameter is an `nn.Parameter` by `isinstance`, as any subclass of `Tensor` may be.
+    """
+
+    _table: Table | None = None  # of the parameter and its aliases
+    _digest: int | None = None  # of the ids that an alias or a copy was made with
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """For tools that rebuild a parameter from its type. A tensor alone has no ids."""
+        return torch.nn.Parameter(data, requires_grad)
+
+    @classmethod
+    @_compat.traced_only_inline
+    def __torch_function__(
+        cls, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            with _compat.without_torch_function():
+                return func(*args, **kwargs)
+        name, handler = _handler_of(func)
+        # Another subclass must see the call too, and tracers take no class that they do not know.
+        if handler is not _call and (len(types) > 1 or _compat.has_tracing_mode()):
+            with _compat.without_torch_function(), _compat.outside_tracing():
+                args, kwargs = _compat.replace_tensors(cls, _plain_rows, (args, kwargs))
+            return func(*args, **kwargs)
+        with _compat.without_torch_function():
+            caller = sys._getframe(1)
+            table = _table_behind(args[0]) if args and caller.f_code in _initializers.CALLERS else None
+            answer = table and _initializers.answer(table, args[0], name, caller)
+            return handler(func, name, args, kwargs) if answer is None else answer
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The parameter is saved with its ids, and any other as an ordinary tensor."""
+        if (table := table_of(self)) is not None:
+            return load_weight, (tuple(table.settings), table.core.save(), self.requires_grad)
+        with _compat.without_torch_function():
+            plain = self.detach().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return (torch.nn.Parameter(plain, plain.requires_grad) if is_parameter else plain).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if (table := table_of(self)) is None:
+            copy = self.detach().clone().requires_grad_(self.requires_grad)
+            is_parameter = isinstance(self, torch.nn.Parameter)
+            return torch.nn.Parameter(copy, copy.requires_grad) if is_parameter else copy
+        entries = table.core.save()
+        rows = {"weight": entries["weight"].clone()}
+        return load_weight(table.settings, entries | rows, self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with _compat.without_torch_function():
+            plain = self.detach().requires_grad_(self.requires_grad)
+        return "Parameter containing:\n" * isinstance(self, torch.nn.Parameter) + repr(plain)
+
+
+def table_of(tensor: Any) -> Table | None:
+    """None unless this is the parameter itself."""
+    is_parameter = type(tensor) is EmbeddingWeight and tensor._digest is None
+    return tensor._table if is_parameter else None
+
+
+def give_table(parameter: Tensor, settings: Settings, entries: Entries | None) -> Table:
+    """Makes a parameter an embedding's weight, in place. `entries` are its ids."""
+    with _compat.without_torch_function():
+        own = None if entries is None else entries | {"weight": parameter.detach()}
+    table = Table(settings, parameter, own)
+    parameter.__class__ = EmbeddingWeight
+    vars(parameter).update(_table=table, _digest=None)
+    _compat.mark_as_parameter(parameter)
+    return table
+
+
+@loader
+def load_weight(settings: Any, entries: Entries, requires_grad: bool) -> torch.nn.Parameter:
+    """Uses the memory of `entries["weight"]`."""
+    with _compat.without_torch_function():
+        parameter = torch.nn.Parameter(entries["weight"].detach(), requires_grad)
+    give_table(parameter, Settings(*settings), entries)
+    return parameter
+
+
+def check_same_ids(name: str, tensors: Any) -> None:
+    known = [each for each in tensors if type(each) is EmbeddingWeight]
+    if len(set(map(id, known))) > 1 and len(set(map(_digest_of, known)) - {None}) > 1:
+        raise RuntimeError(
+            f"{name}: the rows of these two embedding weights belong to different ids. Call "
+            "`target.follow(source)` on the modules first, which gives one the other's ids, and "
+            "take `.data` or any copy after that"
+        )
+
+
+def _digest_of(tensor: EmbeddingWeight) -> int | None:
+    return tensor._digest if (table := table_of(tensor)) is None else table.core.digest()
+
+
+def _table_behind(tensor: Any) -> Table | None:
+    """The table whose present rows these are."""
+    table = tensor._table if type(tensor) is EmbeddingWeight else None
+    is_current = table is not None and tensor._digest in (None, table.core.digest())
+    return table if is_current else None
+
+
+def _tagged(result: Any, table: Table | None, digest: int | None) -> Any:
+    if type(result) is Tensor and digest is not None:
+        result.__class__ = EmbeddingWeight
+        vars(result).update(_table=table, _digest=digest)
+    return result
+
+
+def _plain_rows(weight: EmbeddingWeight) -> Tensor:
+    if (table := table_of(weight)) is None:
+        return weight.as_subclass(Tensor)
+    return table.core.rows(differentiable=True)[0]
+
+
+def _operands(args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    for each in (*args, *kwargs.values()):
+        yield from each if type(each) in (list, tuple) else (each,)
+
+
+# Each handler takes the function, its name, and its arguments.
+
+
+def _call(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _read(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Under autograd, a function gets the rows as they are now, whatever ids come later."""
+    if not torch.is_grad_enabled():
+        return func(*args, **kwargs)
+    originals = {}
+
+    def substitute(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(substitute, value))
+        if table_of(value) is None or not value.requires_grad:
+            return value
+        rows = _plain_rows(value)
+        originals[id(rows)] = value
+        return rows
+
+    own_args, own_kwargs = substitute(args), {key: substitute(v) for key, v in kwargs.items()}
+    result = func(*own_args, **own_kwargs)
+    return originals.get(id(result), result)
+
+
+def _alias(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    (weight,) = _operands(args, kwargs)
+    if (table := table_of(weight)) is None:
+        return _tagged(func(weight), weight._table, weight._digest)
+    rows, digest = table.core.rows(differentiable=False)
+    return _tagged(func(rows), table, digest)
+
+
+def _assign(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
+    check_same_ids("data", args)
+    if (table := table_of(args[0])) is None or _compat.in_backward():
+        func(*args)
+    else:
+        table.core.replace_rows(lambda: func(*args))
+
+
+def _elementwise(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = list(_operands(args, kwargs))
+    check_same_ids(name, operands)
+    return _inherit_ids(_read(func, name, args, kwargs), operands)
+
+
+def _inherit_ids(result: Any, operands: Any) -> Any:
+    """Only if each matrix has ids: a sum with a gradient, which may become state, gets none."""
+    matrices = [each for each in operands if isinstance(each, Tensor) and each.dim() == 2]
+    has_ids = all(type(each) is EmbeddingWeight and each.shape == getattr(result, "shape", None) for each in matrices)
+    return _tagged(result, None, _digest_of(matrices[0])) if matrices and has_ids else result  # type: ignore[arg-type]
+
+
+def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+    groups = list(zip(*lists, strict=False))
+    for group in groups:
+        check_same_ids(name, group)
+    if name.endswith("_"):
+        return func(*args, **kwargs)
+    results = _read(func, name, args, kwargs)
+    return type(results)(map(_inherit_ids, results, groups))
+
+
+def _write(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    check_same_ids(name, _operands(args, kwargs))
+    target = args[0] if args else kwargs.get("tensor")
+    table = _table_behind(target) if name in _initializers.NAMES else None
+    if table is not None and _initializers.apply(table, target, name, args[1:], kwargs):
+        return target
+    return func(*args, **kwargs)
+
+
+_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+# These need the parameter itself, or are frequent and compute nothing.
+_DIRECT = re.compile(
+    r"backward|grad|register_\w+|retain_grad|requires_grad_|share_memory_|(expand|view)_as"
+    r"|size|dim|numel|stride|is_\w+|data_ptr|element_size|untyped_storage|__len__"
+)
+_ELEMENTWISE = re.compile(
+    r"_*r?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|pow|neg|lerp|addc(mul|div)|where|stack"
+    r"|(max|min)imum|clone|contiguous|to|cpu|cuda|pinion|type(_as)?|double|float|half|bfloat16"
+    r"|dist|(mse|l1)_loss|cosine_similarity)_*"
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def _handler_of(func: Function) -> tuple[str, Callable[[Function, str, Any, Any], Any]]:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(cast(Any, func).__self__, "__name__", "")
+        if attribute == "data":
+            return attribute, _alias if name == "__get__" else _assign
+        return attribute, _read if attribute in _VIEWS else _call
+    if operator := re.fullmatch(r"__i(add|sub|mul|(?:true)?div|pow)__", name):
+        name = operator[1].removeprefix("true") + "_"
+    if name.startswith("_foreach_"):
+        return name, _for_each
+    if name == "detach":
+        return name, _alias
+    if _DIRECT.fullmatch(name):
+        return name, _call
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return name, _write
+    return name, _elementwise if _ELEMENTWISE.fullmatch(name) else _read
