@@ -227,13 +227,16 @@ void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, 
   }
   const Index& index = index_ ? *index_ : ids_.index_;
   words = words_of(admitted_->keys, index.type().kind);
+  const at::Tensor victims = tensor_of(evictions.dropped);
+  evicted_ = {index.keys(victims), victims};
+  key_sum_change_ = key_sum(words, admitted_->rows) - key_sum(*evicted_, index.type().kind);
   if (!index.fits(admitted_->keys)) {
     // It doubles while it grows. A full one has a quarter to spare, which keeps both the cost of
     // rebuilding for each new id and the memory for each row small.
-    const int64_t spare =
-        std::min(index.rows(), ids_.max_rows() + (ids_.max_rows() / 4) - index.rows());
-    index_ = Index::with_capacity(index.keys(), index.type().kind, index.device(), admitted_->keys,
-                                  spare, ids_.max_rows());
+    const int64_t slots = std::min(2 * index.rows(), ids_.max_rows() + (ids_.max_rows() / 4));
+    index_ = index.changed(*admitted_, row_count, std::max<int64_t>(slots - row_count, 0),
+                           ids_.max_rows());
+    evicted_.reset();
   }
   ids_.history_.reserve(row_count, ids_.max_rows());
   ids_.last_access_.reserve(step_ ? row_count : 0, ids_.max_rows());
@@ -241,18 +244,16 @@ void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, 
 
 void Ids::Admission::commit(const std::function<void()>& change_rows) {
   if (admitted_) {
-    Index& index = index_ ? *index_ : ids_.index_;
-    const at::Tensor victims = tensor_of(evictions.dropped);
-    const Index::Entries evicted{index.keys(victims), victims};
-    const uint64_t change = key_sum(words, admitted_->rows) - key_sum(evicted, index.type().kind);
-    index.change(evicted, *admitted_, row_count);
+    if (evicted_) {
+      (index_ ? *index_ : ids_.index_).change(*evicted_, *admitted_, row_count);
+    }
     if (index_) {
       ids_.index_ = *std::move(index_);
     }
     if (candidates_) {
       ids_.candidates_ = *std::move(candidates_);
     }
-    ids_.key_sum_ += change;
+    ids_.key_sum_ += key_sum_change_;
     ids_.history_.admit(evictions.dropped, row_count);
     change_rows();
   }
@@ -293,9 +294,7 @@ void Ids::Erasure::commit(const std::function<void()>& change_rows) {
     if (index.fits(added.keys) && count >= index.capacity() / 4) {
       index.change(removed, added, count);
     } else {
-      const Keys kept = index.keys(at::arange(count).index_put_({added.rows}, moved));
-      index = Index::with_capacity(kept, kind, index.device(), kept.take(at::arange(0)), count / 4,
-                                   ids_.max_rows());
+      index = index.changed(added, count, count / 4, ids_.max_rows());
     }
     ids_.key_sum_ += change;
     if (ids_.limits_.max_rows) {

@@ -89,6 +89,8 @@ class Ids {
     std::optional<Index> index_;  // these two replace the present ones, if they are set
     std::optional<Candidates> candidates_;
     std::optional<Index::Entries> admitted_;
+    std::optional<Index::Entries> evicted_;  // unset if `index_` has the change already
+    uint64_t key_sum_change_ = 0;
     at::Tensor seen_places_;  // among the candidates; undefined if those do not change
     Keys left_waiting_{at::Tensor()};
     at::Tensor left_counts_;

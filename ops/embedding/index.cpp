@@ -1,10 +1,9 @@
 #include "ops/embedding/index.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <string_view>
-#include <vector>
 
 #include "backend/torch/compat.h"
 #include "backend/torch/process_state.h"
@@ -100,11 +99,8 @@ at::Tensor Index::find(const hash::Query& query) const {
   return rows;
 }
 
-Keys Index::keys(const at::Tensor& rows) const {
+std::vector<std::string_view> Index::strings(const at::Tensor& rows) const {
   const Keys& stored = table_.keys();
-  if (!stored.text) {
-    return stored.take(rows);
-  }
   const std::span bounds = span_of(stored.items);
   const auto* text = static_cast<const char*>(stored.text->const_data_ptr());
   std::vector<std::string_view> strings;
@@ -112,7 +108,11 @@ Keys Index::keys(const at::Tensor& rows) const {
   for (const int64_t row : span_of(rows)) {
     strings.emplace_back(text + bounds[2 * row], text + bounds[(2 * row) + 1]);
   }
-  return Keys(strings);
+  return strings;
+}
+
+Keys Index::keys(const at::Tensor& rows) const {
+  return table_.keys().text ? Keys(strings(rows)) : table_.keys().take(rows);
 }
 
 Keys Index::keys() const {
@@ -160,6 +160,25 @@ void Index::change(const Entries& removed, const Entries& added, int64_t rows) {
   }
   taken_slots_ += added.keys.count();
   rows_ = rows;
+}
+
+Index Index::changed(const Entries& added, int64_t rows, int64_t spare, int64_t max_rows) const {
+  const int64_t kept = std::min(rows, rows_);
+  Keys keys = table_.keys(0);
+  if (added.keys.text) {
+    std::vector<std::string_view> all = strings(at::arange(kept));
+    all.resize(rows);
+    const auto* text = static_cast<const char*>(added.keys.text->const_data_ptr());
+    for (int64_t i = 0, start = 0; const int64_t end : span_of(added.keys.items)) {
+      all[span_of(added.rows)[i++]] = {text + std::exchange(start, end), text + end};
+    }
+    keys = Keys(all);
+  } else {
+    keys = at::empty({rows}, keys.items.options());
+    as_bits(keys.items).narrow(0, 0, kept).copy_(as_bits(table_.keys(kept).items));
+    write_rows(keys.items, added.rows, added.keys.items);
+  }
+  return with_capacity(keys, kind_, device_, keys.take(at::arange(0)), spare, max_rows);
 }
 
 }  // namespace pinion::embedding

@@ -9,6 +9,8 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "ops/hash/columns.h"
 #include "ops/hash/table.h"
@@ -52,8 +54,13 @@ class Index {
   };
   // `added` must fit. Afterwards there are `rows` rows. If this throws, no key has changed.
   void change(const Entries& removed, const Entries& added, int64_t rows);
+  // A new index with that change, in which `added` need not fit, and with capacity for `spare`
+  // more.
+  [[nodiscard]] Index changed(const Entries& added, int64_t rows, int64_t spare,
+                              int64_t max_rows) const;
 
  private:
+  [[nodiscard]] std::vector<std::string_view> strings(const at::Tensor& rows) const;
   void update_buckets(const Entries& entries, bool adds, int64_t rows) const;
 
   std::string kind_;
