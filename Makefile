@@ -2,7 +2,7 @@
 # make quick                                     the checks to run while editing, in two minutes
 # make test [ARGS=...]                           GoogleTest and pytest; ARGS are pytest's
 # make test-SETUP [ARGS=...]                     pytest on one of SETUPS below
-# make test-as-cuda                              timm, Lightning and transformers, under as_cuda()
+# make test-as-cuda                              timm, Lightning, Accelerate and transformers, with as_cuda() and embeddings
 # make sweep                                     all of PyTorch's op_db and module_db on the device
 # make bench [ARGS=...]                          every benchmark; ARGS are the hash table's
 #            [FBGEMM_PYTHON=path/to/python]      a Python with FBGEMM and TorchRec, the peers
@@ -90,6 +90,7 @@ $(TESTS): test-%: package
 
 test-as-cuda: package
 	$(PYTEST) tests/python/test_as_cuda.py --setup unregistered --libraries $(ARGS)
+	$(PYTEST) tests/python/test_embedding_trainers.py --setup unregistered --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup host --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup sim --libraries $(ARGS)
 
