@@ -65,7 +65,7 @@ void bind_embeddings(py::module_& module) {
       .def("find", blocking(&Table::find), "ids"_a, "padding"_a)
       .def("update", blocking(&Table::update), "ids"_a, "rows"_a, "padding"_a)
       .def("erase", blocking(&Table::erase), "ids"_a)
-      .def("initialize", blocking(&Table::initialize), "initializer"_a)
+      .def("initialize", blocking(&Table::initialize), "initializer"_a, "redraws"_a)
       .def("keys", blocking(&Table::keys))
       .def("key_type", blocking(&Table::key_type))
       .def("digest", blocking(&Table::digest))

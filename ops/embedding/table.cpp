@@ -302,10 +302,10 @@ at::Tensor Table::erase(const hash::Column& ids) {
   return present;
 }
 
-void Table::initialize(const Initializer& initializer) {
+void Table::initialize(const Initializer& initializer, bool redraws) {
   const Initializer valid = checked(initializer);
   const std::unique_lock lock = exclusive();
-  if (const at::Tensor own = weight(); !own.is_meta() && ids_.rows() > 0) {
+  if (const at::Tensor own = weight(); redraws && !own.is_meta() && ids_.rows() > 0) {
     const PlainTensors plain;
     check_weight(own);
     const at::Tensor rows = own.contiguous();

@@ -108,8 +108,8 @@ class Table {
                               const std::optional<hash::Column>& padding);
   // Returns a mask of the ids that had a row.
   PINION_INTERNAL at::Tensor erase(const hash::Column& ids);
-  // Draws all rows again, as later ones will be drawn.
-  PINION_INTERNAL void initialize(const Initializer& initializer);
+  // Sets how later rows are drawn. With `redraws`, it draws the present ones again.
+  PINION_INTERNAL void initialize(const Initializer& initializer, bool redraws = true);
 
   PINION_INTERNAL std::pair<Keys, hash::KeyType> keys();
   PINION_INTERNAL hash::KeyType key_type();

@@ -37,7 +37,9 @@ def with_pyg_sampler_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
     return defaults | attributes
 
 
-def pop_embedding_ids(attributes: dict[str, Any], width: int) -> tuple[Any, dict[str, Tensor]] | None:
+def pop_embedding_ids(
+    attributes: dict[str, Any], width: int
+) -> tuple[Any, dict[str, Tensor]] | None:
     """The settings and the ids, if these are the attributes of an embedding of version 1."""
     if (ids := attributes.pop("_map", None)) is None:
         return attributes.pop("_ids", None)  # type: ignore[no-any-return]
@@ -45,7 +47,11 @@ def pop_embedding_ids(attributes: dict[str, Any], width: int) -> tuple[Any, dict
     return (width,), _C.fields_of(keys.native, ids._table.kind)
 
 
-def embedding_seed(entries: dict[str, Any], metadata: dict[str, Any], own: int | None) -> dict[str, Tensor]:
+def embedding_seed(
+    entries: dict[str, Any], metadata: dict[str, Any], own: int | None
+) -> dict[str, Tensor]:
     """The seed of a `state_dict` with four entries, which `torch.save` kept in its metadata."""
     has_seed = "keys" in entries and "seed" not in entries and "seed" in metadata
-    return {"seed": torch.tensor(metadata["seed"], device="cpu")} if has_seed and own is None else {}
+    return (
+        {"seed": torch.tensor(metadata["seed"], device="cpu")} if has_seed and own is None else {}
+    )

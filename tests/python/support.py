@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch_pinion as pinion
 from warm import server
 from warm.sitecustomize import VARIABLE as WARM_PYTHON
 

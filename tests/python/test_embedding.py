@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch_pinion as pinion
+from key_kinds import KINDS, containers, make_keys
 from support import assert_same, fields_of, run_python
 from test_saving import saved_and_loaded
 from torch import optim
@@ -11,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_pinion.nn import HashEmbedding
 
 pytestmark = pytest.mark.tables
+
+T = torch.tensor
 
 OPTIMIZERS = {
     "SGD": lambda p: optim.SGD(p, lr=0.1, momentum=0.9),
@@ -21,6 +25,9 @@ OPTIMIZERS = {
     "Adadelta": optim.Adadelta,
     "NAdam": optim.NAdam,
     "Rprop": optim.Rprop,
+    "Adamax": optim.Adamax,
+    "RAdam": optim.RAdam,
+    "AdamW, fused": lambda p: optim.AdamW(p, lr=0.1, weight_decay=0, fused=True),
     "SparseAdam": lambda p: optim.SparseAdam(p, lr=0.1),
 }
 
@@ -312,3 +319,36 @@ def test_a_kept_result_does_not_hold_the_memory_of_a_larger_earlier_one():
         del module
         assert resident() - before < 1.5 * sum(each.nbytes for each in kept)
     """)
+
+
+def test_find_and_update_work_in_any_mode_and_count_nothing(device):
+    module = HashEmbedding(1, min_count=3, max_rows=3, padding_idx="", device=device).eval()
+    module.requires_grad_(False)
+    module.update(["a", None, "b", "a", ""], [[1.0], [2.0], [3.0], [4.0], [5.0]])
+    assert module.find([["b", "z"], [None, "a"]]).tolist() == [[1, -1], [-1, 0]]
+    module.update(["c", "b", "d"], T([[6.0], [7.0], [8.0]]))
+    assert (module.keys().tolist(), module.weight.tolist()) == (["d", "b", "c"], [[8], [7], [6]])
+    for ids, rows in ((["e"], [[1.0, 2.0]]), (list("efgh"), torch.ones(4, 1))):
+        with pytest.raises(ValueError, match=r"shape|max_rows"):
+            module.update(ids, rows)
+    assert module.stats()["lookups"] == 0
+    assert module.train()(["x", "x", "x", "d"]).tolist() == [[0], [0], [0], [8]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_padding_id_is_a_null_in_every_container(device, kind):
+    padding, key = make_keys(kind, [0, 1])
+    module = pinion.nn.HashEmbeddingBag(2, padding_idx=padding, device=device)
+    for container in containers(kind):
+        out = module(container([key, padding, padding]), [0, 2])
+        assert_same(out, torch.cat([module.weight, torch.zeros_like(module.weight)]).detach())
+
+
+def test_jagged_ids_give_a_jagged_result_with_a_gradient(device):
+    module = HashEmbedding(2, device=device)
+    ids = torch.nested.nested_tensor([T([4, 5]), T([]).long(), T([4])], layout=torch.jagged)
+    out = module(ids := ids.to(device))
+    assert out.shape == (*ids.shape, 2)
+    assert_same(out.values(), module([4, 5, 4]))
+    out.values().sum().backward()
+    assert module.weight.grad.tolist() == [[2, 2], [1, 1]]

@@ -9,7 +9,7 @@ from support import ROOT, assert_same, fields_of
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
+from torch_pinion.nn import HashEmbedding
 
 pytestmark = [
     pytest.mark.tables,
@@ -63,7 +63,9 @@ def test_checkpoints_may_be_converted_and_averaged_only_with_the_same_ids():
 
     def blend(source, share):
         return {
-            name: entry.lerp(source.state_dict()[name], share).bfloat16() if entry.is_floating_point() else entry
+            name: entry.lerp(source.state_dict()[name], share).bfloat16()
+            if entry.is_floating_point()
+            else entry
             for name, entry in first.state_dict().items()
         }
 
@@ -241,7 +243,9 @@ def test_a_saved_run_with_options_goes_on_as_it_did():
         optimizer.load_state_dict(saved["optimizer"])
         train(module, optimizer, STREAM[2:])
         fields = fields_of(module.state_dict())
-        torch.testing.assert_close({name: fields[name] for name in saved["finally"]}, saved["finally"])
+        torch.testing.assert_close(
+            {name: fields[name] for name in saved["finally"]}, saved["finally"]
+        )
     for keys, rows in saved["first_values"]:
         assert_same(HashEmbedding(19, seed=-1)(keys), rows)
 

@@ -129,3 +129,41 @@ def test_other_tracers_record_the_lookup_and_not_its_result(tracer):
         make_fx(module)(T([7, 1])) if tracer == "make_fx" else torch.jit.trace(module, T([7, 1]))
     )
     assert_same(traced(T([5, 9])), module(T([5, 9])))
+
+
+@pytest.mark.setups("unregistered")
+def test_growth_does_not_compile_an_eval_model_again():
+    model, batch = trained(), (T([5, 20]), T([[1, 21], [3, 22]]))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for key in range(20, 24):
+        torch.testing.assert_close(compiled.eval()(*batch), model(*batch))
+        model.train()(T([key]), T([[key]]))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.setups("unregistered")
+@pytest.mark.parametrize("padding", [7, "x"])
+def test_a_compiled_or_exported_lookup_skips_the_padding_id(padding):
+    ids = T([[7, 8]]) if padding == 7 else [["x", "y"]]
+    module = HashEmbeddingBag(2)
+    module(ids)
+    module.padding_idx = padding
+    assert_same(
+        torch.compile(module.eval(), backend="eager", fullgraph=True)(ids), module.weight[1:]
+    )
+    if padding == 7:
+        assert_same(torch.export.export(module, (ids,)).module()(ids), module.weight[1:])
+
+
+@pytest.mark.setups("unregistered")
+def test_a_compiled_optimizer_step_follows_growth_and_eviction():
+    modules = [HashEmbedding(2, seed=0, max_rows=3) for _ in range(2)]
+    eager, other = (torch.optim.Adam(each.parameters(), 0.1) for each in modules)
+    steps = eager.step, torch.compile(other.step, backend="aot_eager")
+    for key in range(4):
+        for module, step in zip(modules, steps, strict=True):
+            module.zero_grad()
+            module([key, key + 1]).sin().sum().backward()
+            step()
+    torch.testing.assert_close(modules[1].weight, modules[0].weight)

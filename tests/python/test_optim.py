@@ -167,3 +167,59 @@ def test_a_step_on_opaque_memory_moves_only_the_rows_used():
     assert (module.weight.cpu() < 1).all(1).nonzero().view(-1).tolist() == list(
         range(0, 32_000, 1000)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_steps_below_the_last_place_add_up_and_resume_exactly(device, dtype):
+    size = torch.finfo(dtype).eps / 16
+
+    def run(steps, saved=None):
+        weight = nn.Parameter(torch.ones(40, 64, dtype=dtype, device=device))
+        optimizer = optim.SGD([weight], size)
+        if saved:
+            weight.data.copy_(saved[0])
+            optimizer.load_state_dict(saved[1])
+        weight.grad = -torch.ones_like(weight)
+        for _ in range(steps):
+            optimizer.step()
+        return weight.detach(), optimizer.state_dict()
+
+    whole, _ = run(48)
+    assert (whole.cpu().double().mean().item() - 1) / size == pytest.approx(48, rel=0.05)
+    assert_same(run(28, run(20))[0], whole)
+
+
+def test_combined_optimizers_step_schedule_and_resume_as_separate_ones(device):
+    def create():
+        torch.manual_seed(0)
+        table = pinion.nn.HashEmbedding(2, sparse=True, max_rows=3)
+        model = nn.Sequential(table, nn.Linear(2, 1)).to(device)
+        return model, [optim.Adam([table.weight], 0.1), torch.optim.AdamW(model[1].parameters())]
+
+    (first, separate), (second, parts) = create(), create()
+    combined = optim.Combined(parts)
+    for step in range(6):
+        if step == 3:
+            saved = saved_and_loaded([second.state_dict(), combined.state_dict()])
+            second, parts = create()
+            combined = optim.Combined(parts)
+            combined.load_state_dict(saved[1])
+            second.load_state_dict(saved[0])
+        for model, optimizers in ((first, separate), (second, [combined])):
+            model([step, step + 1]).square().sum().backward()
+            for optimizer in optimizers:
+                scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+    assert_same(second.state_dict(), first.state_dict())
+    assert [group["lr"] for group in combined.param_groups] == [0.1 / 64, 0.001 / 64]
+    assert_same(copy.deepcopy(combined).state_dict()["state"], combined.state_dict()["state"])
+
+
+def test_combined_refuses_a_parameter_twice_and_another_models_state():
+    first, second = (optim.SGD([nn.Parameter(torch.ones(1, 1))], 1) for _ in range(2))
+    with pytest.raises(ValueError, match="more than one"):
+        optim.Combined([first, first])
+    with pytest.raises(ValueError, match="saved groups"):
+        optim.Combined([first, second]).load_state_dict(first.state_dict())

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from ranks import run_ranks
-from support import fields_of, ROOT, run_command
+from support import ROOT, fields_of, run_command
 from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, gathered, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint

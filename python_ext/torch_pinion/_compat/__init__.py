@@ -265,6 +265,11 @@ def leave_length_open(tensor: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def guard_shapes_in_optimizers(cls: type[Tensor]) -> None:
+    """A compiled optimizer step marks its parameters, and then checks only their identity."""
+    cls._dynamo_static_input_type = property(lambda _: "unguarded", lambda *_: None)  # type: ignore[attr-defined]
+
+
 def allow_foreach(cls: type[Tensor]) -> None:
     """One parameter of a class that is not listed costs its whole group the faster default."""
     from torch.optim.optimizer import _foreach_supported_types

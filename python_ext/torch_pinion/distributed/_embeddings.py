@@ -53,7 +53,9 @@ class ShardedModule(EmbeddingModule):
                     f"max_rows must be at least the number of ranks, {peers.size}, not {total}"
                 )
         own = whole._table.settings._replace(seed=None), whole.weight.dtype, options.get("mode")
-        seeds, settings = zip(*peers.gather((int(whole._table.core.fields()["seed"]), own)), strict=True)
+        seeds, settings = zip(
+            *peers.gather((int(whole._table.core.fields()["seed"]), own)), strict=True
+        )
         if len(set(settings)) > 1:
             raise ValueError(
                 f"the ranks must give a sharded embedding the same options, not {settings}"
@@ -188,12 +190,16 @@ class ShardedModule(EmbeddingModule):
 
     def update(self, ids: Any, rows: Any) -> None:
         """Not supported: rows reach their owners by `from_pretrained` or a checkpoint."""
-        raise NotImplementedError("a sharded embedding takes rows only by from_pretrained() or from a checkpoint")
+        raise NotImplementedError(
+            "a sharded embedding takes rows only by from_pretrained() or from a checkpoint"
+        )
 
     def follow(self, other: EmbeddingModule) -> None:
         """Takes the ids of the other's shard on this rank. Both must be sharded over one group."""
         if getattr(other, "_channel", None) is not self._channel:
-            raise ValueError("a sharded embedding can follow only one that is sharded over its group")
+            raise ValueError(
+                "a sharded embedding can follow only one that is sharded over its group"
+            )
         for module in (self, other):
             module._saver.settle(module, changes=True)
         super().follow(other)

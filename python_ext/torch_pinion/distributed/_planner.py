@@ -46,7 +46,9 @@ class LoadPlanner(DefaultLoadPlanner):
                 self._fit_module(prefix, lender and lender())
             elif last == "key_kind" and lender is not None:
                 module, optimizer = (each and each() for each in lender)
-                self._fit_shard_state(prefix, module, optimizer) if optimizer else self._fit_module(prefix, module)
+                self._fit_shard_state(prefix, module, optimizer) if optimizer else self._fit_module(
+                    prefix, module
+                )
             elif self.state_dict.get(name) is value and name in self._saved:
                 self._fit_rows(name, value, lender)
 
@@ -95,7 +97,9 @@ class LoadPlanner(DefaultLoadPlanner):
     def _fit_shard_state(self, prefix: str, module: Any, optimizer: Any) -> None:
         entries, parent = {}, self._place_of(prefix + "key_kind")[0]
         for name in parent:
-            if prefix + name in self._saved and (isinstance(parent[name], DTensor) or name == "key_kind"):
+            if prefix + name in self._saved and (
+                isinstance(parent[name], DTensor) or name == "key_kind"
+            ):
                 entries[name] = self._replace(prefix + name, None, module._channel.ids())
         if "key_kind" not in entries:  # unsharded state is in the order of its module's ids
             if module not in self._modules:

@@ -146,7 +146,11 @@ class Saver:
         peers, (keys, key_type) = module._channel.ids(), module._table.keys()
         with module._table.held():
             tensors = _optimizer_state.attach(
-                optimizer, module.weight, module._table, _group_of(optimizer, module), _C.Arrival.FIRST_ROWS
+                optimizer,
+                module.weight,
+                module._table,
+                _group_of(optimizer, module),
+                _C.Arrival.FIRST_ROWS,
             )
         names = _common(peers, tensors)
         if not names:
@@ -214,12 +218,18 @@ def as_fields(entries: Entries) -> Entries:
 
 def _trial_load(settings: Settings, entries: Entries) -> Entries:
     rows = torch.empty(entries["weight"].shape, device="meta")
-    weight: Any = load_weight(settings, {"seed": torch.tensor(0, device="cpu")} | entries | {"weight": rows}, False)
+    weight: Any = load_weight(
+        settings, {"seed": torch.tensor(0, device="cpu")} | entries | {"weight": rows}, False
+    )
     return dict(weight._table.core.fields())
 
 
 def _group_of(optimizer: Optimizer, module: Any) -> dict[str, Any]:
-    return next(group for weight, _, group in _optimizer_state.tables_in(optimizer) if weight is module.weight)
+    return next(
+        group
+        for weight, _, group in _optimizer_state.tables_in(optimizer)
+        if weight is module.weight
+    )
 
 
 def _common(peers: Any, tensors: dict[str, Tensor]) -> list[str]:

@@ -16,7 +16,15 @@ ID_ENTRIES = ("ids", "ids_checksum")
 # The ids in separate entries, as shards save them and as format 1 has them. The empty ones may have
 # been dropped, and the last six come with `seed`.
 KEY_FIELDS = ("keys", "key_text", "key_kind")
-FIELDS = (*KEY_FIELDS, "seed", "ages", "waiting_keys", "waiting_text", "waiting_counts", "initializer")
+FIELDS = (
+    *KEY_FIELDS,
+    "seed",
+    "ages",
+    "waiting_keys",
+    "waiting_text",
+    "waiting_counts",
+    "initializer",
+)
 ALL_ENTRIES = ("weight", *ID_ENTRIES, *FIELDS)
 
 # Tells the LoadPlanner, by a tensor in a state_dict, which module or optimizer that is from.
@@ -79,7 +87,9 @@ def watch_tied_weights() -> None:
 
 
 def _on_registration(module: nn.Module, name: str, parameter: Any) -> None:
-    if table_of(parameter) is not None and not (name == "weight" and hasattr(type(module), "ids_checksum")):
+    if table_of(parameter) is not None and not (
+        name == "weight" and hasattr(type(module), "ids_checksum")
+    ):
         module.register_load_state_dict_pre_hook(functools.partial(_load_tied_weight, name))  # type: ignore[no-untyped-call]
 
 
@@ -87,8 +97,12 @@ def _load_tied_weight(
     name: str, module: nn.Module, state_dict: Entries, prefix: str, metadata: Any, *lists: Any
 ) -> None:
     """Another layer must not copy rows in without their ids. Pickles name this function."""
-    weight, key = getattr(module, name, None), prefix + name
-    table = table_of(weight)
-    if table is not None and key in state_dict and state_dict[key] is not weight and not metadata.get("assign_to_params_buffers"):
+    weight: Any = getattr(module, name, None)
+    key = prefix + name
+    if (table := table_of(weight)) is None or state_dict.get(key, weight) is weight:
+        return
+    if metadata.get("assign_to_params_buffers"):  # which unties it, and needs the shape to match
+        setattr(module, name, nn.Parameter(state_dict[key].detach(), weight.requires_grad))
+    else:
         receive(table, {"weight": state_dict[key]}, key, lists[-1])
-        state_dict[key] = weight  # type: ignore[assignment]
+        state_dict[key] = weight

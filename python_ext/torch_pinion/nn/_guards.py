@@ -13,7 +13,9 @@ from .. import _C
 class GuardedArguments(dict[str, Any]):
     """A step's keyword arguments, which carry its read guards from one step hook to the other."""
 
-    def __init__(self, kwargs: dict[str, Any], guards: list[_C.ReadGuard], frame: FrameType) -> None:
+    def __init__(
+        self, kwargs: dict[str, Any], guards: list[_C.ReadGuard], frame: FrameType
+    ) -> None:
         super().__init__(kwargs)
         self._guards, self._thread, self._frame = guards, threading.get_ident(), id(frame)
         _steps[id(self)] = self
@@ -24,7 +26,9 @@ class GuardedArguments(dict[str, Any]):
 
     def is_running(self) -> bool:
         top = sys._current_frames().get(self._thread)
-        return top is not None and any(id(each) == self._frame for each, _ in traceback.walk_stack(top))
+        return top is not None and any(
+            id(each) == self._frame for each, _ in traceback.walk_stack(top)
+        )
 
 
 _steps: weakref.WeakValueDictionary[int, GuardedArguments] = weakref.WeakValueDictionary()

@@ -63,7 +63,7 @@ CALLERS = {*_WHOLE_MATRIX, _KAIMING_NORMAL, _compat.TRUNCATED_NORMAL}
 
 
 def apply(table: Table, weight: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Returns whether the in-place function `name` was an initializer, and has now been applied."""
+    """Returns whether the in-place function `name` has now been applied, as an initializer."""
     if name == "kaiming_uniform_":
         bound = math.sqrt(3) * _kaiming_std(**kwargs)
         table.initialize(_uniform(-bound, bound))
@@ -75,26 +75,28 @@ def apply(table: Table, weight: Any, name: str, args: Any, kwargs: dict[str, Any
         return False
     else:
         is_scalar = len(args) == 1 and not kwargs and isinstance(args[0], int | float)
-        if not (name in _AFFINE and is_scalar and table.is_being_initialized()):
-            return False
-        old, (factor, term) = table.core.initializer(), _AFFINE[name](args[0])
-        scale, shift = old.scale * factor, old.shift * factor + term
-        table.initialize(Initializer(old.uniform, scale, shift, old.low, old.high))
+        if name in _AFFINE and is_scalar and table.is_being_initialized():
+            old, (factor, term) = table.core.initializer(), _AFFINE[name](args[0])
+            scale, shift = old.scale * factor, old.shift * factor + term
+            table.initialize(Initializer(old.uniform, scale, shift, old.low, old.high), False)
+        return False  # the present rows may have been written since they were drawn
     return True
 
 
-def answer(table: Table, weight: Any, name: str, caller: FrameType) -> Any:
-    """What a function in `CALLERS` gets for its use of the weight; None to let that run."""
+def answer(table: Table, weight: Any, name: str, caller: FrameType, call: Callable[[], Any]) -> Any:
+    """What a function in `CALLERS` gets for its use of the weight; None to treat that as usual."""
     if caller.f_code is _compat.TRUNCATED_NORMAL:  # its steps differ between versions
         if not name.endswith("_"):
             return None
-        table.initialize(_normal(**{key: caller.f_locals[key] for key in ("mean", "std", "a", "b")}))
+        table.initialize(
+            _normal(**{key: caller.f_locals[key] for key in ("mean", "std", "a", "b")})
+        )
         return weight
     if caller.f_code is _KAIMING_NORMAL:
         _kaiming_std(**caller.f_locals)
         return (1, weight.size(1)) if name == "shape" else None
     _require_rows(weight, caller.f_code.co_name)
-    return None
+    return call() if name in NAMES else None
 
 
 def _require_rows(weight: Any, name: str) -> None:

@@ -199,7 +199,11 @@ class EmbeddingModule(torch.nn.Module):
         }
 
     def extra_repr(self) -> str:
-        options = {"padding_idx": self.padding_idx, "sparse": self.sparse, **self._table.settings._asdict()}
+        options = {
+            "padding_idx": self.padding_idx,
+            "sparse": self.sparse,
+            **self._table.settings._asdict(),
+        }
         defaults = {"padding_idx": None, "sparse": False, **Settings._field_defaults}
         changed = [
             f", {name}={options[name]!r}" for name in defaults if options[name] != defaults[name]
@@ -287,7 +291,9 @@ class EmbeddingModule(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if (old := _migrations.pop_embedding_ids(vars(self), self.embedding_dim)) is not None:
-            self._table = table_of(self.weight) or give_table(self.weight, Settings(*old[0]), old[1])
+            self._table = table_of(self.weight) or give_table(
+                self.weight, Settings(*old[0]), old[1]
+            )
             self.padding_idx = None
         _watch_other_tools()
 
@@ -297,7 +303,9 @@ class EmbeddingModule(torch.nn.Module):
         entries = self._table.core.save()
         _checkpoints.lenders[entries["ids"]] = weakref.ref(self)
         is_own = not keep_vars and table_of(self._parameters.get("weight")) is self._table
-        destination.update({prefix + name: entries[name] for name in ("weight",) * is_own + ID_ENTRIES})
+        destination.update(
+            {prefix + name: entries[name] for name in ("weight",) * is_own + ID_ENTRIES}
+        )
 
     def _load_from_state_dict(
         self,
@@ -314,7 +322,9 @@ class EmbeddingModule(torch.nn.Module):
         rest = {key: entry for key, entry in state_dict.items() if key not in own}
         missing = ["weight", *ID_ENTRIES]
         if entries:
-            entries |= _migrations.embedding_seed(entries, local_metadata, self._table.settings.seed)
+            entries |= _migrations.embedding_seed(
+                entries, local_metadata, self._table.settings.seed
+            )
             try:
                 entries, missing = _checkpoints.complete(entries, self.embedding_dim)
                 if local_metadata.get("assign_to_params_buffers") and not missing:
@@ -329,11 +339,15 @@ class EmbeddingModule(torch.nn.Module):
             rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs
         )
         missing_keys += [key for key in others if key != prefix + "weight"]
-        missing_keys += [prefix + name for name in missing if name != "weight" or name in self._parameters]
+        missing_keys += [
+            prefix + name for name in missing if name != "weight" or name in self._parameters
+        ]
 
     def _assign(self, entries: Entries) -> None:
         if "ids" not in entries:  # what format 1 may lack stays as it is
-            entries = {name: self._table.core.fields()[name] for name in ("seed", "initializer")} | entries
+            entries = {
+                name: self._table.core.fields()[name] for name in ("seed", "initializer")
+            } | entries
         if _compat.has_own_memory(entries["weight"]):
             self.weight = load_weight(self._table.settings, entries, self.weight.requires_grad)
         else:
@@ -347,7 +361,9 @@ class EmbeddingModule(torch.nn.Module):
             return
         rows = entries["weight"]
         if rows.shape != weight.shape:
-            raise ValueError(f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}")
+            raise ValueError(
+                f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}"
+            )
         self.weight = weight  # in case it was put there directly
         self._table.load(_without_rows(entries))
         with torch.no_grad():

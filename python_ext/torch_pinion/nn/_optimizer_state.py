@@ -87,7 +87,11 @@ def attach(
         if type(value) is EmbeddingWeight and value is not weight:  # a copy, which has ids no more
             value.__class__ = Tensor
             vars(value).clear()
-        if type(value) is not Tensor or value.dim() == 0 or {"col", "column"} & {*str(name).split("_")}:
+        if (
+            type(value) is not Tensor
+            or value.dim() == 0
+            or {"col", "column"} & {*str(name).split("_")}
+        ):
             continue
         # Any other optimizer may keep anything, so only shapes tell.
         is_square = value.shape == (rows, rows) and rows not in (1, width)

@@ -82,8 +82,8 @@ class Table:
         self.core.follow(other.core)
         self.note_rows_set()
 
-    def initialize(self, initializer: _C.Initializer) -> None:
-        self.core.initialize(initializer)
+    def initialize(self, initializer: _C.Initializer, redraws: bool = True) -> None:
+        self.core.initialize(initializer, redraws)
         self._lookups_when_initialized = self.core.stats()["lookups"]
 
     def is_being_initialized(self) -> bool:

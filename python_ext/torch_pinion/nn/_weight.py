@@ -49,8 +49,12 @@ class EmbeddingWeight(Tensor):
             return func(*args, **kwargs)
         with _compat.without_torch_function():
             caller = sys._getframe(1)
-            table = _table_behind(args[0]) if args and caller.f_code in _initializers.CALLERS else None
-            answer = table and _initializers.answer(table, args[0], name, caller)
+            table = (
+                _table_behind(args[0]) if args and caller.f_code in _initializers.CALLERS else None
+            )
+            answer = table and _initializers.answer(
+                table, args[0], name, caller, lambda: func(*args, **kwargs)
+            )
             return handler(func, name, args, kwargs) if answer is None else answer
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -60,7 +64,9 @@ class EmbeddingWeight(Tensor):
         with _compat.without_torch_function():
             plain = self.detach().requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return (torch.nn.Parameter(plain, plain.requires_grad) if is_parameter else plain).__reduce_ex__(protocol)
+        return (
+            torch.nn.Parameter(plain, plain.requires_grad) if is_parameter else plain
+        ).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if (table := table_of(self)) is None:
@@ -75,6 +81,9 @@ class EmbeddingWeight(Tensor):
         with _compat.without_torch_function():
             plain = self.detach().requires_grad_(self.requires_grad)
         return "Parameter containing:\n" * isinstance(self, torch.nn.Parameter) + repr(plain)
+
+
+_compat.guard_shapes_in_optimizers(EmbeddingWeight)
 
 
 def table_of(tensor: Any) -> Table | None:
@@ -194,7 +203,10 @@ def _elementwise(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -
 def _inherit_ids(result: Any, operands: Any) -> Any:
     """Only if each matrix has ids: a sum with a gradient, which may become state, gets none."""
     matrices = [each for each in operands if isinstance(each, Tensor) and each.dim() == 2]
-    has_ids = all(type(each) is EmbeddingWeight and each.shape == getattr(result, "shape", None) for each in matrices)
+    has_ids = all(
+        type(each) is EmbeddingWeight and each.shape == getattr(result, "shape", None)
+        for each in matrices
+    )
     return _tagged(result, None, _digest_of(matrices[0])) if matrices and has_ids else result  # type: ignore[arg-type]
 
 
@@ -210,12 +222,21 @@ def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> A
 
 
 def _write(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    check_same_ids(name, _operands(args, kwargs))
+    if not _names_its_rows(name, args):
+        check_same_ids(name, (*args, *kwargs.values()))
     target = args[0] if args else kwargs.get("tensor")
     table = _table_behind(target) if name in _initializers.NAMES else None
     if table is not None and _initializers.apply(table, target, name, args[1:], kwargs):
         return target
     return func(*args, **kwargs)
+
+
+def _names_its_rows(name: str, args: Any) -> bool:
+    """As in `a[a.find(b.keys())] = b`, where the caller has matched the ids."""
+    if name == "__setitem__":
+        first = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+        return not (isinstance(first, slice) or first is Ellipsis)
+    return name.startswith(("index_", "scatter_"))
 
 
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
@@ -241,7 +262,7 @@ def _handler_of(func: Function) -> tuple[str, Callable[[Function, str, Any, Any]
         return attribute, _read if attribute in _VIEWS else _call
     if operator := re.fullmatch(r"__i(add|sub|mul|(?:true)?div|pow)__", name):
         name = operator[1].removeprefix("true") + "_"
-    if name.startswith("_foreach_"):
+    if name.startswith(("_foreach_", "_fused_")):
         return name, _for_each
     if name == "detach":
         return name, _alias

@@ -72,7 +72,9 @@ class RowOptimizer(torch.optim.Optimizer):
                 if (table := table_of(parameter)) is None:
                     jobs.append(_C.StepJob(_values(parameter), _values(gradient), *own, None, None))
                 else:
-                    jobs.append(_C.StepJob(parameter, None, *own, table.core, tracked(self, table).state))
+                    jobs.append(
+                        _C.StepJob(parameter, None, *own, table.core, tracked(self, table).state)
+                    )
         _C.step(jobs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
