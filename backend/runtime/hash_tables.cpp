@@ -87,26 +87,15 @@ std::vector<int64_t> find_on_host(Runtime& runtime, const Stream& stream, Pinion
 
 void gather_values(Device& device, const Stream& stream, const PinionHashLookup& lookup,
                    const std::vector<int64_t>& rows) {
-  try {
-    move_rows(device, stream, RowMove::kGather,
-              {.struct_size = sizeof(PinionRows),
-               .table = const_cast<void*>(lookup.values),
-               .row_count = lookup.row_count,
-               .row_bytes = lookup.row_bytes,
-               .row_stride = lookup.row_stride,
-               .indices = rows.data(),
-               .count = lookup.count,
-               .packed = lookup.out});
-  } catch (const OutOfMemory&) {  // no device memory for the indices
-    for (size_t i = 0; i < rows.size(); ++i) {
-      if (rows[i] >= 0) {
-        stream.copy(PINION_COPY_ON_DEVICE,
-                    static_cast<std::byte*>(lookup.out) + (i * lookup.row_bytes),
-                    static_cast<const std::byte*>(lookup.values) + (rows[i] * lookup.row_stride),
-                    lookup.row_bytes);
-      }
-    }
-  }
+  move_rows(device, stream, RowMove::kGather,
+            {.struct_size = sizeof(PinionRows),
+             .table = const_cast<void*>(lookup.values),
+             .row_count = lookup.row_count,
+             .row_bytes = lookup.row_bytes,
+             .row_stride = lookup.row_stride,
+             .indices = rows.data(),
+             .count = lookup.count,
+             .packed = lookup.out});
 }
 
 // The values stay on the device.

@@ -53,8 +53,13 @@ void move_rows(Device& device, const Stream& stream, RowMove move, const PinionR
   if (const auto native = gather ? driver.api().gather_rows : driver.api().scatter_rows) {
     const size_t bytes = rows.count * sizeof(int64_t);
     const auto free = [&](void* address) { device.pool().deallocate(address); };
-    const std::unique_ptr<void, decltype(free)> indices(device.pool().allocate(bytes, &stream),
-                                                        free);
+    std::unique_ptr<void, decltype(free)> indices(nullptr, free);
+    try {
+      indices.reset(device.pool().allocate(bytes, &stream));
+    } catch (const OutOfMemory&) {  // so that undoing a change needs no memory
+      move_rows_by_copies(stream, move, rows);
+      return;
+    }
     stream.copy_now(PINION_COPY_TO_DEVICE, indices.get(), rows.indices, bytes);
     PinionRows on_device = rows;
     on_device.indices = static_cast<const int64_t*>(indices.get());
