@@ -178,6 +178,6 @@ def test_following_keeps_own_rows_with_their_state_and_copies_the_others(device)
     own.follow(HashEmbedding.from_pretrained(["b", "c"], T([[8.0], [9.0]])))
     assert (own.keys().tolist(), own.weight.tolist()) == (["b", "c"], [[2], [9]])
     assert optimizer.state[own.weight]["sum"].tolist() == [[4], [0]]
-    with pytest.raises(ValueError, match="do not fit|rows of"):
+    with pytest.raises(ValueError, match="do not fit"):
         own.follow(HashEmbedding.from_pretrained(["z"], torch.ones(1, 2)))
     assert own.keys().tolist() == ["b", "c"]

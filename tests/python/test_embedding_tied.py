@@ -61,7 +61,7 @@ def test_a_tied_model_trains_as_one_with_fixed_rows(device):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    torch.testing.assert_close(model.item.weight.cpu(), weight)
+    torch.testing.assert_close(model.item.weight.cpu(), weight.detach())
 
 
 def test_a_gradient_of_the_whole_weight_is_dropped_for_an_evicted_id(device):

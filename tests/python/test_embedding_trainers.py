@@ -1,4 +1,4 @@
-"""A model with two tables trains, is averaged, and resumes exactly, under other people's trainers."""
+"""A model with two tables trains, is averaged and resumes exactly under other trainers."""
 
 import copy
 

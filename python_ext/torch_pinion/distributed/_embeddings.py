@@ -196,7 +196,7 @@ class ShardedModule(EmbeddingModule):
 
     def follow(self, other: EmbeddingModule) -> None:
         """Takes the ids of the other's shard on this rank. Both must be sharded over one group."""
-        if getattr(other, "_channel", None) is not self._channel:
+        if not isinstance(other, ShardedModule) or other._channel is not self._channel:
             raise ValueError(
                 "a sharded embedding can follow only one that is sharded over its group"
             )

@@ -286,7 +286,7 @@ def _before_loading(optimizer: Optimizer, saved: Entries) -> Entries:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A new optimizer must have its hooks before it loads a shard's state, and so before its step."""
+    """A new optimizer needs its hooks before it loads a shard's state, and so before its step."""
     hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
     add_param_group = Optimizer.add_param_group
 

@@ -90,7 +90,7 @@ def _on_registration(module: nn.Module, name: str, parameter: Any) -> None:
     if table_of(parameter) is not None and not (
         name == "weight" and hasattr(type(module), "ids_checksum")
     ):
-        module.register_load_state_dict_pre_hook(functools.partial(_load_tied_weight, name))  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(functools.partial(_load_tied_weight, name))
 
 
 def _load_tied_weight(

@@ -158,7 +158,7 @@ class EmbeddingModule(torch.nn.Module):
 
     @_compat.never_traced
     def follow(self, other: EmbeddingModule) -> None:
-        """Takes the other's ids, in its order. Keeps the rows of those it had, and copies the rest."""
+        """Takes the other's ids, in its order. Keeps its rows for those it had; copies the rest."""
         if not isinstance(other, EmbeddingModule):
             raise TypeError(f"follow takes another embedding, not {type(other).__name__}")
         self._own_table().follow(other._own_table())

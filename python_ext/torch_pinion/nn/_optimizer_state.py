@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ def tracked(optimizer: Optimizer, table: Table) -> Tracked:
 
 
 def forget(optimizer: Optimizer, table: Table | None = None) -> None:
-    """Its state, for one table or for all, is now from a checkpoint. The model may be yet to come."""
+    """Its state, for one table or all, is now a checkpoint's. The model may be yet to come."""
     tables = _known.get(optimizer, {})
     for each in list(tables) if table is None else [table]:
         tables.pop(each, None)
@@ -81,11 +81,11 @@ def attach(
 ) -> dict[str, Tensor]:
     """Returns the state that is by row. The caller holds the table."""
     notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
-    is_known = _is_of_known_class(type(optimizer))
+    is_known = _is_of_known_class(cast(type, type(optimizer)))
     lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
     for name, value in optimizer.state.get(weight, {}).items():
         if type(value) is EmbeddingWeight and value is not weight:  # a copy, which has ids no more
-            value.__class__ = Tensor
+            cast(Any, value).__class__ = Tensor
             vars(value).clear()
         if (
             type(value) is not Tensor
@@ -161,7 +161,7 @@ def _attach_and_release(optimizer: Optimizer, guarded: GuardedArguments) -> None
 
 
 def _after_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Puts aliases in place of the optimizer's own dicts and tensors, which go on changing shape."""
+    """Puts aliases in place of the optimizer's own dicts and tensors, which change shape later."""
     keys = saved_keys(optimizer, saved)
     for weight, table, group in tables_in(optimizer):
         if keys.get(weight) in saved["state"]:

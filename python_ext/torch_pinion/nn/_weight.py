@@ -77,7 +77,7 @@ class EmbeddingWeight(Tensor):
         rows = {"weight": entries["weight"].clone()}
         return load_weight(table.settings, entries | rows, self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         with _compat.without_torch_function():
             plain = self.detach().requires_grad_(self.requires_grad)
         return "Parameter containing:\n" * isinstance(self, torch.nn.Parameter) + repr(plain)

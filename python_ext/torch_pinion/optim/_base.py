@@ -70,7 +70,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 state = self._state_of(parameter, group)
                 own = [state[name] for name in self._state_names], state["step"], options
                 if (table := table_of(parameter)) is None:
-                    jobs.append(_C.StepJob(_values(parameter), _values(gradient), *own, None, None))
+                    jobs.append(_C.StepJob(_values(parameter), _values(gradient), *own, None, None))  # type: ignore[arg-type]
                 else:
                     jobs.append(
                         _C.StepJob(parameter, None, *own, table.core, tracked(self, table).state)

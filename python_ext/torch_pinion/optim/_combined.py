@@ -119,5 +119,5 @@ class _State(MutableMapping[Tensor, Any]):
         return sum(len(each.state) for each in self._optimizers)
 
     def __bool__(self) -> bool:
-        """torch.distributed.checkpoint takes an empty step to create state only if this is false."""
+        """torch.distributed.checkpoint takes an empty step to create state if this is false."""
         return self._has_begun or all(each.state for each in self._optimizers)
