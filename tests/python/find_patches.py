@@ -51,6 +51,14 @@ def add_optional_libraries():
         name = f"{root}.{module}"
         add_module(f"{root}.accelerators", Accelerator=object)
         add_module(name, **class_in(name, connector, **methods), **{registry: Registry()})
+    name = "lightning.pytorch.callbacks"
+    add_module(
+        name,
+        **class_in(name, "WeightAveraging", _swap_models=print, _copy_average_to_current=print),
+        **class_in(
+            name, "StochasticWeightAveraging", update_parameters=print, transfer_weights=print
+        ),
+    )
     name = "transformers.training_args"
     add_module(name, **class_in(name, "TrainingArguments", device=property(print)))
     name = "triton.runtime.jit"

@@ -52,7 +52,7 @@ def assert_trained_alike(resumed, unbroken):
 
 def test_lightning(tmp_path):
     import lightning
-    from lightning.pytorch.callbacks import WeightAveraging
+    from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
     class Task(lightning.LightningModule):
         def __init__(self, seed):
@@ -62,6 +62,9 @@ def test_lightning(tmp_path):
         def training_step(self, batch):
             return self.model(**batch)["loss"]
 
+        def validation_step(self, batch):
+            self.model(**batch)
+
         def configure_optimizers(self):
             return self.model.optimizer()
 
@@ -69,15 +72,21 @@ def test_lightning(tmp_path):
         trainer = lightning.Trainer(
             max_epochs=epochs, default_root_dir=tmp_path, callbacks=callbacks
         )
-        trainer.fit(task := Task(seed), DataLoader(EXAMPLES, 8), ckpt_path=resume)
+        trainer.fit(task := Task(seed), *[DataLoader(EXAMPLES, 8)] * 2, ckpt_path=resume)
         return task.model, trainer.checkpoint_callback.best_model_path
 
-    averaged, _ = fit(0, 3, [WeightAveraging()])
-    resumed, _ = fit(1, 3, [WeightAveraging()], fit(0, 1, [WeightAveraging()])[1])
-    assert_trained_alike(resumed, averaged)
+    class NowAndThen(WeightAveraging):
+        def should_update(self, step_idx=None, epoch_idx=None):
+            return step_idx is not None and step_idx % 4 == 0
+
+    averages = [fit(0, 3, [StochasticWeightAveraging(0.1, swa_epoch_start=1, device="cpu")])[0]]
+    for callback in (WeightAveraging, NowAndThen):
+        averages.append(fit(0, 3, [callback()])[0])
+        assert_trained_alike(fit(1, 3, [callback()], fit(0, 1, [callback()])[1])[0], averages[-1])
     last, _ = fit(0, 3, [])
-    assert_same(averaged.users.keys(), last.users.keys())
-    assert not averaged.history.weight.equal(last.history.weight)
+    for averaged in averages:
+        assert_same(averaged.users.keys(), last.users.keys())
+        assert not averaged.history.weight.equal(last.history.weight)
 
 
 def test_accelerate(tmp_path):
