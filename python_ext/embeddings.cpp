@@ -33,6 +33,7 @@ void bind_embeddings(py::module_& module) {
   bind_argument(module, "RowColumn", field("tensor", &RowColumn::tensor),
                 field("fill", &RowColumn::fill));
   bind_argument(module, "EmbeddingHooks", field("check_change", &Hooks::check_change),
+                field("check_load", &Hooks::check_load),
                 field("while_waiting", &Hooks::while_waiting));
   bind_record(module, "Initializer", field("uniform", &Initializer::uniform),
               field("scale", &Initializer::scale), field("shift", &Initializer::shift),

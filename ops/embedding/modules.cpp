@@ -23,9 +23,11 @@ std::shared_ptr<Table> table_of(const at::Tensor& weight) {
 struct OwnedTable {
   explicit OwnedTable(const Settings& settings)
       : weight(at::empty({0, std::max<int64_t>(settings.width, 0)})),
-        table(Table::create(
-            settings, weight,
-            {.check_change = std::bind_front(&OwnedTable::check, this), .while_waiting = {}}, {})) {
+        table(Table::create(settings, weight,
+                            {.check_change = std::bind_front(&OwnedTable::check, this),
+                             .check_load = {},
+                             .while_waiting = {}},
+                            {})) {
     const std::scoped_lock lock(fork_safe_mutex());
     (*tables_by_weight)[weight.unsafeGetTensorImpl()] = table;
   }

@@ -276,7 +276,11 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
   const at::Tensor values =
       read_rows(rows.reshape({-1, settings_.width}), positions).to(own.options());
   admit(own, admission, [] {});
-  write_rows(own, admission.host_rows.take(positions), values);
+  for (const auto& [tensor, fill] : columns(own)) {
+    if (!fill) {  // the weight, and the optimizers' copies of it
+      write_rows(tensor, admission.host_rows.take(positions), values.to(tensor.options()));
+    }
+  }
   mark_written();
 }
 

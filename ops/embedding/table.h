@@ -50,6 +50,8 @@ struct Hooks {
   // Called before ids come or go, except by loading, and may throw to refuse that. With
   // `reassigns`, some row loses its id.
   std::function<void(at::Tensor weight, bool reassigns)> check_change;
+  // Called before other ids are loaded, and may throw too.
+  std::function<void(at::Tensor weight)> check_load;
   // As for UseLock::lock().
   std::function<void()> while_waiting;
 };

@@ -92,6 +92,9 @@ void Table::load_locked(const Entries& entries, bool keeps_own_rows) {
   const at::Tensor old_rows = ids.succeed(ids_);
   const bool same_shape = own.sizes() == rows.sizes();
   const bool same_ids = same_shape && old_rows.equal(at::arange(ids_.rows()));
+  if (!same_ids && hooks_.check_load) {
+    hooks_.check_load(own);
+  }
   const bool has_values = same_shape && compat::is_plain(own) && compat::is_plain(rows) &&
                           own.const_data_ptr() == rows.const_data_ptr();
   const bool moves = !has_values && !same_ids;
@@ -151,17 +154,23 @@ std::vector<RowColumn> Table::columns(const at::Tensor& weight) {
 void Table::attach(const std::shared_ptr<OptimizerState>& state, std::vector<RowColumn> columns,
                    Arrival arrival) {
   const History& history = ids_.history();
+  std::vector<std::shared_ptr<OptimizerState>> others;  // none may be freed under the lock
   std::unique_lock among_readers(fork_safe_mutex());
   const OptimizerState old = *state;
   const Moment then = old.attached.value_or(checkpoint_);
+  std::vector<RowColumn> arrived =
+      arrival == Arrival::kCurrent ? std::vector<RowColumn>() : columns;
+  for (const auto& weak : states_) {  // an optimizer that wraps another has the same tensors
+    if (const auto& each = others.emplace_back(weak.lock())) {
+      std::erase_if(arrived,
+                    [&](const RowColumn& own) { return has_tensor(each->columns, own.tensor); });
+    }
+  }
   among_readers.unlock();
   const bool is_unchanged = history.has_only_grown(then) && then.rows == ids_.rows();
   std::vector<std::pair<at::Tensor, at::Tensor>> replaced;
-  for (const RowColumn& column : columns) {
+  for (const RowColumn& column : arrived) {
     const auto& [tensor, fill] = column;
-    if (arrival == Arrival::kCurrent || has_tensor(old.columns, tensor)) {
-      continue;
-    }
     const int64_t rows = tensor.size(0);
     if (arrival == Arrival::kUnsure && !old.attached && (is_unchanged || rows != then.rows)) {
       return;

@@ -23,7 +23,8 @@ TEST_F(CudaEmbedding, GivesTheCpusRowsThroughGrowthAndEviction) {
   const at::Tensor ids = at::randint(60, {8, 5, 4});
   const auto run = [&](at::Device device, std::optional<int64_t> max_rows) {
     const at::Tensor weight = at::randn({0, 4}).to(device).requires_grad_();
-    const auto table = Table::create({4, 1, 1, 1, max_rows}, weight, {[](auto&&...) {}, {}}, {});
+    const auto table =
+        Table::create({4, 1, 1, 1, max_rows}, weight, {[](auto&&...) {}, {}, {}}, {});
     const at::NoGradGuard no_gradient;
     std::vector<at::Tensor> results;
     for (int64_t step = 0; step < ids.size(0); ++step) {

@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import numpy as np
@@ -302,6 +303,52 @@ def test_the_state_of_other_optimizers_follows_only_if_it_has_rows():
         "moment": ((5, 2), 6),
         "scale": ((4,), 4),
     }
+
+
+class Slow(optim.Optimizer):
+    """Wraps another optimizer as Lookahead does, without calling the base class's constructor."""
+
+    def __init__(self, inner, shares_state):
+        self.inner, self.defaults = inner, inner.defaults
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        self.own_state = None if shares_state else collections.defaultdict(dict)
+
+    param_groups = property(lambda self: self.inner.param_groups)
+    state = property(lambda self: self.inner.state if self.own_state is None else self.own_state)
+
+    @optim.Optimizer.profile_hook_step
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        (weight,) = self.param_groups[0]["params"]
+        if "slow" not in self.state[weight]:
+            self.state[weight]["slow"] = torch.empty_like(weight).copy_(weight)
+        weight.copy_(self.state[weight]["slow"].lerp_(weight, 0.5))
+
+
+@pytest.mark.parametrize("shares_state", [False, True])
+def test_a_copy_of_the_weight_in_any_optimizer_starts_as_the_new_row(shares_state):
+    def create():
+        module = HashEmbedding(1, max_rows=3)
+        return module, Slow(optim.Adagrad(module.parameters(), 1), shares_state)
+
+    module, optimizer = create()
+    for key in range(1, 7):
+        if key == 4:  # the state is loaded, and the next call evicts before any step
+            saved = saved_and_loaded(
+                [module.state_dict(), optimizer.inner.state_dict(), optimizer.state[module.weight]]
+            )
+            module, optimizer = create()
+            module.load_state_dict(saved[0])
+            optimizer.inner.load_state_dict(saved[1])
+            optimizer.state[module.weight].update(saved[2])
+        module.update([key], [[10.0 * key]])
+        module.erase([key - 2] if key == 4 else [])
+        module.zero_grad()
+        module([key]).sum().backward()
+        optimizer.step()
+        rows = dict(zip(module.keys().tolist(), module.weight.view(-1).tolist(), strict=True))
+        assert rows == {each: 10 * each - (0.5 if each > 1 else 1) for each in rows}
 
 
 def test_a_kept_result_does_not_hold_the_memory_of_a_larger_earlier_one():

@@ -161,13 +161,43 @@ def test_one_call_steps_tables_with_different_ids(name, how):
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-def test_a_shadow_copy_cannot_be_copied_back_after_an_eviction():
+@pytest.mark.parametrize(
+    "shadow_of",
+    [
+        lambda weight: weight.detach().clone(),
+        lambda weight: through_a_file(weight.detach().clone()),
+        lambda weight: torch.empty_like(weight).copy_(weight.detach()),
+        torch.zeros_like,
+    ],
+)
+def test_a_shadow_copy_is_refused_after_an_eviction(shadow_of):
     module = HashEmbedding(2, max_rows=2)
     module([1, 2])
-    shadow = module.weight.detach().clone()
+    shadow = shadow_of(module.weight)
+    module.weight.data.copy_(shadow.lerp_(module.weight.data, 0.5))
     module([3])
-    with pytest.raises(RuntimeError, match="different ids"):
-        module.weight.data.copy_(shadow)
+    for blend in (module.weight.data.copy_, module.weight.data.sub):
+        with pytest.raises(RuntimeError, match="different ids"):
+            blend(shadow)
+
+
+def test_a_buffer_may_be_filled_again_and_a_gradient_has_no_ids_of_its_own():
+    module = HashEmbedding(1, max_rows=2)
+    module([1, 2])
+    buffer, module.weight.grad = module.weight.detach().clone(), torch.ones_like(module.weight)
+    module([3])
+    buffer.copy_(module.weight.data)
+    torch.optim.SGD(module.parameters(), 1).step()
+    torch.testing.assert_close((buffer - module.weight.data).view(-1), T([0.0, 1.0]))
+
+
+def test_updating_an_averages_batch_norm_evicts_nothing():
+    model = nn.Sequential(HashEmbedding(2, max_rows=2), nn.BatchNorm1d(2))
+    average, rows = AveragedModel(model), model[0]([1, 2])
+    average.update_parameters(model)
+    torch.optim.swa_utils.update_bn([T([3, 4]), T([1, 2])], average)
+    assert average.module[0].stats()["evicted"] == 0
+    assert_same(average.module[0]([1, 2]), rows)
 
 
 def test_following_keeps_own_rows_with_their_state_and_copies_the_others(device):

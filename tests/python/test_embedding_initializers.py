@@ -1,6 +1,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same
@@ -24,6 +25,9 @@ INITIALIZERS = {
     "data": lambda w: w.data.normal_(mean=0.0, std=0.02),
     "detached": lambda w: w.detach().uniform_(-0.1, 0.1),
     "scaled": lambda w: w.data.normal_().mul_(0.1).add_(3),
+    "slice": lambda w: w.data.__setitem__(slice(None), 0.5),
+    "by a tensor": lambda w: w.data.normal_().mul_(torch.tensor(0.1)).add_(np.float32(1)),
+    "as timm does": lambda w: w.data.uniform_(-0.5, 1).erfinv_().mul_(0.1).add_(1).clamp_(0, 3),
     "negated": lambda w: w.data.uniform_().sub_(2).div_(-4),
 }
 
@@ -69,6 +73,10 @@ def test_scaling_trained_rows_leaves_the_distribution_alone():
         nn.init.eye_,
         lambda w: nn.init.sparse_(w, 0.5),
         lambda w: w.data.exponential_(),
+        lambda w: w.data.clamp_(-0.01, 0.01),
+        lambda w: w.data.copy_(torch.randn(w.shape)),
+        lambda w: setattr(w, "data", w.data * 0.01),
+        lambda w: setattr(w, "data", torch.randn_like(w)),
         lambda w: nn.init.kaiming_normal_(w, mode="fan_out"),
     ],
 )

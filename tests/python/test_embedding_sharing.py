@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import sim_control
@@ -110,6 +111,17 @@ def test_processes_train_shared_rows_and_never_give_two_ids_one():
     )
 
 
+@pytest.mark.setups("unregistered")
+@pytest.mark.parametrize("sent", [lambda module: module, HashEmbedding.state_dict])
+def test_rows_that_were_only_sent_to_another_process_are_left_to_it(sent):
+    module = HashEmbedding(1, max_rows=2)
+    rows = module([1, 2]).detach()
+    received = ForkingPickler.loads(ForkingPickler.dumps(sent(module)))
+    assert module.weight.is_shared()
+    module([3, 4])
+    assert_same(received["weight"] if isinstance(received, dict) else received([1, 2]), rows)
+
+
 def refuses_to_change_and_trains_known_ids(folder):
     rank = dist.get_rank()
     for sparse in (False, True):
@@ -119,6 +131,10 @@ def refuses_to_change_and_trains_known_ids(folder):
         for change in (lambda m=model: m([[f"new{rank}"]]), lambda m=module: m.erase(["a"])):
             with pytest.raises(RuntimeError, match="growing = False"):
                 change()
+        module.load_state_dict(copy.deepcopy(module.state_dict()))
+        other = HashEmbedding.from_pretrained(["b", "a"], torch.ones(2, 1))
+        with pytest.raises(RuntimeError, match="load other ids"):
+            module.load_state_dict(other.state_dict())
         module.growing = False
         optimizer = pinion.optim.SGD(model.parameters(), 1)
         for _ in range(2):

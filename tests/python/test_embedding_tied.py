@@ -32,9 +32,10 @@ ORDERS = [("item", "history", "head"), ("head", "history", "item"), ("history", 
 
 @pytest.mark.parametrize("way", ["state_dict", "assign", "safetensors", "deepcopy", "pickle"])
 @pytest.mark.parametrize("order", ORDERS)
-def test_a_tied_model_comes_back_with_its_rows(tmp_path, order, way):
+@pytest.mark.parametrize("earlier", [[], [6, 5, 4]])
+def test_a_tied_model_comes_back_with_its_rows(tmp_path, earlier, order, way):
     model, other = tied(order), tied(order)
-    model.item([5, 6]), other.item([6, 5, 4])
+    model.item([5, 6]), other.item(earlier)
     if way == "safetensors":
         save_model(model, tmp_path / "file")
         load_model(other, tmp_path / "file")

@@ -270,6 +270,11 @@ def guard_shapes_in_optimizers(cls: type[Tensor]) -> None:
     cls._dynamo_static_input_type = property(lambda _: "unguarded", lambda *_: None)  # type: ignore[attr-defined]
 
 
+def takes_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """One that wraps another may never have called `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_post_hooks")
+
+
 def allow_foreach(cls: type[Tensor]) -> None:
     """One parameter of a class that is not listed costs its whole group the faster default."""
     from torch.optim.optimizer import _foreach_supported_types

@@ -37,7 +37,7 @@ class LoadPlanner(DefaultLoadPlanner):
         self._loads: list[Callable[[], None]] = []
         self._modules: dict[Any, dict[str, Tensor]] = {}
         # The modules come first, as a shard's optimizer may need its module's ids.
-        given = sorted(self.state_dict.items(), key=lambda item: "state" in self._path_of(item[0]))
+        given = sorted(self.state_dict.items(), key=lambda item: "state" in item[0].split("."))
         for name, value in given:
             lender = lenders.get(value) if isinstance(value, Tensor) else None
             last = name.rpartition(".")[2]
@@ -89,7 +89,7 @@ class LoadPlanner(DefaultLoadPlanner):
             if optimizer is not None:
                 self._loads.append(lambda: optimizer.state[weight].update({key: tensor}))
                 self._loads.append(lambda: _optimizer_state.forget(optimizer, table_of(weight)))
-        elif type(value) is Tensor and self._modules and "state" in self._path_of(name):
+        elif type(value) is Tensor and self._modules and "state" in name.split("."):
             size = getattr(self._saved[name], "size", value.shape)
             if size != value.shape and size[1:] == value.shape[1:]:
                 self._replace(name, value.dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from .. import _C
+from .. import _C, _compat
 from .._keys.key_types import Encoded, KeyType
 from .._tables.table import Table
 from ..nn import _optimizer_state
@@ -192,7 +192,9 @@ class Saver:
             column = key_type.column(keys._replace(items=keys.items.cpu()))
             rows = ids.find(ids.encode(column))
         module._table.core.mark_checkpoint()
-        fill_of = functools.partial(_optimizer_state.fill_of, _group_of(optimizer, module))
+        fill_of = functools.partial(
+            _optimizer_state.fill_of, _group_of(optimizer, module), optimizer.state[module.weight]
+        )
         return {
             name: _C.reordered(_C.RowColumn(each, fill_of(name)), rows, module.weight)
             for name, each in tensors.items()
@@ -291,7 +293,9 @@ def _watch_optimizers() -> None:
     add_param_group = Optimizer.add_param_group
 
     def hook(optimizer: Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and optimizer not in hooked:
+        if torch.compiler.is_dynamo_compiling() or not _compat.takes_state_dict_hooks(optimizer):
+            return
+        if optimizer not in hooked:
             hooked.add(optimizer)
             optimizer.register_state_dict_post_hook(_after_state_dict)
             optimizer.register_load_state_dict_pre_hook(_before_loading)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,16 +52,24 @@ class _Load:
     """One call of `load_state_dict`, which is known by its list of errors."""
 
     errors: list[str]
+    was_empty: bool
     entries: Entries = field(default_factory=dict)
     error: str | None = None  # stands in `errors` until the missing entries arrive
     is_done: bool = False
+    absent: list[str] = field(default_factory=list)  # names of the weight that are reported missing
 
 
-def receive(table: Table, entries: Entries, name: str, errors: list[str]) -> None:
-    """Loads the table once it has been given both its rows and its ids."""
+def _load_of(table: Table, errors: list[str]) -> _Load:
     if table.load_in_progress is None or table.load_in_progress.errors is not errors:
-        table.load_in_progress = _Load(errors)
-    load = table.load_in_progress
+        table.load_in_progress = _Load(errors, was_empty=len(cast(Tensor, table.weight())) == 0)
+    return cast(_Load, table.load_in_progress)
+
+
+def receive(
+    table: Table, entries: Entries, name: str, missing_keys: list[str], errors: list[str]
+) -> None:
+    """Loads the table once it has been given both its rows and its ids."""
+    load = _load_of(table, errors)
     if load.error is not None:
         errors.remove(load.error)
         load.error = None
@@ -71,6 +79,8 @@ def receive(table: Table, entries: Entries, name: str, errors: list[str]) -> Non
         if not missing:
             load.is_done = True
             table.load(whole)
+            if load.was_empty:
+                missing_keys[:] = [key for key in missing_keys if key not in load.absent]
         elif not load.is_done:
             load.error = (
                 f"cannot load {name!r}: the checkpoint lacks the embedding's {missing}. Its rows "
@@ -79,6 +89,16 @@ def receive(table: Table, entries: Entries, name: str, errors: list[str]) -> Non
             errors.append(load.error)
     except (TypeError, ValueError) as error:
         errors.append(f"cannot load {name!r}: {error}")
+
+
+def report_absent_weight(
+    table: Table, name: str, missing_keys: list[str], errors: list[str]
+) -> None:
+    """safetensors saves a tied weight once, and excuses its other names unless it is empty now."""
+    load = _load_of(table, errors)
+    if not (load.was_empty and load.is_done):
+        load.absent.append(name)
+        missing_keys.append(name)
 
 
 @functools.cache
@@ -99,10 +119,14 @@ def _load_tied_weight(
     """Another layer must not copy rows in without their ids. Pickles name this function."""
     weight: Any = getattr(module, name, None)
     key = prefix + name
-    if (table := table_of(weight)) is None or state_dict.get(key, weight) is weight:
+    if (table := table_of(weight)) is None or state_dict.get(key) is weight:
         return
-    if metadata.get("assign_to_params_buffers"):  # which unties it, and needs the shape to match
+    _, missing_keys, _, errors = lists
+    if key not in state_dict:
+        report_absent_weight(table, key, missing_keys, errors)
+    elif metadata.get("assign_to_params_buffers"):  # which unties it, and needs the shape to match
         setattr(module, name, nn.Parameter(state_dict[key].detach(), weight.requires_grad))
+        return
     else:
-        receive(table, {"weight": state_dict[key]}, key, lists[-1])
-        state_dict[key] = weight
+        receive(table, {"weight": state_dict[key]}, key, missing_keys, errors)
+    state_dict[key] = weight

@@ -330,7 +330,7 @@ class EmbeddingModule(torch.nn.Module):
                 if local_metadata.get("assign_to_params_buffers") and not missing:
                     self._assign(entries)
                 else:
-                    self._load(entries, prefix, error_msgs)
+                    self._load(entries, prefix, missing_keys, error_msgs)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"cannot load '{prefix}weight': {error}")
                 return
@@ -339,9 +339,11 @@ class EmbeddingModule(torch.nn.Module):
             rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs
         )
         missing_keys += [key for key in others if key != prefix + "weight"]
-        missing_keys += [
-            prefix + name for name in missing if name != "weight" or name in self._parameters
-        ]
+        if "weight" in missing and "weight" in self._parameters:
+            _checkpoints.report_absent_weight(
+                self._table, prefix + "weight", missing_keys, error_msgs
+            )
+        missing_keys += [prefix + name for name in missing if name != "weight"]
 
     def _assign(self, entries: Entries) -> None:
         if "ids" not in entries:  # what format 1 may lack stays as it is
@@ -354,10 +356,12 @@ class EmbeddingModule(torch.nn.Module):
             self.weight = torch.nn.Parameter(entries["weight"], self.weight.requires_grad)
             self._table.load(_without_rows(entries))
 
-    def _load(self, entries: Entries, prefix: str, errors: list[str]) -> None:
+    def _load(
+        self, entries: Entries, prefix: str, missing_keys: list[str], errors: list[str]
+    ) -> None:
         weight = self._parameters.get("weight")
         if weight is None or table_of(weight) is self._table or "weight" not in entries:
-            _checkpoints.receive(self._table, entries, prefix + "weight", errors)
+            _checkpoints.receive(self._table, entries, prefix + "weight", missing_keys, errors)
             return
         rows = entries["weight"]
         if rows.shape != weight.shape:

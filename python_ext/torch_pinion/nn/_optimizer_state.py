@@ -16,10 +16,12 @@ from .. import _C, _compat
 from ._checkpoints import lenders
 from ._guards import GuardedArguments
 from ._table import Table
-from ._weight import EmbeddingWeight, table_of
+from ._weight import EmbeddingWeight, forget_ids, table_of
 
 # The option that gives a new row's state, where that is not zero.
 _STARTS_AT = {"sum": "initial_accumulator_value", "step_size": "lr"}
+# Marks state that was made as a copy of the weight. It is in the state, so checkpoints keep it.
+_STARTS_AS_ROW = "_starts_as_row"
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Tracked:
 
     state: _C.OptimizerState = field(default_factory=_C.OptimizerState)
     not_by_row: set[Any] = field(default_factory=set)  # the names of state that has other lengths
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # those that are attached
     digest: int | None = None  # of the ids that LBFGS has its history for
 
 
@@ -44,8 +47,9 @@ def watch_optimizers() -> None:
 def tracked(optimizer: Optimizer, table: Table) -> Tracked:
     if (tables := _known.get(optimizer)) is None:
         tables = _known[optimizer] = {}
-        optimizer.register_state_dict_post_hook(_after_state_dict, prepend=True)
-        optimizer.register_load_state_dict_post_hook(forget, prepend=True)
+        if _compat.takes_state_dict_hooks(optimizer):
+            optimizer.register_state_dict_post_hook(_after_state_dict, prepend=True)
+            optimizer.register_load_state_dict_post_hook(forget, prepend=True)
     return tables.get(table) or tables.setdefault(table, Tracked())
 
 
@@ -71,9 +75,10 @@ def saved_keys(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Any]
     return dict(zip(parameters, keys, strict=False))  # PyTorch checks the lengths
 
 
-def fill_of(group: dict[str, Any], name: str) -> float | None:
+def fill_of(group: dict[str, Any], state: dict[str, Any], name: str) -> float | None:
     """A new row's state, as if that row had existed unused. None if that is the row itself."""
-    return None if name == "ax" else float(group.get(_STARTS_AT.get(name, ""), 0))
+    is_row = name == "ax" or f"{name}{_STARTS_AS_ROW}" in state
+    return None if is_row else float(group.get(_STARTS_AT.get(name, ""), 0))
 
 
 def attach(
@@ -83,10 +88,10 @@ def attach(
     notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
     is_known = _is_of_known_class(cast(type, type(optimizer)))
     lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
-    for name, value in optimizer.state.get(weight, {}).items():
-        if type(value) is EmbeddingWeight and value is not weight:  # a copy, which has ids no more
-            cast(Any, value).__class__ = Tensor
-            vars(value).clear()
+    state = optimizer.state.get(weight, {})
+    for name, value in list(state.items()):
+        if forget_ids(value) and not is_known and isinstance(name, str):
+            state[name + _STARTS_AS_ROW] = torch.ones((), device="cpu")
         if (
             type(value) is not Tensor
             or value.dim() == 0
@@ -99,7 +104,8 @@ def attach(
             notes.not_by_row.add(name)
         if name not in notes.not_by_row and not isinstance(optimizer, torch.optim.LBFGS):
             found[name] = value
-    columns = [_C.RowColumn(value, fill_of(group, name)) for name, value in found.items()]
+    columns = [_C.RowColumn(value, fill_of(group, state, name)) for name, value in found.items()]
+    notes.tensors = found
     table.core.attach(notes.state, columns, arrival)
     return found
 
@@ -129,6 +135,10 @@ def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     guarded = GuardedArguments(kwargs, guards, frame)
     for weight, table, group in tables_in(optimizer):
         guards.append(table.core.read_guard(urgent=bool(guards)))
+        if not _compat.takes_state_dict_hooks(optimizer):  # so other tensors tell of a load
+            state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).tensors
+            if any(state.get(name) is not tensor for name, tensor in attached.items()):
+                forget(optimizer, table)
         attach(optimizer, weight, table, group, _C.Arrival.FIRST_ROWS)
     if isinstance(optimizer, torch.optim.LBFGS):
         closure = args[1] if len(args) > 1 else guarded["closure"]

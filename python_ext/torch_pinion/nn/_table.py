@@ -46,6 +46,8 @@ class Table:
         self.weight = weakref.ref(weight)
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
         self.shard: weakref.ref[Any] | None = None  # the sharded module, if this is one rank's part
+        # On request, and not just because a tensor with its rows was sent to another process.
+        self.is_shared = _in_shared_memory(weight)
         self.load_in_progress: Any = None
         # A meta weight has no memory to free, and no other owner if the module has a stand-in.
         self._meta_weight = weight if weight.is_meta else None
@@ -72,7 +74,7 @@ class Table:
 
     def load(self, entries: Entries) -> None:
         weight = cast(Tensor, self.weight())
-        was_shared = _is_shared(weight)
+        was_shared = self.is_shared and _in_shared_memory(weight)
         self.core.load(entries)
         self.note_rows_set()
         if was_shared:
@@ -91,7 +93,8 @@ class Table:
         lookups = self._lookups_when_initialized
         if lookups is not None and lookups != self.core.stats()["lookups"]:
             self._lookups_when_initialized = None
-        return self._lookups_when_initialized is not None
+        weight = cast(Tensor, self.weight())
+        return self._lookups_when_initialized is not None and weight.grad is None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -125,20 +128,25 @@ def prepare_export(identity: int, device: torch.device) -> None:
         table.exported = table.copy_of_ids(device).parts, table.core.keep_rows()
 
 
-def _is_shared(weight: Tensor) -> bool:
+def _in_shared_memory(weight: Tensor) -> bool:
     return not _C.is_private_memory(weight) and weight.is_shared()
+
+
+def _check_no_ddp(weight: Any) -> None:
+    table = getattr(weight, "_table", None)  # it has none while that is being made
+    if table is not None and table.wrappers:
+        gc.collect()  # the wrapper may be garbage
+    if table is not None and table.wrappers:
+        raise RuntimeError(
+            "an embedding cannot admit, evict, erase or load other ids under DistributedDataParallel, as "
+            f"the ranks would give one row to different ids. {SAME_IDS_ON_ALL_RANKS}"
+        )
 
 
 def _check_change(weight: Any, reassigns: bool) -> None:
     """Other ranks or processes have this weight's rows, but would not learn of its ids."""
-    if weight._table.wrappers:
-        gc.collect()  # the wrapper may be garbage
-    if weight._table.wrappers:
-        raise RuntimeError(
-            "an embedding cannot admit, evict or erase ids under DistributedDataParallel, as "
-            f"the ranks would give one row to different ids. {SAME_IDS_ON_ALL_RANKS}"
-        )
-    if _is_shared(weight):
+    _check_no_ddp(weight)
+    if weight._table.is_shared and _in_shared_memory(weight):
         raise RuntimeError(
             "an embedding in shared memory cannot admit, evict or erase ids, as the other "
             "processes would not learn of it. Admit the ids before sharing it and set "
@@ -146,4 +154,6 @@ def _check_change(weight: Any, reassigns: bool) -> None:
         )
 
 
-_HOOKS = _C.EmbeddingHooks(check_change=_check_change, while_waiting=release_failed_steps)
+_HOOKS = _C.EmbeddingHooks(
+    check_change=_check_change, check_load=_check_no_ddp, while_waiting=release_failed_steps
+)

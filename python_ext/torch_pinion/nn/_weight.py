@@ -18,6 +18,8 @@ from ._table import Entries, Settings, Table
 
 Function = Callable[..., Any]
 
+_SAVED_DIGEST = "pinion_ids_digest"  # an attribute of a copy that has been pickled
+
 
 class EmbeddingWeight(Tensor):
     """The parameter, an alias of it from `.data` or `.detach()`, or a copy made element by element.
@@ -27,6 +29,7 @@ class EmbeddingWeight(Tensor):
 
     _table: Table | None = None  # of the parameter and its aliases
     _digest: int | None = None  # of the ids that an alias or a copy was made with
+    _is_computed = False  # whether arithmetic or a fill has made a copy differ from the rows
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
         """For tools that rebuild a parameter from its type. A tensor alone has no ids."""
@@ -58,15 +61,16 @@ class EmbeddingWeight(Tensor):
             return handler(func, name, args, kwargs) if answer is None else answer
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The parameter is saved with its ids, and any other as an ordinary tensor."""
+        """The parameter is saved with its ids, and any other so that it loads without Pinion."""
         if (table := table_of(self)) is not None:
-            return load_weight, (tuple(table.settings), table.core.save(), self.requires_grad)
+            settings, entries = tuple(table.settings), table.core.save()
+            return load_weight, (settings, entries, self.requires_grad, table.is_shared)
         with _compat.without_torch_function():
             plain = self.detach().requires_grad_(self.requires_grad)
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return (
-            torch.nn.Parameter(plain, plain.requires_grad) if is_parameter else plain
-        ).__reduce_ex__(protocol)
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, plain.requires_grad)
+        vars(plain)[_SAVED_DIGEST] = self._digest
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if (table := table_of(self)) is None:
@@ -104,26 +108,44 @@ def give_table(parameter: Tensor, settings: Settings, entries: Entries | None) -
 
 
 @loader
-def load_weight(settings: Any, entries: Entries, requires_grad: bool) -> torch.nn.Parameter:
+def load_weight(
+    settings: Any, entries: Entries, requires_grad: bool, may_be_shared: bool = True
+) -> torch.nn.Parameter:
     """Uses the memory of `entries["weight"]`."""
     with _compat.without_torch_function():
         parameter = torch.nn.Parameter(entries["weight"].detach(), requires_grad)
-    give_table(parameter, Settings(*settings), entries)
+    give_table(parameter, Settings(*settings), entries).is_shared &= may_be_shared
     return parameter
 
 
 def check_same_ids(name: str, tensors: Any) -> None:
-    known = [each for each in tensors if type(each) is EmbeddingWeight]
+    known = [
+        each for each in tensors if type(each) is EmbeddingWeight or hasattr(each, _SAVED_DIGEST)
+    ]
     if len(set(map(id, known))) > 1 and len(set(map(_digest_of, known)) - {None}) > 1:
         raise RuntimeError(
             f"{name}: the rows of these two embedding weights belong to different ids. Call "
             "`target.follow(source)` on the modules first, which gives one the other's ids, and "
-            "take `.data` or any copy after that"
+            "take `.data` or any copy after that. A copy without a module cannot follow: average with "
+            "torch.optim.swa_utils.AveragedModel, or set `growing = False`"
         )
 
 
-def _digest_of(tensor: EmbeddingWeight) -> int | None:
-    return tensor._digest if (table := table_of(tensor)) is None else table.core.digest()
+def forget_ids(tensor: Any) -> bool:
+    """For a tensor that follows the table's rows. Returns whether it was a copy of them."""
+    was_copy = _is_copy(tensor)
+    if table_of(tensor) is None and (
+        type(tensor) is EmbeddingWeight or hasattr(tensor, _SAVED_DIGEST)
+    ):
+        tensor.__class__ = Tensor
+        vars(tensor).clear()
+    return was_copy
+
+
+def _digest_of(tensor: Any) -> int | None:
+    if (table := table_of(tensor)) is not None:
+        return table.core.digest()
+    return vars(tensor).get("_digest", vars(tensor).get(_SAVED_DIGEST))  # type: ignore[no-any-return]
 
 
 def _table_behind(tensor: Any) -> Table | None:
@@ -133,10 +155,10 @@ def _table_behind(tensor: Any) -> Table | None:
     return table if is_current else None
 
 
-def _tagged(result: Any, table: Table | None, digest: int | None) -> Any:
+def _tagged(result: Any, table: Table | None, digest: int | None, is_computed: bool = False) -> Any:
     if type(result) is Tensor and digest is not None:
         result.__class__ = EmbeddingWeight
-        vars(result).update(_table=table, _digest=digest)
+        vars(result).update(_table=table, _digest=digest, _is_computed=is_computed)
     return result
 
 
@@ -181,7 +203,7 @@ def _read(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def _alias(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
     (weight,) = _operands(args, kwargs)
     if (table := table_of(weight)) is None:
-        return _tagged(func(weight), weight._table, weight._digest)
+        return _tagged(func(weight), weight._table, weight._digest, weight._is_computed)
     rows, digest = table.core.rows(differentiable=False)
     return _tagged(func(rows), table, digest)
 
@@ -190,24 +212,44 @@ def _assign(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
     check_same_ids("data", args)
     if (table := table_of(args[0])) is None or _compat.in_backward():
         func(*args)
-    else:
-        table.core.replace_rows(lambda: func(*args))
+        return
+    if not _is_copy(args[1]) and (args[0].dtype, args[0].device) == (args[1].dtype, args[1].device):
+        _initializers.refuse_if_lost(table, "assigning to `.data`")
+    table.core.replace_rows(lambda: func(*args))
+
+
+def _set_gradient(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
+    forget_ids(args[1])
+    func(*args)
+
+
+def _share(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (table := _table_behind(args[0])) is not None:
+        table.is_shared = True
+    return func(*args, **kwargs)
+
+
+def _is_copy(tensor: Any) -> bool:
+    return type(tensor) is EmbeddingWeight and not tensor._is_computed
 
 
 def _elementwise(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = list(_operands(args, kwargs))
     check_same_ids(name, operands)
-    return _inherit_ids(_read(func, name, args, kwargs), operands)
+    return _inherit_ids(_read(func, name, args, kwargs), operands, name)
 
 
-def _inherit_ids(result: Any, operands: Any) -> Any:
+def _inherit_ids(result: Any, operands: Any, name: str) -> Any:
     """Only if each matrix has ids: a sum with a gradient, which may become state, gets none."""
     matrices = [each for each in operands if isinstance(each, Tensor) and each.dim() == 2]
     has_ids = all(
         type(each) is EmbeddingWeight and each.shape == getattr(result, "shape", None)
         for each in matrices
     )
-    return _tagged(result, None, _digest_of(matrices[0])) if matrices and has_ids else result  # type: ignore[arg-type]
+    if not (matrices and has_ids):
+        return result
+    is_computed = not (_COPIES.fullmatch(name) and _is_copy(matrices[0]))
+    return _tagged(result, None, _digest_of(matrices[0]), is_computed)
 
 
 def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -218,17 +260,31 @@ def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> A
     if name.endswith("_"):
         return func(*args, **kwargs)
     results = _read(func, name, args, kwargs)
-    return type(results)(map(_inherit_ids, results, groups))
+    return type(results)(map(_inherit_ids, results, groups, [name] * len(groups)))
 
 
 def _write(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not _names_its_rows(name, args):
-        check_same_ids(name, (*args, *kwargs.values()))
     target = args[0] if args else kwargs.get("tensor")
-    table = _table_behind(target) if name in _initializers.NAMES else None
-    if table is not None and _initializers.apply(table, target, name, args[1:], kwargs):
-        return target
+    others = [*args[1:], *(value for key, value in kwargs.items() if key != "tensor")]
+    source = others[-1 if name == "__setitem__" else 0] if others else None
+    is_whole_copy = name == "copy_" or (name == "__setitem__" and _selects_all(args[1]))
+    if type(target) is EmbeddingWeight and target._table is None:  # a copy
+        if is_whole_copy and type(source) is EmbeddingWeight and source.shape == target.shape:
+            vars(target).update(_digest=_digest_of(source), _is_computed=source._is_computed)
+        elif name in _initializers.DISTRIBUTIONS:
+            target._is_computed = True
+    if not _names_its_rows(name, args):
+        check_same_ids(name, (target, *others))
+    if (table := _table_behind(target)) is not None and not _is_copy(source):
+        own = ("copy_", [source], {}) if is_whole_copy else (name, args[1:], kwargs)
+        if _initializers.apply(table, target, *own):
+            return target
     return func(*args, **kwargs)
+
+
+def _selects_all(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    return all(part is Ellipsis or (type(part) is slice and part == slice(None)) for part in parts)
 
 
 def _names_its_rows(name: str, args: Any) -> bool:
@@ -242,13 +298,16 @@ def _names_its_rows(name: str, args: Any) -> bool:
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 # These need the parameter itself, or are frequent and compute nothing.
 _DIRECT = re.compile(
-    r"backward|grad|register_\w+|retain_grad|requires_grad_|share_memory_|(expand|view)_as"
-    r"|size|dim|numel|stride|is_\w+|data_ptr|element_size|untyped_storage|__len__"
+    r"backward|grad|register_\w+|retain_grad|requires_grad_|(expand|view)_as"
+    r"|size|dim|numel|stride|_?is_\w+|storage_offset|data_ptr|element_size|untyped_storage|__len__"
+)
+_COPIES = re.compile(
+    r"clone|contiguous|to|cpu|cuda|pinion|pin_memory|type(_as)?|double|float|half|bfloat16"
+    r"|empty_like"  # which is yet to be copied into
 )
 _ELEMENTWISE = re.compile(
     r"_*r?(add|sub(tract)?|mul(tiply)?|(true_?)?div(ide)?|pow|neg|lerp|addc(mul|div)|where|stack"
-    r"|(max|min)imum|clone|contiguous|to|cpu|cuda|pinion|type(_as)?|double|float|half|bfloat16"
-    r"|dist|(mse|l1)_loss|cosine_similarity)_*"
+    rf"|(max|min)imum|(zeros|ones|full)_like|dist|(mse|l1)_loss|cosine_similarity|{_COPIES.pattern})_*"
 )
 
 
@@ -259,13 +318,15 @@ def _handler_of(func: Function) -> tuple[str, Callable[[Function, str, Any, Any]
         attribute = getattr(cast(Any, func).__self__, "__name__", "")
         if attribute == "data":
             return attribute, _alias if name == "__get__" else _assign
+        if (attribute, name) == ("grad", "__set__"):
+            return attribute, _set_gradient
         return attribute, _read if attribute in _VIEWS else _call
     if operator := re.fullmatch(r"__i(add|sub|mul|(?:true)?div|pow)__", name):
         name = operator[1].removeprefix("true") + "_"
     if name.startswith(("_foreach_", "_fused_")):
         return name, _for_each
-    if name == "detach":
-        return name, _alias
+    if name in ("detach", "share_memory_"):
+        return name, _alias if name == "detach" else _share
     if _DIRECT.fullmatch(name):
         return name, _call
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
