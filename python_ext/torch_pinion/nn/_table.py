@@ -138,8 +138,9 @@ def _check_no_ddp(weight: Any) -> None:
         gc.collect()  # the wrapper may be garbage
     if table is not None and table.wrappers:
         raise RuntimeError(
-            "an embedding cannot admit, evict, erase or load other ids under DistributedDataParallel, as "
-            f"the ranks would give one row to different ids. {SAME_IDS_ON_ALL_RANKS}"
+            "an embedding cannot admit, evict, erase or load other ids under "
+            "DistributedDataParallel, as the ranks would give one row to different ids. "
+            + SAME_IDS_ON_ALL_RANKS
         )
 
 

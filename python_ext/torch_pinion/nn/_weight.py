@@ -81,7 +81,7 @@ class EmbeddingWeight(Tensor):
         rows = {"weight": entries["weight"].clone()}
         return load_weight(table.settings, entries | rows, self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with _compat.without_torch_function():
             plain = self.detach().requires_grad_(self.requires_grad)
         return "Parameter containing:\n" * isinstance(self, torch.nn.Parameter) + repr(plain)
@@ -126,8 +126,8 @@ def check_same_ids(name: str, tensors: Any) -> None:
         raise RuntimeError(
             f"{name}: the rows of these two embedding weights belong to different ids. Call "
             "`target.follow(source)` on the modules first, which gives one the other's ids, and "
-            "take `.data` or any copy after that. A copy without a module cannot follow: average with "
-            "torch.optim.swa_utils.AveragedModel, or set `growing = False`"
+            "take `.data` or any copy after that. A copy without a module cannot follow: "
+            "average with torch.optim.swa_utils.AveragedModel, or set `growing = False`"
         )
 
 
