@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _C
+from .. import _C, _compat, _migrations
 from ._table import Entries, Table
-from ._weight import table_of
+from ._weight import load_weight, table_of
 
 ID_ENTRIES = ("ids", "ids_checksum")
 # The ids in separate entries, as shards save them and as format 1 has them. The empty ones may have
@@ -65,7 +65,7 @@ def _load_of(table: Table, errors: list[str]) -> _Load:
     return cast(_Load, table.load_in_progress)
 
 
-def receive(
+def _receive(
     table: Table, entries: Entries, name: str, missing_keys: list[str], errors: list[str]
 ) -> None:
     """Loads the table once it has been given both its rows and its ids."""
@@ -91,7 +91,7 @@ def receive(
         errors.append(f"cannot load {name!r}: {error}")
 
 
-def report_absent_weight(
+def _report_absent_weight(
     table: Table, name: str, missing_keys: list[str], errors: list[str]
 ) -> None:
     """safetensors saves a tied weight once, and excuses its other names unless it is empty now."""
@@ -99,6 +99,60 @@ def report_absent_weight(
     if not (load.was_empty and load.is_done):
         load.absent.append(name)
         missing_keys.append(name)
+
+
+def load_module(
+    module: Any,
+    entries: Entries,
+    prefix: str,
+    metadata: dict[str, Any],
+    missing_keys: list[str],
+    errors: list[str],
+) -> None:
+    """Takes an embedding's own entries, and adds to the lists of `load_state_dict`."""
+    table, weight, key = module._table, module._parameters.get("weight"), prefix + "weight"
+    missing = ["weight", *ID_ENTRIES]
+    try:
+        if entries:
+            entries |= _migrations.embedding_seed(entries, metadata, table.settings.seed)
+            entries, missing = complete(entries, module.embedding_dim)
+            if metadata.get("assign_to_params_buffers") and not missing:
+                _assign(module, entries)
+            elif weight is None or table_of(weight) is table or missing:
+                _receive(table, entries, key, missing_keys, errors)
+            else:
+                _load_stand_in(module, entries)
+    except (TypeError, ValueError) as error:
+        errors.append(f"cannot load {key!r}: {error}")
+        return
+    if "weight" in missing and weight is not None:
+        _report_absent_weight(table, key, missing_keys, errors)
+    missing_keys += [prefix + name for name in missing if name != "weight"]
+
+
+def _assign(module: Any, entries: Entries) -> None:
+    if "ids" not in entries:  # what format 1 may lack stays as it is
+        fields = module._table.core.fields()
+        entries = {name: fields[name] for name in ("seed", "initializer")} | entries
+    if _compat.has_own_memory(entries["weight"]):
+        module.weight = load_weight(module._table.settings, entries, module.weight.requires_grad)
+    else:
+        module.weight = nn.Parameter(entries["weight"], module.weight.requires_grad)
+        module._table.load(_without_rows(entries))
+
+
+def _load_stand_in(module: Any, entries: Entries) -> None:
+    weight, rows = module.weight, entries["weight"]
+    if rows.shape != weight.shape:
+        raise ValueError(f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}")
+    module.weight = weight  # in case it was put there directly
+    module._table.load(_without_rows(entries))
+    with torch.no_grad():
+        weight.copy_(rows)
+
+
+def _without_rows(entries: Entries) -> Entries:
+    return entries | {"weight": torch.empty(entries["weight"].shape, device="meta")}
 
 
 @functools.cache
@@ -123,10 +177,10 @@ def _load_tied_weight(
         return
     _, missing_keys, _, errors = lists
     if key not in state_dict:
-        report_absent_weight(table, key, missing_keys, errors)
+        _report_absent_weight(table, key, missing_keys, errors)
     elif metadata.get("assign_to_params_buffers"):  # which unties it, and needs the shape to match
         setattr(module, name, nn.Parameter(state_dict[key].detach(), weight.requires_grad))
         return
     else:
-        receive(table, {"weight": state_dict[key]}, key, missing_keys, errors)
+        _receive(table, {"weight": state_dict[key]}, key, missing_keys, errors)
     state_dict[key] = weight

@@ -21,7 +21,7 @@ from .._tables.hash_tensor import HashTensor
 from .._tables.wrapper import Wrap
 from . import _averaging, _checkpoints, _optimizer_state, _sharing
 from ._checkpoints import ALL_ENTRIES, ID_ENTRIES
-from ._table import Entries, Settings, Table, prepare_compiling, prepare_export
+from ._table import Settings, Table, prepare_compiling, prepare_export
 from ._weight import EmbeddingWeight, check_same_ids, give_table, load_weight, table_of
 
 Module = TypeVar("Module", bound="EmbeddingModule")
@@ -320,62 +320,12 @@ class EmbeddingModule(torch.nn.Module):
         own = {prefix + name: name for name in ALL_ENTRIES}
         entries = {own[key]: entry for key, entry in state_dict.items() if key in own}
         rest = {key: entry for key, entry in state_dict.items() if key not in own}
-        missing = ["weight", *ID_ENTRIES]
-        if entries:
-            entries |= _migrations.embedding_seed(
-                entries, local_metadata, self._table.settings.seed
-            )
-            try:
-                entries, missing = _checkpoints.complete(entries, self.embedding_dim)
-                if local_metadata.get("assign_to_params_buffers") and not missing:
-                    self._assign(entries)
-                else:
-                    self._load(entries, prefix, missing_keys, error_msgs)
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"cannot load '{prefix}weight': {error}")
-                return
+        _checkpoints.load_module(self, entries, prefix, local_metadata, missing_keys, error_msgs)
         others: list[str] = []
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, others, unexpected_keys, error_msgs
         )
         missing_keys += [key for key in others if key != prefix + "weight"]
-        if "weight" in missing and "weight" in self._parameters:
-            _checkpoints.report_absent_weight(
-                self._table, prefix + "weight", missing_keys, error_msgs
-            )
-        missing_keys += [prefix + name for name in missing if name != "weight"]
-
-    def _assign(self, entries: Entries) -> None:
-        if "ids" not in entries:  # what format 1 may lack stays as it is
-            entries = {
-                name: self._table.core.fields()[name] for name in ("seed", "initializer")
-            } | entries
-        if _compat.has_own_memory(entries["weight"]):
-            self.weight = load_weight(self._table.settings, entries, self.weight.requires_grad)
-        else:
-            self.weight = torch.nn.Parameter(entries["weight"], self.weight.requires_grad)
-            self._table.load(_without_rows(entries))
-
-    def _load(
-        self, entries: Entries, prefix: str, missing_keys: list[str], errors: list[str]
-    ) -> None:
-        weight = self._parameters.get("weight")
-        if weight is None or table_of(weight) is self._table or "weight" not in entries:
-            _checkpoints.receive(self._table, entries, prefix + "weight", missing_keys, errors)
-            return
-        rows = entries["weight"]
-        if rows.shape != weight.shape:
-            raise ValueError(
-                f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}"
-            )
-        self.weight = weight  # in case it was put there directly
-        self._table.load(_without_rows(entries))
-        with torch.no_grad():
-            weight.copy_(rows)
-
-
-def _without_rows(entries: Entries) -> Entries:
-    return entries | {"weight": torch.empty(entries["weight"].shape, device="meta")}
 
 
 def _watch_other_tools() -> None:

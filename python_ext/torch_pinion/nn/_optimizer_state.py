@@ -85,7 +85,8 @@ def attach(
     optimizer: Optimizer, weight: Tensor, table: Table, group: dict[str, Any], arrival: _C.Arrival
 ) -> dict[str, Tensor]:
     """Returns the state that is by row. The caller holds the table."""
-    notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
+    with _compat.without_torch_function():
+        notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
     is_known = _is_of_known_class(cast(type, type(optimizer)))
     lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
     state = optimizer.state.get(weight, {})
