@@ -305,6 +305,78 @@ def test_the_state_of_other_optimizers_follows_only_if_it_has_rows():
     }
 
 
+def test_asgd_starts_a_new_rows_average_at_the_row():
+    module = HashEmbedding(2, max_rows=2)
+    optimizer = optim.ASGD(module.parameters(), t0=1)
+    for key in (1, 1, 1, 2, 3):
+        rows = module([key])
+        if key > 1:
+            assert_same(optimizer.state[module.weight]["ax"][module.find([key])], rows.detach())
+        rows.sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_optimizers_of_whole_matrices_follow_rows_that_move(name):
+    modules = [HashEmbedding(3, seed=1) for _ in range(2)]
+    for module in modules:
+        module([1, 2, 3, 4])
+        optimizer = getattr(optim, name)(module.parameters(), 0.1)
+        for step in range(3):
+            if step == 1 and module is modules[1]:
+                module.follow(HashEmbedding.from_pretrained([4, 3, 2, 1], torch.zeros(4, 3)))
+            optimizer.zero_grad()
+            (module([1, 2, 3, 4]).sin() * T([[1], [2], [4], [8]])).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(*(module([1, 2, 3, 4]) for module in modules), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs_converges_as_ids_come_and_go(search):
+    module = HashEmbedding(2, max_rows=3)
+    optimizer = optim.LBFGS(module.parameters(), line_search_fn=search)
+    for ids in (T([1, 2]), T([2, 3]), T([4, 5])):
+
+        def closure(ids=ids):
+            optimizer.zero_grad()
+            (loss := (module(ids) - ids[:, None]).square().sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+        assert closure() < 1e-6
+
+
+def test_a_means_divisor_stays_when_one_of_its_ids_is_evicted():
+    module = pinion.nn.HashEmbeddingBag(1, max_rows=2)
+    loss = (module([[1, 2]]) * torch.ones((), requires_grad=True)).sum()
+    module([[3]])
+    assert torch.autograd.grad(loss, module.weight, create_graph=True)[0].tolist() == [[0], [0.5]]
+
+
+def test_nan_is_a_null_in_every_container(device):
+    module = HashEmbedding(1, device=device)
+    for container in (list, np.array, T, pd.Series):
+        assert module(container([np.nan, 2.0]))[0].item() == 0
+    assert module.keys().tolist() == [2]
+
+
+def test_erasing_most_rows_frees_their_memory():
+    run_python(
+        """
+        def resident():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) << 12
+
+        module = pinion.nn.HashEmbedding(1024, sparse=True)
+        optimizer = pinion.optim.Adam(module.parameters(), 0.1)
+        module(torch.arange(8192))
+        before = resident()
+        module.erase(torch.arange(8, 8192))
+        assert before - resident() > 0.9 * 3 * 8192 * 1024 * 4
+        """
+    )
+
+
 class Slow(optim.Optimizer):
     """Wraps another optimizer as Lookahead does, without calling the base class's constructor."""
 

@@ -1,5 +1,7 @@
 import copy
+import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -258,6 +260,29 @@ def test_a_saved_run_without_options_goes_on_as_it_did(assign):
     optimizer.load_state_dict(saved["optimizer"])
     train(module, optimizer, STREAM[2:])
     torch.testing.assert_close(module.weight, saved["finally"])
+
+
+def test_format_2_keeps_the_seed_the_distribution_and_the_waiting_ids():
+    saved = torch.load(ROOT / "tests/fixtures/embedding_2.pt", weights_only=False)
+    fresh = HashEmbedding(2, min_count=2, max_rows=3)
+    fresh.load_state_dict(saved["state_dict"])
+    for module in (fresh, saved["module"]):
+        assert_same(module(["b", "a", "e", "e"]), saved["rows"])
+
+
+def test_a_save_beside_an_evicting_thread_keeps_each_ids_row():
+    module, first = HashEmbedding(2, seed=0, max_rows=4), HashEmbedding(2, seed=0)
+    module(range(4))
+
+    class Evicting(io.BytesIO):
+        def write(self, data):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(module, [100 + self.tell()]).result()
+            return super().write(data)
+
+    torch.save(module.state_dict(), file := Evicting())
+    module.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_same(module.eval()(range(4)), first(range(4)))
 
 
 def test_format_1_loads_from_a_distributed_checkpoint_and_without_its_empty_entries(tmp_path):

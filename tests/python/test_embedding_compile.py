@@ -167,3 +167,17 @@ def test_a_compiled_optimizer_step_follows_growth_and_eviction():
             module([key, key + 1]).sin().sum().backward()
             step()
     torch.testing.assert_close(modules[1].weight, modules[0].weight)
+
+
+@pytest.mark.setups("unregistered")
+def test_a_compiled_lookups_gradient_follows_its_id_and_never_turns_dense():
+    module = HashEmbedding(1, max_rows=2)
+    module([1, 2])
+    compiled = torch.compile(module.eval(), backend="aot_eager", fullgraph=True)
+    loss = compiled(T([1, 2])).sum()
+    module.train()([3])
+    loss.backward()
+    assert module.weight.grad.tolist() == [[0], [1]]
+    module.sparse = True
+    with pytest.raises(RuntimeError, match="sparse"):
+        compiled.eval()(T([2, 3])).sum().backward()

@@ -74,11 +74,12 @@ def test_a_failed_backward_pass_or_step_holds_back_no_thread():
     optimizer = torch.optim.SGD(module.parameters())
     out = module([1])
     handle = module.weight.register_hook(lambda _: 1 / 0)
+    kept = []  # a traceback keeps the arguments of its frames
     for action in (out.sum().backward, lambda: optimizer.step(lambda: 1 / 0)):
         try:
             action()
-        except ZeroDivisionError:
-            continue
+        except ZeroDivisionError as error:
+            kept.append(error)
     handle.remove()
     thread = threading.Thread(target=module, args=([2],), daemon=True)
     thread.start()

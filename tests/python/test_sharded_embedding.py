@@ -313,7 +313,28 @@ def a_rank_that_stops_is_an_error_within_the_timeout(folder):
     os._exit(0)
 
 
+def pads_initializes_and_averages_as_a_local_module(folder):
+    modules = [
+        cls(2, padding_idx=0, seed=1, device=device())
+        for cls in (ShardedHashEmbedding, HashEmbedding)
+    ]
+    average = torch.optim.swa_utils.AveragedModel(sharded := modules[0])
+    ids = torch.nested.nested_tensor_from_jagged(torch.arange(9), torch.tensor([0, 2, 9]))
+    for module in modules:
+        nn.init.uniform_(module.weight, 3, 4)
+    assert_close(*(module(ids).values() for module in modules))
+    assert sum(gathered(sharded.find(range(10)).ge(0).cpu())).tolist() == [0] + [1] * 8 + [0]
+    average.update_parameters(sharded)
+    assert_same_rows(average.module, modules[1])
+    fresh = ShardedHashEmbedding(2, device=device())
+    fresh.load_state_dict(sharded.state_dict())
+    assert_close(fresh([3, 50]), modules[1]([3, 50]))
+    sharded.reset_parameters()
+    assert not sharded.eval()(range(9)).any()
+
+
 COMMON = [
+    pads_initializes_and_averages_as_a_local_module,
     training_matches_one_process,
     errors_reach_every_rank_and_change_nothing,
     inside_ddp_and_fsdp,
