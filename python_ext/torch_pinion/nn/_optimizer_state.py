@@ -30,8 +30,14 @@ class Tracked:
 
     state: _C.OptimizerState = field(default_factory=_C.OptimizerState)
     not_by_row: set[Any] = field(default_factory=set)  # the names of state that has other lengths
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # those that are attached
     digest: int | None = None  # of the ids that LBFGS has its history for
+    # The state's tensors when it was last looked at, and those of them that are by row.
+    tensors: list[Tensor] = field(default_factory=list)
+    by_row: dict[str, Tensor] = field(default_factory=dict)
+    columns: list[_C.RowColumn] = field(default_factory=list)
+
+    def has_other_tensors(self, state: dict[Any, Any]) -> bool:
+        return list(map(id, _tensors_in(state))) != list(map(id, self.tensors))
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, dict[Table, Tracked]] = weakref.WeakKeyDictionary()
@@ -85,8 +91,25 @@ def attach(
     optimizer: Optimizer, weight: Tensor, table: Table, group: dict[str, Any], arrival: _C.Arrival
 ) -> dict[str, Tensor]:
     """Returns the state that is by row. The caller holds the table."""
-    with _compat.without_torch_function():
-        notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
+    notes, state = tracked(optimizer, table), optimizer.state.get(weight, {})
+    if notes.has_other_tensors(state):
+        notes.by_row = _find_by_row(optimizer, weight, table, arrival)
+        notes.columns = [
+            _C.RowColumn(value, fill_of(group, state, name)) for name, value in notes.by_row.items()
+        ]
+        notes.tensors = _tensors_in(state)
+    table.core.attach(notes.state, notes.columns, arrival)
+    return notes.by_row
+
+
+def _tensors_in(state: dict[Any, Any]) -> list[Tensor]:
+    return [value for value in state.values() if isinstance(value, Tensor)]
+
+
+def _find_by_row(
+    optimizer: Optimizer, weight: Tensor, table: Table, arrival: _C.Arrival
+) -> dict[str, Tensor]:
+    notes, (rows, width), found = tracked(optimizer, table), weight.shape, {}
     is_known = _is_of_known_class(cast(type, type(optimizer)))
     lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
     state = optimizer.state.get(weight, {})
@@ -105,9 +128,6 @@ def attach(
             notes.not_by_row.add(name)
         if name not in notes.not_by_row and not isinstance(optimizer, torch.optim.LBFGS):
             found[name] = value
-    columns = [_C.RowColumn(value, fill_of(group, state, name)) for name, value in found.items()]
-    notes.tensors = found
-    table.core.attach(notes.state, columns, arrival)
     return found
 
 
@@ -137,7 +157,7 @@ def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     for weight, table, group in tables_in(optimizer):
         guards.append(table.core.read_guard(urgent=bool(guards)))
         if not _compat.takes_state_dict_hooks(optimizer):  # so other tensors tell of a load
-            state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).tensors
+            state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).by_row
             if any(state.get(name) is not tensor for name, tensor in attached.items()):
                 forget(optimizer, table)
         attach(optimizer, weight, table, group, _C.Arrival.FIRST_ROWS)
