@@ -105,7 +105,8 @@ void LastAccess::Step::list_victims() {
   HugeVector<uint64_t> items;
   for (int64_t row = 0, ties = 1 + (rows / kShare); row < rows; ++row) {
     if (steps[row] < last || (steps[row] == last && ties-- > 0)) {
-      items.push_back(static_cast<uint64_t>(steps[row] - oldest) << 32U | row);
+      items.push_back(static_cast<uint64_t>(steps[row] - oldest) << 32U |
+                      static_cast<uint64_t>(row));
     }
   }
   HugeVector<uint64_t> spare(items.size());

@@ -61,6 +61,7 @@ struct SavedLookup {
   bool sparse = false;
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only counts references.
 struct Capsule : SavedLookup, torch::CustomClassHolder {};
 
 at::Tensor traced_gradient(const SavedLookup& lookup, const at::Tensor& gradient) {

@@ -94,7 +94,7 @@ at::Tensor Index::find(const hash::Query& query) const {
   const auto valid = query.valid.defined() ? std::optional(query.valid) : std::nullopt;
   const at::Tensor rows = hash::Lookup(table_, keys, valid).find().view(-1);
   if (keys.text) {
-    std::ranges::for_each(span_of(rows), [](int64_t& row) { row >>= 1; });  // -1 stays
+    std::ranges::for_each(span_of(rows), [](int64_t& row) { row = row < 0 ? -1 : row / 2; });
   }
   return rows;
 }
@@ -102,7 +102,8 @@ at::Tensor Index::find(const hash::Query& query) const {
 std::vector<std::string_view> Index::strings(const at::Tensor& rows) const {
   const Keys& stored = table_.keys();
   const std::span bounds = span_of(stored.items);
-  const auto* text = static_cast<const char*>(stored.text->const_data_ptr());
+  const auto* text =
+      stored.text ? static_cast<const char*>(stored.text->const_data_ptr()) : nullptr;
   std::vector<std::string_view> strings;
   strings.reserve(rows.numel());
   for (const int64_t row : span_of(rows)) {

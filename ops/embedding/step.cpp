@@ -107,6 +107,7 @@ std::vector<at::Tensor> initial_state(const at::Tensor& weight, const StepOption
 void StepJob::attach(Arrival arrival) const {
   if (table != nullptr) {
     std::vector<RowColumn> columns;
+    columns.reserve(state.size());
     for (const at::Tensor& tensor : state) {
       columns.push_back({tensor, options.initial_accumulator_value});
     }

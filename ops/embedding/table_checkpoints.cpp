@@ -156,8 +156,8 @@ void Table::attach(const std::shared_ptr<OptimizerState>& state, std::vector<Row
   const History& history = ids_.history();
   std::vector<std::shared_ptr<OptimizerState>> others;  // none may be freed under the lock
   std::unique_lock among_readers(fork_safe_mutex());
-  const OptimizerState old = *state;
-  const Moment then = old.attached.value_or(checkpoint_);
+  const bool was_attached = state->attached.has_value();
+  const Moment then = state->attached.value_or(checkpoint_);
   std::vector<RowColumn> arrived =
       arrival == Arrival::kCurrent ? std::vector<RowColumn>() : columns;
   for (const auto& weak : states_) {  // an optimizer that wraps another has the same tensors
@@ -172,7 +172,7 @@ void Table::attach(const std::shared_ptr<OptimizerState>& state, std::vector<Row
   for (const RowColumn& column : arrived) {
     const auto& [tensor, fill] = column;
     const int64_t rows = tensor.size(0);
-    if (arrival == Arrival::kUnsure && !old.attached && (is_unchanged || rows != then.rows)) {
+    if (arrival == Arrival::kUnsure && !was_attached && (is_unchanged || rows != then.rows)) {
       return;
     }
     if (rows == ids_.rows() && (is_unchanged || rows != then.rows)) {
@@ -195,15 +195,16 @@ void Table::attach(const std::shared_ptr<OptimizerState>& state, std::vector<Row
     replace_contents(tensor, contents);
   }
   const int64_t writes = count_writes(columns);
+  OptimizerState next{.columns = std::move(columns), .writes = writes, .attached = history.now()};
   among_readers.lock();
-  if (!old.attached) {
+  if (!was_attached) {
     std::erase_if(states_, [&](const auto& weak) {
       return weak.expired() || !(weak.owner_before(state) || state.owner_before(weak));
     });
     states_.push_back(state);
   }
-  *state = {.columns = std::move(columns), .writes = writes, .attached = history.now()};
-  among_readers.unlock();  // before `old` may free its tensors
+  std::swap(*state, next);
+  among_readers.unlock();  // before the old columns may be freed
 }
 
 void Table::mark_checkpoint() {
