@@ -181,3 +181,19 @@ def test_a_compiled_lookups_gradient_follows_its_id_and_never_turns_dense():
     module.sparse = True
     with pytest.raises(RuntimeError, match="sparse"):
         compiled.eval()(T([2, 3])).sum().backward()
+
+
+@pytest.mark.setups("unregistered")
+@pytest.mark.parametrize(
+    "blend", [lambda a, b: a.lerp_(b, 0.5), lambda a, b: torch._foreach_lerp_([a], [b], 0.5)]
+)
+def test_a_compiled_blend_needs_the_same_ids(blend):
+    first, second = HashEmbedding(2, seed=1), HashEmbedding(2, seed=1)
+    rows, _ = first([1, 2]), second([2, 1])
+    compiled = torch.compile(blend, backend="aot_eager")
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match="follow"):
+            compiled(first.weight, second.weight)
+        first.follow(second)
+        compiled(first.weight, second.weight)
+    assert_same(first([1, 2]), rows)

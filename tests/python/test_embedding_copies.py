@@ -147,6 +147,10 @@ def test_rows_may_be_copied_by_number_between_different_ids():
     target.weight.data[target.find(source.keys())] = source.weight.data
     target.weight.data.index_add_(0, target.find(source.keys()), source.weight.data)
     assert_same(target([1, 2]), 2 * source([1, 2]))
+    old = source.weight.detach().clone().type_as(target.weight)
+    source([3])
+    source.weight.data[:2] = old
+    assert_same(target.weight[:1], 2 * old.as_subclass(torch.Tensor)[1:])
 
 
 @pytest.mark.parametrize("how", ["foreach", "fused"])

@@ -100,6 +100,39 @@ def test_scaling_during_initialization_keeps_what_was_written():
     assert module([3]).tolist() == [[2, 2]]
 
 
+@pytest.mark.parametrize("refill", ["add_", "copy_", "assign"])
+def test_zeroing_and_refilling_leaves_the_distribution_alone(refill):
+    module = HashEmbedding(2, seed=1)
+    rows = module([1, 2]).detach()
+    module.weight.data.zero_()
+    if refill == "assign":
+        module.weight.data = rows.clone()
+    else:
+        getattr(module.weight.data, refill)(rows)
+    assert_same(module([1, 3]), HashEmbedding(2, seed=1)([1, 3]))
+
+
+def test_an_optimizers_step_is_no_refill():
+    module = HashEmbedding(1)
+    module([1])
+    nn.init.zeros_(module.weight)
+    module([1]).sum().backward()
+    torch.optim.SGD(module.parameters(), 1).step()
+    assert module([1, 2]).tolist() == [[-1], [0]]
+
+
+@pytest.mark.parametrize(
+    "part", [nn.Module.double, lambda m: setattr(m, "weight", nn.Parameter(m.weight + 0))]
+)
+def test_a_former_alias_is_written_as_any_tensor(part):
+    module = HashEmbedding(2, seed=1)
+    module([1])
+    alias = module.weight.data
+    part(module)
+    assert not alias.zero_().any()
+    torch.testing.assert_close(module([1, 2]).float(), HashEmbedding(2, seed=1)([1, 2]))
+
+
 def test_a_bad_distribution_changes_nothing():
     module = HashEmbedding(2, seed=1)
     for arguments in ((0, -1), (math.nan, 1), (0, math.inf)):

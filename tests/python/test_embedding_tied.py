@@ -74,6 +74,16 @@ def test_a_gradient_of_the_whole_weight_is_dropped_for_an_evicted_id(device):
     assert module.weight.grad.tolist() == [[0], [4]]
 
 
+def test_function_transforms_take_the_weight():
+    module, queries = HashEmbedding(2), torch.randn(3, 2)
+    module([1, 2])
+    scores = torch.vmap(lambda query: module.weight @ query)(queries)
+    torch.testing.assert_close(scores, queries @ module.weight.T)
+    assert_same(
+        torch.func.grad(lambda w: w.square().sum())(module.weight), 2 * module.weight.detach()
+    )
+
+
 class Doubled(nn.Module):
     def forward(self, weight):
         return 2 * weight

@@ -310,6 +310,14 @@ def is_recording_a_program() -> bool:
     return torch.compiler.is_compiling() or proxy is not None or _jit_trace() is not None
 
 
+def in_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
 def has_tracing_mode() -> bool:
     """Whether operators go to fake tensors or to make_fx."""
     keys = torch._C._TorchDispatchModeKey

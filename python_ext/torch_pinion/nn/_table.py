@@ -52,6 +52,7 @@ class Table:
         # A meta weight has no memory to free, and no other owner if the module has a stand-in.
         self._meta_weight = weight if weight.is_meta else None
         self._lookups_when_initialized = 0 if entries is None else None
+        self._before_fill: tuple[_C.Initializer, int] | None = None  # with the ids' digest
         _tables[id(self)] = self
         self.note_type()
 
@@ -60,7 +61,7 @@ class Table:
         self.key_type = KeyType.of(self.core.key_type())
 
     def note_rows_set(self) -> None:
-        self._lookups_when_initialized = None
+        self._lookups_when_initialized = self._before_fill = None
         self.note_type()
 
     def keys(self) -> tuple[Encoded, KeyType]:
@@ -85,8 +86,23 @@ class Table:
         self.note_rows_set()
 
     def initialize(self, initializer: _C.Initializer, redraws: bool = True) -> None:
+        old, stats = self.core.initializer(), self.core.stats()
         self.core.initialize(initializer, redraws)
-        self._lookups_when_initialized = self.core.stats()["lookups"]
+        self._lookups_when_initialized = stats["lookups"]
+        if initializer.scale != 0 or stats["rows"] == 0:
+            self._before_fill = None
+        elif old.scale != 0:
+            self._before_fill = old, self.core.digest()
+
+    def note_refill(self, is_sum: bool = False) -> None:
+        """Rows that are zeroed and then restored or summed into were not being initialized."""
+        if self._before_fill is None:
+            return
+        (old, digest), self._before_fill = self._before_fill, None
+        is_step = is_sum and self._lookups_when_initialized != self.core.stats()["lookups"]
+        if digest == self.core.digest() and not is_step:
+            self.core.initialize(old, False)
+            self._lookups_when_initialized = None
 
     def is_being_initialized(self) -> bool:
         """Whether nothing has used the rows since the constructor or an initializer."""

@@ -42,6 +42,8 @@ class EmbeddingWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
+            if _combines_weights([*args, *kwargs.values()]):
+                _compat.break_graph()  # so that their ids are compared
             with _compat.without_torch_function():
                 return func(*args, **kwargs)
         name, handler = _handler_of(func)
@@ -127,8 +129,18 @@ def check_same_ids(name: str, tensors: Any) -> None:
             f"{name}: the rows of these two embedding weights belong to different ids. Call "
             "`target.follow(source)` on the modules first, which gives one the other's ids, and "
             "take `.data` or any copy after that. A copy without a module cannot follow: "
-            "average with torch.optim.swa_utils.AveragedModel, or set `growing = False`"
+            "average with torch.optim.swa_utils.AveragedModel, or set `growing = False`. "
+            "If the rows need not match, use `tensor.as_subclass(torch.Tensor)`"
         )
+
+
+def _combines_weights(operands: list[Any]) -> bool:
+    lists = [each for each in operands if isinstance(each, (list, tuple))]
+    for group in (operands, *zip(*lists, strict=False)):
+        weights = [each for each in group if isinstance(each, EmbeddingWeight)]
+        if any(each is not weights[0] for each in weights):
+            return True
+    return False
 
 
 def forget_ids(tensor: Any) -> bool:
@@ -151,8 +163,12 @@ def _digest_of(tensor: Any) -> int | None:
 def _table_behind(tensor: Any) -> Table | None:
     """The table whose present rows these are."""
     table = tensor._table if type(tensor) is EmbeddingWeight else None
-    is_current = table is not None and tensor._digest in (None, table.core.digest())
-    return table if is_current else None
+    if table is None or (weight := table.weight()) is None:
+        return None
+    if weight is tensor:
+        return table
+    places = {(each.data_ptr(), each.dtype, each.device) for each in (weight, tensor)}
+    return table if len(places) == 1 and tensor._digest == table.core.digest() else None
 
 
 def _tagged(result: Any, table: Table | None, digest: int | None, is_computed: bool = False) -> Any:
@@ -182,7 +198,7 @@ def _call(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _read(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Under autograd, a function gets the rows as they are now, whatever ids come later."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or _compat.in_functorch():  # which refuses nodes from C++
         return func(*args, **kwargs)
     originals = {}
 
@@ -213,9 +229,12 @@ def _assign(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
     if (table := table_of(args[0])) is None or _compat.in_backward():
         func(*args)
         return
-    if not _is_copy(args[1]) and (args[0].dtype, args[0].device) == (args[1].dtype, args[1].device):
+    is_alike = (args[0].dtype, args[0].device) == (args[1].dtype, args[1].device)
+    if is_alike and not _is_copy(args[1]):
         _initializers.refuse_if_lost(table, "assigning to `.data`")
     table.core.replace_rows(lambda: func(*args))
+    if is_alike:
+        table.note_refill()
 
 
 def _set_gradient(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -234,7 +253,7 @@ def _is_copy(tensor: Any) -> bool:
 
 
 def _elementwise(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    operands = list(_operands(args, kwargs))
+    operands = list(_operands(args, kwargs))[: 1 if _COPIES.fullmatch(name) else None]
     check_same_ids(name, operands)
     return _inherit_ids(_read(func, name, args, kwargs), operands, name)
 
@@ -275,9 +294,11 @@ def _write(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             target._is_computed = True
     if not _names_its_rows(name, args):
         check_same_ids(name, (target, *others))
-    if (table := _table_behind(target)) is not None and not _is_copy(source):
+    if (table := _table_behind(target)) is not None:
+        if isinstance(source, Tensor) and source.dim() == 2 and (is_whole_copy or name == "add_"):
+            table.note_refill(is_sum=not is_whole_copy)
         own = ("copy_", [source], {}) if is_whole_copy else (name, args[1:], kwargs)
-        if _initializers.apply(table, target, *own):
+        if not _is_copy(source) and _initializers.apply(table, target, *own):
             return target
     return func(*args, **kwargs)
 
@@ -291,7 +312,7 @@ def _names_its_rows(name: str, args: Any) -> bool:
     """As in `a[a.find(b.keys())] = b`, where the caller has matched the ids."""
     if name == "__setitem__":
         first = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
-        return not (isinstance(first, slice) or first is Ellipsis)
+        return not _selects_all(first)
     return name.startswith(("index_", "scatter_"))
 
 
