@@ -230,7 +230,7 @@ def test_an_embedding_grows_outside_the_graph_and_is_read_within_it(compiled):
     assert_same(compiled(embedding.eval())(T([7, 1])), embedding(T([7, 1])))
 
 
-def operator_samples():
+def operator_samples(embedding):
     ends, text = T([1, 3]), T([97, 98, 99], dtype=torch.uint8)
     valid, values = QUERY > 0, torch.randn(3, 2, requires_grad=True)
 
@@ -243,6 +243,9 @@ def operator_samples():
         return HashMap(["bc", "x", "y"], capacity=9)._parts()
 
     return {
+        "embedding_follow": [
+            (embedding._table.handle, T([1, -1]), T([2, 0, 2]), torch.ones(2, 1), False)
+        ],
         "embedding_lookup": [
             (numbers(), QUERY, None, values, None, None, False, None),
             (numbers(), QUERY, None, values, "mean", None, False, None),
@@ -283,7 +286,9 @@ def operator_samples():
 
 
 def test_every_operator_passes_opcheck():
-    samples = operator_samples()
+    embedding = HashEmbedding(1)
+    embedding([5, 6])
+    samples = operator_samples(embedding)
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("pinion::")]
     assert sorted(names) == sorted(f"pinion::{name}" for name in samples)
     for name, calls in samples.items():
