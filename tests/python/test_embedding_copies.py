@@ -185,6 +185,16 @@ def test_a_shadow_copy_is_refused_after_an_eviction(shadow_of):
             blend(shadow)
 
 
+def test_the_weight_in_a_state_dict_has_its_ids_too():
+    first, second = HashEmbedding(2), HashEmbedding(2)
+    first([1, 2]), second([2, 1])
+    with pytest.raises(RuntimeError, match="different ids"):
+        first.weight.data.lerp_(second.state_dict()["weight"], 1)
+    first.follow(second)
+    first.weight.data.copy_(second.state_dict()["weight"])
+    assert_same(first([1]), second([1]))
+
+
 def test_a_buffer_may_be_filled_again_and_a_gradient_has_no_ids_of_its_own():
     module = HashEmbedding(1, max_rows=2)
     module([1, 2])

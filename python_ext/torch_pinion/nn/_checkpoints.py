@@ -142,7 +142,7 @@ def _assign(module: Any, entries: Entries) -> None:
 
 
 def _load_stand_in(module: Any, entries: Entries) -> None:
-    weight, rows = module.weight, entries["weight"]
+    weight, rows = module.weight, entries["weight"].detach()
     if rows.shape != weight.shape:
         raise ValueError(f"a stand-in for the weight cannot take rows of shape {tuple(rows.shape)}")
     module.weight = weight  # in case it was put there directly

@@ -22,7 +22,7 @@ from .._tables.wrapper import Wrap
 from . import _averaging, _checkpoints, _optimizer_state, _sharing
 from ._checkpoints import ALL_ENTRIES, ID_ENTRIES
 from ._table import Settings, Table, prepare_compiling, prepare_export
-from ._weight import EmbeddingWeight, check_same_ids, give_table, load_weight, table_of
+from ._weight import EmbeddingWeight, check_same_ids, checksums, give_table, load_weight, table_of
 
 Module = TypeVar("Module", bound="EmbeddingModule")
 
@@ -303,6 +303,8 @@ class EmbeddingModule(torch.nn.Module):
         entries = self._table.core.save()
         _checkpoints.lenders[entries["ids"]] = weakref.ref(self)
         is_own = not keep_vars and table_of(self._parameters.get("weight")) is self._table
+        if is_own:
+            checksums[entries["weight"]] = entries["ids_checksum"]
         destination.update(
             {prefix + name: entries[name] for name in ("weight",) * is_own + ID_ENTRIES}
         )

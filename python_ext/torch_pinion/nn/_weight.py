@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
 from .._tables.saved_format import loader
@@ -19,6 +20,8 @@ from ._table import Entries, Settings, Table
 Function = Callable[..., Any]
 
 _SAVED_DIGEST = "pinion_ids_digest"  # an attribute of a copy that has been pickled
+# The `ids_checksum` beside each `weight` of a state_dict, which is a plain tensor.
+checksums = WeakIdKeyDictionary()
 
 
 class EmbeddingWeight(Tensor):
@@ -122,7 +125,10 @@ def load_weight(
 
 def check_same_ids(name: str, tensors: Any) -> None:
     known = [
-        each for each in tensors if type(each) is EmbeddingWeight or hasattr(each, _SAVED_DIGEST)
+        each
+        for each in tensors
+        if type(each) is EmbeddingWeight
+        or (isinstance(each, Tensor) and (hasattr(each, _SAVED_DIGEST) or each in checksums))
     ]
     if len(set(map(id, known))) > 1 and len(set(map(_digest_of, known)) - {None}) > 1:
         raise RuntimeError(
@@ -157,6 +163,8 @@ def forget_ids(tensor: Any) -> bool:
 def _digest_of(tensor: Any) -> int | None:
     if (table := table_of(tensor)) is not None:
         return table.core.digest()
+    if (bits := checksums.get(tensor)) is not None:
+        return sum(int(bit != 0) << place for place, bit in enumerate(bits.tolist()))
     return vars(tensor).get("_digest", vars(tensor).get(_SAVED_DIGEST))  # type: ignore[no-any-return]
 
 
