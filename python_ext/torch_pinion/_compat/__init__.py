@@ -310,6 +310,10 @@ def is_recording_a_program() -> bool:
     return torch.compiler.is_compiling() or proxy is not None or _jit_trace() is not None
 
 
+def is_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload)
+
+
 def in_functorch() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -83,7 +83,9 @@ def trace_keys(keys: Any, kind: str, dtype: torch.dtype) -> Encoded | None:
     ):
         texts = [leaf.encode("utf-8", "surrogatepass") if kind == STR else leaf for leaf in leaves]
         ends = tensor(list(itertools.accumulate([len(text) for text in texts])), torch.int64)
-        return Encoded(ends.view(shape), tensor(list(b"".join(texts)), torch.uint8))
+        # PyTorch 2.11 can trace neither joining bytes nor iterating over them.
+        joined = [text[place] for text in texts for place in range(len(text))]
+        return Encoded(ends.view(shape), tensor(joined, torch.uint8))
     return None
 
 

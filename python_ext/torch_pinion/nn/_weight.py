@@ -45,7 +45,8 @@ class EmbeddingWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            if _combines_weights([*args, *kwargs.values()]):
+            weights = [each for each in (*args, *kwargs.values()) if isinstance(each, cls)]
+            if any(each is not weights[0] for each in weights):
                 _compat.break_graph()  # so that their ids are compared
             with _compat.without_torch_function():
                 return func(*args, **kwargs)
@@ -140,15 +141,6 @@ def check_same_ids(name: str, tensors: Any) -> None:
         )
 
 
-def _combines_weights(operands: list[Any]) -> bool:
-    lists = [each for each in operands if isinstance(each, (list, tuple))]
-    for group in (operands, *zip(*lists, strict=False)):
-        weights = [each for each in group if isinstance(each, EmbeddingWeight)]
-        if any(each is not weights[0] for each in weights):
-            return True
-    return False
-
-
 def forget_ids(tensor: Any) -> bool:
     """For a tensor that follows the table's rows. Returns whether it was a copy of them."""
     was_copy = _is_copy(tensor)
@@ -224,6 +216,17 @@ def _read(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return originals.get(id(result), result)
 
 
+def _operator(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As a compiled graph calls it. PyTorch 2.11 takes no subclass there but a parameter."""
+
+    def plain(each: EmbeddingWeight) -> Tensor:
+        return each if table_of(each) else _plain_rows(each)
+
+    if name.startswith("_foreach_"):  # Dynamo shows these to no subclass while it traces
+        _check_groups(name, args, kwargs)
+    return _read(func, name, *_compat.replace_tensors(EmbeddingWeight, plain, (args, kwargs)))
+
+
 def _alias(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
     (weight,) = _operands(args, kwargs)
     if (table := table_of(weight)) is None:
@@ -279,11 +282,17 @@ def _inherit_ids(result: Any, operands: Any, name: str) -> Any:
     return _tagged(result, None, _digest_of(matrices[0]), is_computed)
 
 
-def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _check_groups(name: str, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """Returns the operands of each operation in a call that takes lists."""
     lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
     groups = list(zip(*lists, strict=False))
     for group in groups:
         check_same_ids(name, group)
+    return groups
+
+
+def _for_each(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    groups = _check_groups(name, args, kwargs)
     if name.endswith("_"):
         return func(*args, **kwargs)
     results = _read(func, name, args, kwargs)
@@ -343,6 +352,8 @@ _ELEMENTWISE = re.compile(
 @functools.lru_cache(maxsize=4096)
 def _handler_of(func: Function) -> tuple[str, Callable[[Function, str, Any, Any], Any]]:
     name = getattr(func, "__name__", "")
+    if _compat.is_operator(func):
+        return name, _operator
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(cast(Any, func).__self__, "__name__", "")
         if attribute == "data":
