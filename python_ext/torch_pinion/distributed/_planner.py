@@ -46,9 +46,10 @@ class LoadPlanner(DefaultLoadPlanner):
                 self._fit_module(prefix, lender and lender())
             elif last == "key_kind" and lender is not None:
                 module, optimizer = (each and each() for each in lender)
-                self._fit_shard_state(prefix, module, optimizer) if optimizer else self._fit_module(
-                    prefix, module
-                )
+                if optimizer:
+                    self._fit_shard_state(prefix, module, optimizer)
+                else:
+                    self._fit_module(prefix, module)
             elif self.state_dict.get(name) is value and name in self._saved:
                 self._fit_rows(name, value, lender)
 

@@ -17,7 +17,7 @@ from .. import _C, _compat
 from .._keys.key_types import Encoded, KeyType
 from .._tables.table import Table
 from ..nn import _optimizer_state
-from ..nn._checkpoints import ALL_ENTRIES, FIELDS, KEY_FIELDS, complete, lenders
+from ..nn._checkpoints import FIELDS, KEY_FIELDS, complete, lenders, split
 from ..nn._table import Settings
 from ..nn._weight import load_weight
 from ._checkpoint import joined
@@ -87,8 +87,7 @@ class Saver:
     ) -> None:
         """`load` takes the same dict, with this rank's entries in place of the whole ones."""
         self.read.pop(None, None)
-        own_keys = {prefix + name: name for name in ALL_ENTRIES}
-        given = {own_keys[key]: entry for key, entry in state_dict.items() if key in own_keys}
+        given, rest = split(state_dict, prefix)
         given, missing = complete(given, module.embedding_dim)
         if missing:
             load(state_dict)  # which names them
@@ -118,7 +117,6 @@ class Saver:
                     f"not ({module.embedding_dim},)"
                 )
             _trial_load(module._table.settings, own)
-        rest = {key: entry for key, entry in state_dict.items() if key not in own_keys}
         load(rest | {prefix + name: each for name, each in own.items()})
         for optimizer in list(self._states):
             self._align(module, optimizer)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from .. import _compat
+from ._checkpoints import is_embedding
 from ._weight import table_of
 
 
@@ -55,5 +56,5 @@ def _follow(average: nn.Module, model: nn.Module) -> None:
         if (table := table_of(own)) is not None and (source := table_of(other)) is not None:
             table.follow(source)
     for module in average.modules():
-        if hasattr(type(module), "ids_checksum"):
+        if is_embedding(module):
             vars(module)["growing"] = False  # update_bn runs it in training mode

@@ -31,6 +31,18 @@ ALL_ENTRIES = ("weight", *ID_ENTRIES, *FIELDS)
 lenders = WeakIdKeyDictionary()
 
 
+def is_embedding(module: nn.Module) -> bool:
+    """For the files that `EmbeddingModule` imports, which cannot name that class."""
+    return hasattr(type(module), "ids_checksum")
+
+
+def split(state_dict: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An embedding's own entries, without their prefix, and all the others."""
+    own = {prefix + name: name for name in ALL_ENTRIES}
+    rest = {key: entry for key, entry in state_dict.items() if key not in own}
+    return {own[key]: entry for key, entry in state_dict.items() if key in own}, rest
+
+
 def complete(entries: dict[str, Any], width: int) -> tuple[Entries, list[str]]:
     """Adds an empty weight if a tool has dropped it. Also returns the names that are missing."""
     if others := [name for name, entry in entries.items() if not isinstance(entry, Tensor)]:
@@ -161,9 +173,7 @@ def watch_tied_weights() -> None:
 
 
 def _on_registration(module: nn.Module, name: str, parameter: Any) -> None:
-    if table_of(parameter) is not None and not (
-        name == "weight" and hasattr(type(module), "ids_checksum")
-    ):
+    if table_of(parameter) is not None and not (name == "weight" and is_embedding(module)):
         module.register_load_state_dict_pre_hook(functools.partial(_load_tied_weight, name))
 
 

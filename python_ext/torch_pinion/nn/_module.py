@@ -20,7 +20,7 @@ from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
 from .._tables.wrapper import Wrap
 from . import _averaging, _checkpoints, _optimizer_state, _sharing
-from ._checkpoints import ALL_ENTRIES, ID_ENTRIES
+from ._checkpoints import ID_ENTRIES
 from ._table import Settings, Table, prepare_compiling, prepare_export
 from ._weight import EmbeddingWeight, check_same_ids, checksums, give_table, load_weight, table_of
 
@@ -319,9 +319,7 @@ class EmbeddingModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = {prefix + name: name for name in ALL_ENTRIES}
-        entries = {own[key]: entry for key, entry in state_dict.items() if key in own}
-        rest = {key: entry for key, entry in state_dict.items() if key not in own}
+        entries, rest = _checkpoints.split(state_dict, prefix)
         _checkpoints.load_module(self, entries, prefix, local_metadata, missing_keys, error_msgs)
         others: list[str] = []
         super()._load_from_state_dict(

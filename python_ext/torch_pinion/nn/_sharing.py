@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ._checkpoints import ALL_ENTRIES
+from ._checkpoints import ALL_ENTRIES, is_embedding
 from ._table import SAME_IDS_ON_ALL_RANKS, Table
 from ._weight import table_of
 
@@ -17,7 +17,7 @@ def watch_ddp() -> None:
 
 
 def _on_ddp(wrapper: Any, is_new: bool) -> set[int]:
-    embeddings = [each for each in wrapper.module.modules() if hasattr(type(each), "ids_checksum")]
+    embeddings = [each for each in wrapper.module.modules() if is_embedding(each)]
     for name, parameter in wrapper.module.named_parameters():
         if name not in wrapper.parameters_to_ignore and (table := table_of(parameter)) is not None:
             if table.shard is not None and table.shard()._is_shard:  # type: ignore[union-attr]
@@ -38,7 +38,7 @@ def _prefix_ids(wrapper: Any, state_dict: dict[str, Any], prefix: str, *_: Any) 
     for path, module in wrapper.module.named_modules():
         bare = f"{path}." if path else ""
         own = f"{prefix}module.{bare}"
-        if hasattr(type(module), "ids_checksum") and own + "weight" in state_dict:
+        if is_embedding(module) and own + "weight" in state_dict:
             for name in ALL_ENTRIES:
                 if prefix + bare + name in state_dict:
                     state_dict.setdefault(own + name, state_dict.pop(prefix + bare + name))
