@@ -127,13 +127,13 @@ def test_the_transformers_trainer(tmp_path, sparse):
             self.saved[state.global_step] = copy.deepcopy(self.average.state_dict())
 
     def train(seed, earlier=None):
-        model, options = seeded(seed, sparse), {"max_grad_norm": 0} if sparse else {}
+        model = seeded(seed, sparse)
         averaging = Averaging(model)
         if earlier:
             averaging.average.load_state_dict(earlier.saved[6])
         Trainer(
             model,
-            TrainingArguments(tmp_path, save_steps=6, **options),
+            TrainingArguments(tmp_path, save_steps=6),
             train_dataset=EXAMPLES,
             callbacks=[averaging],
             optimizers=(model.optimizer() if sparse else None, None),
