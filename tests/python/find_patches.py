@@ -59,6 +59,8 @@ def add_optional_libraries():
             name, "StochasticWeightAveraging", update_parameters=print, transfer_weights=print
         ),
     )
+    name = "lightning.pytorch.strategies"
+    add_module(name, **class_in(name, "Strategy", save_checkpoint=print))
     name = "transformers.training_args"
     add_module(name, **class_in(name, "TrainingArguments", device=property(print)))
     name = "triton.runtime.jit"

@@ -305,6 +305,22 @@ def test_the_state_of_other_optimizers_follows_only_if_it_has_rows():
     }
 
 
+@pytest.mark.parametrize("wrap", [lambda square: square, lambda square: [square]])
+def test_state_for_pairs_of_rows_is_refused_once_a_row_has_another_id(wrap):
+    class Own(optim.Optimizer):
+        def step(self):
+            self.state[module.weight].setdefault("left", wrap(torch.eye(3)))
+
+    module = HashEmbedding(2, max_rows=3)
+    optimizer = Own(module.parameters(), {})
+    for _ in range(2):
+        module([1, 2, 3])
+        optimizer.step()
+    module([4])
+    with pytest.raises(RuntimeError, match="pairs of rows"):
+        optimizer.step()
+
+
 def test_asgd_starts_a_new_rows_average_at_the_row():
     module = HashEmbedding(2, max_rows=2)
     optimizer = optim.ASGD(module.parameters(), t0=1)

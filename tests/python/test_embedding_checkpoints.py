@@ -119,6 +119,17 @@ def test_a_distributed_checkpoint_resumes_exactly(device, tmp_path, before, opti
     assert_same(second[0].state_dict(), first[0].state_dict())
 
 
+def test_an_optimizer_without_state_to_load_into_is_refused(tmp_path):
+    module, fresh = HashEmbedding(2), HashEmbedding(2)
+    train(module, optimizer := torch.optim.Adam(module.parameters()), STREAM[:1])
+    checkpoint.save({"model": module, "optimizer": optimizer}, checkpoint_id=tmp_path)
+    with pytest.raises(checkpoint.CheckpointException, match="get_state_dict"):
+        load({"model": fresh, "optimizer": torch.optim.Adam(fresh.parameters())}, tmp_path)
+    assert fresh.num_embeddings == 0
+    load({"model": fresh}, tmp_path)
+    assert_same(fresh.weight, module.weight)
+
+
 def test_a_checkpoint_loads_whatever_options_it_was_saved_with(tmp_path):
     plain, limited = trained(["a", "b"]), trained(["b", "a", "a", "b", "c"], **LIMITED)
     for number, (saved, options) in enumerate([(plain, LIMITED), (limited, {})]):

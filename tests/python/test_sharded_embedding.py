@@ -24,6 +24,7 @@ from torch_pinion.distributed import (
     ShardedHashEmbedding,
     ShardedHashEmbeddingBag,
     _input_dist,
+    _saved_shards,
     exclude_shards,
 )
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
@@ -333,7 +334,19 @@ def pads_initializes_and_averages_as_a_local_module(folder):
     assert not sharded.eval()(range(9)).any()
 
 
+def lightning_cannot_save_one_ranks_part(folder):
+    saved = []
+    strategy = type("Strategy", (), {"save_checkpoint": lambda _, state, path: saved.append(path)})
+    _saved_shards.refuse_saving_one_rank(mock.Mock(Strategy=strategy))
+    sharded = ShardedHashEmbedding(2)
+    with pytest.raises(RuntimeError, match="only rank 0's part"):
+        strategy().save_checkpoint({"state_dict": sharded.state_dict()}, "sharded")
+    strategy().save_checkpoint({"state_dict": HashEmbedding(2).state_dict()}, "local")
+    assert saved == ["local"]
+
+
 COMMON = [
+    lightning_cannot_save_one_ranks_part,
     pads_initializes_and_averages_as_a_local_module,
     training_matches_one_process,
     errors_reach_every_rank_and_change_nothing,

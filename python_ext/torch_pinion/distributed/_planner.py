@@ -1,5 +1,6 @@
 """`LoadPlanner`: loads a distributed checkpoint into embeddings of any size."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..nn import _optimizer_state
 from ..nn._checkpoints import ALL_ENTRIES, KEY_FIELDS, lenders
 from ..nn._weight import EmbeddingWeight, table_of
 from ._checkpoint import empty_column
+
+_STATE = re.compile(r"(.*\.|)state\.(\d+)\.")  # an optimizer's prefix, and a parameter's number
 
 
 class LoadPlanner(DefaultLoadPlanner):
@@ -33,6 +36,8 @@ class LoadPlanner(DefaultLoadPlanner):
     ) -> None:
         super().set_up_planner(state_dict, metadata, is_coordinator)
         self._saved = metadata.state_dict_metadata if metadata is not None else {}
+        if not self.allow_partial_load:
+            self._refuse_dropped_state()
         self._replacements: list[tuple[Any, Any, Tensor]] = []
         self._loads: list[Callable[[], None]] = []
         self._modules: dict[Any, dict[str, Tensor]] = {}
@@ -52,6 +57,24 @@ class LoadPlanner(DefaultLoadPlanner):
                     self._fit_module(prefix, module)
             elif self.state_dict.get(name) is value and name in self._saved:
                 self._fit_rows(name, value, lender)
+
+    def _refuse_dropped_state(self) -> None:
+        """Only the target's entries are loaded, and a new optimizer may have none yet."""
+        optimizers = {
+            name.partition("param_groups.")[0]
+            for name in self.state_dict
+            if "param_groups." in name
+        }
+        saved, own = (
+            {match.groups() for match in map(_STATE.match, names) if match}
+            for names in (self._saved, self.state_dict)
+        )
+        if lost := sorted(each for each in saved - own if each[0] in optimizers):
+            raise ValueError(
+                f"the checkpoint's '{lost[0][0]}state.{lost[0][1]}' would not be loaded, as the "
+                "optimizer has no state for that parameter yet. Use get_state_dict and "
+                "set_state_dict of torch.distributed.checkpoint.state_dict"
+            )
 
     def _fit_module(self, prefix: str, module: Any) -> None:
         """Every entry gets new memory, so that a load that fails has not changed the module.

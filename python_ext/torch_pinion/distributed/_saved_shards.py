@@ -7,6 +7,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ class Saver:
         self.read: dict[Optimizer | None, Entries] = {}
         self._states: weakref.WeakKeyDictionary[Optimizer, _State] = weakref.WeakKeyDictionary()
         _watch_optimizers()
+        _watch_lightning()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Saver":
         return Saver()
@@ -305,3 +307,27 @@ def _watch_optimizers() -> None:
 
     Optimizer.add_param_group = add_and_hook  # type: ignore[method-assign, assignment]
     register_optimizer_step_pre_hook(hook)  # for one that was unpickled
+
+
+@functools.cache
+def _watch_lightning() -> None:
+    for root in ("lightning.pytorch", "pytorch_lightning"):
+        _compat.when_imported(f"{root}.strategies", refuse_saving_one_rank)
+
+
+def refuse_saving_one_rank(strategies: ModuleType) -> None:
+    """Lightning's base strategy writes only rank 0's tensors. Those for FSDP override this."""
+    save = strategies.Strategy.save_checkpoint
+
+    @functools.wraps(save)
+    def check_and_save(strategy: Any, checkpoint: Entries, *args: Any, **kwargs: Any) -> None:
+        for name, entry in checkpoint.get("state_dict", {}).items():
+            lender = lenders.get(entry) if name.endswith("key_kind") else None
+            if lender is not None and getattr(lender[0](), "_is_shard", False):
+                raise RuntimeError(
+                    "this Lightning strategy would save only rank 0's part of a sharded embedding. "
+                    "Pass enable_checkpointing=False, and save with torch.distributed.checkpoint"
+                )
+        save(strategy, checkpoint, *args, **kwargs)
+
+    strategies.Strategy.save_checkpoint = check_and_save

@@ -30,7 +30,7 @@ class Tracked:
 
     state: _C.OptimizerState = field(default_factory=_C.OptimizerState)
     not_by_row: set[Any] = field(default_factory=set)  # the names of state that has other lengths
-    digest: int | None = None  # of the ids that LBFGS has its history for
+    digest: int | None = None  # of the ids at the last step, for state that cannot follow them
     # The state's tensors when it was last looked at, and those of them that are by row.
     tensors: list[Tensor] = field(default_factory=list)
     by_row: dict[str, Tensor] = field(default_factory=dict)
@@ -123,12 +123,31 @@ def _find_by_row(
         ):
             continue
         # Any other optimizer may keep anything, so only shapes tell.
-        is_square = value.shape == (rows, rows) and rows not in (1, width)
-        if not is_known and (value.size(0) not in lengths or is_square):
+        if not is_known and (value.size(0) not in lengths or _is_square(value, rows, width)):
             notes.not_by_row.add(name)
         if name not in notes.not_by_row and not isinstance(optimizer, torch.optim.LBFGS):
             found[name] = value
     return found
+
+
+def _is_square(value: Any, rows: int, width: int) -> bool:
+    return isinstance(value, Tensor) and value.shape == (rows, rows) and rows not in (1, width)
+
+
+def _refuse_stale_squares(optimizer: Optimizer, weight: Tensor, table: Table) -> None:
+    """State for pairs of rows, as Shampoo's, would be applied to the ids that have them now."""
+    notes, digest = tracked(optimizer, table), table.core.digest()
+    if notes.digest not in (None, digest):
+        rows, width = weight.shape
+        for name, value in optimizer.state.get(weight, {}).items():
+            parts = value if isinstance(value, list | tuple) else (value,)
+            if any(_is_square(part, rows, width) for part in parts):
+                raise RuntimeError(
+                    f"the state {name!r} of {type(optimizer).__name__} is by pairs of "
+                    "rows, and cannot follow ids that were evicted or moved. Admit the ids first "
+                    "and set `growing = False`, or use another optimizer for the embedding"
+                )
+    notes.digest = digest
 
 
 @functools.cache
@@ -160,6 +179,8 @@ def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).by_row
             if any(state.get(name) is not tensor for name, tensor in attached.items()):
                 forget(optimizer, table)
+        if not _is_of_known_class(cast(type, type(optimizer))):
+            _refuse_stale_squares(optimizer, weight, table)
         attach(optimizer, weight, table, group, _C.Arrival.FIRST_ROWS)
     if isinstance(optimizer, torch.optim.LBFGS):
         closure = args[1] if len(args) > 1 else guarded["closure"]
