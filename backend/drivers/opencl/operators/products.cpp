@@ -1,8 +1,12 @@
 // Matrix products, by CLBlast.
+#include <clblast.h>
 #include <clblast_c.h>
 
 #include <climits>
 #include <optional>
+#include <string>
+#include <tuple>
+#include <unordered_map>
 
 #include "../memory.h"
 #include "elementwise.h"
@@ -20,6 +24,7 @@ struct Matrices {
   CLBlastTranspose transpose;
 
   [[nodiscard]] size_t stride() const { return tensor.strides[0]; }
+  [[nodiscard]] size_t offset_of(size_t matrix) const { return offset + (matrix * stride()); }
 };
 
 // The step between rows, if their elements are adjacent and they do not overlap.
@@ -55,30 +60,80 @@ Matrices as_matrices(const Call& call, const PinionTensor& given, bool is_input)
           by_rows ? CLBlastTransposeNo : CLBlastTransposeYes};
 }
 
+using Parameters = std::unordered_map<std::string, size_t>;
+constexpr const char* kThreshold = "XGEMM_MIN_INDIRECT_SIZE";
+
+// They are read for each product, as a program may override them at any time.
+Parameters tuning_of(const Call& call, const char* kernel) {
+  Parameters parameters;
+  check(static_cast<cl_int>(clblast::RetrieveParameters(call.queue.device.id, kernel,
+                                                        clblast::Precision::kSingle, parameters)),
+        "reading CLBlast's parameters");
+  return parameters;
+}
+
+// CLBlast has a direct kernel, and above a size an indirect one, which works on padded copies.
+// Before version 1.6.3, that launches too few or too many work-groups if GEMMK is 1 and its tiles
+// are not square. With such parameters, this makes CLBlast use the direct kernel for every size.
+bool choose_indirect(const Call& call, size_t m, size_t n, size_t k) {
+  const uint64_t threshold = tuning_of(call, "GemmRoutine").at(kThreshold);
+  if (m * n * k < threshold * threshold * threshold) {
+    return false;
+  }
+  constexpr bool kIsMended = std::tuple(CLBLAST_VERSION_MAJOR, CLBLAST_VERSION_MINOR,
+                                        CLBLAST_VERSION_PATCH) >= std::tuple(1, 6, 3);
+  const Parameters tiles = tuning_of(call, "Xgemm");
+  if (kIsMended || tiles.at("GEMMK") == 0 || tiles.at("MWG") == tiles.at("NWG")) {
+    return true;
+  }
+  constexpr size_t kNever = size_t{1} << 20U;  // its cube exceeds every product's size
+  check(static_cast<cl_int>(clblast::OverrideParameters(call.queue.device.id, "GemmRoutine",
+                                                        clblast::Precision::kSingle,
+                                                        {{kThreshold, kNever}})),
+        "setting CLBlast's parameters");
+  return false;
+}
+
 // Multiplies arguments `first` and `first + 1`. Unless beta is 0, beta * argument 0 is added.
 void multiply(const Call& call, size_t first, float alpha, float beta) {
   const PinionTensor result = shifted(call.result(), 3 - call.result().rank);
   const Matrices a = as_matrices(call, call.tensor(first), /*is_input=*/true);
   const Matrices b = as_matrices(call, call.tensor(first + 1), /*is_input=*/true);
   const Matrices c = as_matrices(call, result, /*is_input=*/false);
-  if (beta != 0 && c.tensor.address != call[0].tensor->address) {
-    compute(call, "copy", c.tensor, shifted(call.tensor(0), 1));
-  }
-
   const size_t batch = result.sizes[0];
   const size_t m = result.sizes[1];
   const size_t n = result.sizes[2];
   const size_t k = a.tensor.sizes[2];
   cl_command_queue queue = call.queue.handle;
+  const bool indirect = choose_indirect(call, m, n, k);
   // CLBlast's statuses include OpenCL's.
-  check(batch == 1 ? CLBlastSgemm(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha,
-                                  a.buffer, a.offset, a.leading, b.buffer, b.offset, b.leading,
-                                  beta, c.buffer, c.offset, c.leading, &queue, nullptr)
-                   : CLBlastSgemmStridedBatched(
-                         CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha, a.buffer,
-                         a.offset, a.leading, a.stride(), b.buffer, b.offset, b.leading, b.stride(),
-                         beta, c.buffer, c.offset, c.leading, c.stride(), batch, &queue, nullptr),
-        "CLBlast's matrix product");
+  const auto run = [](CLBlastStatusCode status) { check(status, "CLBlast's matrix product"); };
+  if (size_t padded = 0; indirect) {
+    // With offsets of 1, it pads all three matrices.
+    run(CLBlastSGemmTempBufferSize(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, 1,
+                                   a.leading, 1, b.leading, 1, c.leading, &queue, &padded));
+    if (padded / sizeof(float) >= INT_MAX) {
+      decline("CLBlast's offsets have 32 bits");
+    }
+  }
+  if (beta != 0 && c.tensor.address != call[0].tensor->address) {
+    compute(call, "copy", c.tensor, shifted(call.tensor(0), 1));
+  }
+
+  // In every version, the batched indirect kernel ignores the offset and the stride of a matrix
+  // that needs no padding.
+  if (batch > 1 && !indirect) {
+    run(CLBlastSgemmStridedBatched(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha,
+                                   a.buffer, a.offset, a.leading, a.stride(), b.buffer, b.offset,
+                                   b.leading, b.stride(), beta, c.buffer, c.offset, c.leading,
+                                   c.stride(), batch, &queue, nullptr));
+  } else {
+    for (size_t i = 0; i < batch; ++i) {
+      run(CLBlastSgemm(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha, a.buffer,
+                       a.offset_of(i), a.leading, b.buffer, b.offset_of(i), b.leading, beta,
+                       c.buffer, c.offset_of(i), c.leading, &queue, nullptr));
+    }
+  }
   if (c.tensor.address != result.address) {
     compute(call, "copy", result, c.tensor);
   }

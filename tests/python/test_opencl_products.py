@@ -1,0 +1,70 @@
+"""Matrix products on each of CLBlast's paths. Tuning parameters of GPUs reach them at small sizes."""
+
+import itertools
+
+import pytest
+from support import run_python
+
+pytestmark = pytest.mark.setups("opencl")
+
+PROGRAM = """
+import ctypes, ctypes.util, itertools
+
+pinion.register("opencl", platform="0")
+opencl = ctypes.CDLL(ctypes.util.find_library("OpenCL"))
+if (library := ctypes.util.find_library("clblast")) is None:
+    raise SystemExit(print("no CLBlast"))
+platform, devices, count = ctypes.c_void_p(), (ctypes.c_void_p * 16)(), ctypes.c_uint()
+assert opencl.clGetPlatformIDs(1, ctypes.byref(platform), None) == 0
+assert opencl.clGetDeviceIDs(platform, ctypes.c_ulong(2**32 - 1), 16, devices, ctypes.byref(count)) == 0
+
+def override(kernel, **parameters):
+    names = (ctypes.c_char_p * len(parameters))(*map(str.encode, parameters))
+    values = (ctypes.c_size_t * len(parameters))(*parameters.values())
+    for device in map(ctypes.c_void_p, devices[: count.value]):
+        size = ctypes.c_size_t(len(parameters))
+        assert ctypes.CDLL(library).CLBlastOverrideParameters(device, kernel, 32, size, names, values) == 0
+
+override(b"GemmRoutine", XGEMM_MIN_INDIRECT_SIZE=16)
+shared = dict(KWI=1, MDIMA=4, MDIMC=4, NDIMB=4, NDIMC=4, SA=0, SB=0, STRM=0, STRN=0, VWM=1, VWN=1)
+override(b"Xgemm", **shared, **tiles)
+
+def matrices(batch, rows, columns, transposed):
+    '''On the CPU and on the device, at an offset and with gaps between them.'''
+    whole = torch.randint(-9, 10, (batch, rows * columns + 8)).float()
+    shape = (batch, columns, rows) if transposed else (batch, rows, columns)
+    views = [each[:, 8:].view(shape) for each in (whole, whole.to("pinion"))]
+    return [each.mT if transposed else each for each in views]
+
+# Whole tiles, and tiles that need padding.
+for m, n, k in [(64, 32, 16), (32, 64, 32), (33, 70, 18)]:
+    for batch, flips in itertools.product((1, 3), transposes):
+        a, a_there = matrices(batch, m, k, flips[0])
+        b, b_there = matrices(batch, k, n, flips[1])
+        c, c_there = matrices(batch, m, n, False)
+        assert c_there[0].addmm_(a_there[0], b_there[0], beta=2).cpu().equal(2 * c[0] + a[0] @ b[0])
+        c_there.copy_(torch.full_like(c, torch.nan))
+        assert torch.bmm(a_there, b_there, out=c_there).cpu().equal(a @ b), (m, n, k, batch, flips)
+        shared_b = b_there[:1].expand(batch, k, n)
+        assert torch.bmm(a_there, shared_b).cpu().equal(a @ b[:1]), (m, n, k, batch, flips)
+if any("mm" in name for name in pinion.fallback_counts()):
+    print("no CLBlast")
+"""
+
+
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        {"GEMMK": 0, "KREG": 1, "KWG": 16, "MWG": 32, "NWG": 16},
+        {"GEMMK": 1, "KREG": 4, "KWG": 1, "MWG": 16, "NWG": 16},
+        {"GEMMK": 1, "KREG": 4, "KWG": 1, "MWG": 32, "NWG": 16},
+    ],
+    ids=["local memory", "square registers", "oblong registers"],
+)
+def test_products_are_exact_with_any_tuning(tiles):
+    transposes = list(itertools.product((False, True), repeat=2))
+    if tiles["GEMMK"] and tiles["MWG"] != tiles["NWG"]:
+        # This may get the direct kernels, each of which takes seconds to compile.
+        transposes = transposes[:1]
+    if "no CLBlast" in run_python(f"tiles, transposes = {tiles}, {transposes}", PROGRAM).stdout:
+        pytest.skip("the driver was built without CLBlast")
