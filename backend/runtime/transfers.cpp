@@ -5,6 +5,20 @@
 #include <memory>
 
 namespace pinion {
+namespace {
+
+// Null if the device is full.
+auto try_allocate(Device& device, const Stream& stream, size_t bytes) {
+  const auto free = [&device](void* address) { device.pool().deallocate(address); };
+  using Owned = std::unique_ptr<void, decltype(free)>;
+  try {
+    return Owned(device.pool().allocate(bytes, &stream), free);
+  } catch (const OutOfMemory&) {
+    return Owned(nullptr, free);
+  }
+}
+
+}  // namespace
 
 void move_rows_by_copies(const Stream& stream, RowMove move, const PinionRows& rows) {
   const bool adjacent = rows.row_stride == rows.row_bytes;
@@ -52,11 +66,8 @@ void move_rows(Device& device, const Stream& stream, RowMove move, const PinionR
   const bool gather = move == RowMove::kGather;
   if (const auto native = gather ? driver.api().gather_rows : driver.api().scatter_rows) {
     const size_t bytes = rows.count * sizeof(int64_t);
-    const auto free = [&](void* address) { device.pool().deallocate(address); };
-    std::unique_ptr<void, decltype(free)> indices(nullptr, free);
-    try {
-      indices.reset(device.pool().allocate(bytes, &stream));
-    } catch (const OutOfMemory&) {  // so that undoing a change needs no memory
+    const auto indices = try_allocate(device, stream, bytes);
+    if (!indices) {  // so that undoing a change needs no memory
       move_rows_by_copies(stream, move, rows);
       return;
     }
@@ -68,6 +79,62 @@ void move_rows(Device& device, const Stream& stream, RowMove move, const PinionR
     }
   }
   move_rows_by_copies(stream, move, rows);
+}
+
+void PiecewiseUpload::add(size_t offset, size_t bytes) {
+  constexpr size_t kShortElements = 256;
+  constexpr size_t kMostPackedElements = size_t{1} << 18U;
+  if (bytes > kShortElements * element_) {
+    stream_.copy_now(PINION_COPY_TO_DEVICE, to_ + offset, from_ + offset, bytes);
+  } else if (bytes > 0) {
+    short_ranges_.emplace_back(offset, bytes);
+    short_bytes_ += bytes;
+  }
+  if (short_bytes_ >= kMostPackedElements * element_) {
+    finish();
+  }
+}
+
+bool PiecewiseUpload::scatter() {
+  constexpr size_t kFewestRanges = 4;
+  if (short_ranges_.size() < kFewestRanges || stream_.driver().api().scatter_rows == nullptr) {
+    return false;
+  }
+  const auto on_device = try_allocate(device_, stream_, short_bytes_);
+  if (!on_device) {
+    return false;
+  }
+  std::vector<std::byte> packed(short_bytes_);
+  std::vector<int64_t> indices;
+  indices.reserve(short_bytes_ / element_);
+  for (const auto& [offset, bytes] : short_ranges_) {
+    std::copy_n(from_ + offset, bytes, packed.data() + (indices.size() * element_));
+    for (size_t index = offset / element_; index * element_ < offset + bytes; ++index) {
+      indices.push_back(static_cast<int64_t>(index));
+    }
+  }
+  stream_.copy_now(PINION_COPY_TO_DEVICE, on_device.get(), packed.data(), packed.size());
+  move_rows(device_, stream_, RowMove::kScatter,
+            {.struct_size = sizeof(PinionRows),
+             .table = to_,
+             .row_count = static_cast<uint64_t>(std::ranges::max(indices)) + 1,
+             .row_bytes = element_,
+             .row_stride = element_,
+             .indices = indices.data(),
+             .count = indices.size(),
+             .packed = on_device.get()});
+  stream_.synchronize();
+  return true;
+}
+
+void PiecewiseUpload::finish() {
+  if (!scatter()) {
+    for (const auto& [offset, bytes] : short_ranges_) {
+      stream_.copy_now(PINION_COPY_TO_DEVICE, to_ + offset, from_ + offset, bytes);
+    }
+  }
+  short_ranges_.clear();
+  short_bytes_ = 0;
 }
 
 }  // namespace pinion

@@ -97,11 +97,13 @@ at::Tensor Aliases::alias(const at::Tensor& tensor, Access access) {
   }
   follow(tensor.device());
   at::Tensor alias = compat::view_storage_like(alias_storage(tensor.storage(), staged), tensor);
-  // The upload includes gaps between elements, so only a dense overwrite can skip the download.
-  if (staged && !(access == Access::kOverwrite && tensor.is_non_overlapping_and_dense())) {
+  if (staged && access != Access::kOverwrite) {
     download(tensor, alias.storage());
   }
   tensors_.push_back({.device = tensor, .alias = alias, .needs_upload = needs_upload});
+  if (staged && access == Access::kPatch) {
+    tensors_.back().before = copy_of_download(tensor, alias.storage());
+  }
   return alias;
 }
 
@@ -153,7 +155,7 @@ void Aliases::write_back() {
       device.set_nbytes(alias.nbytes());
     }
   }
-  for (const auto& [device, alias, needs_upload] : tensors_) {
+  for (const auto& [device, alias, needs_upload, before] : tensors_) {
     c10::Storage storage =
         adopt_storage(alias.storage(), device.device(), alias.storage().use_count() == 1);
     if (!device.is_nested() &&
@@ -167,7 +169,7 @@ void Aliases::write_back() {
       compat::set_conj(device, alias.is_conj());
     }
     if (needs_upload) {
-      upload(alias.storage(), device);
+      upload(alias.storage(), device, before);
     }
   }
   for (const SparsePair& pair : sparse_) {

@@ -12,7 +12,8 @@
 
 namespace pinion {
 
-enum class Access : uint8_t { kRead, kUpdate, kOverwrite };
+// kPatch is an update of some elements, such as those at an index. It keeps the tensor's shape.
+enum class Access : uint8_t { kRead, kUpdate, kPatch, kOverwrite };
 
 // Throws the error for quantized and oneDNN tensors, which cannot be aliased.
 [[noreturn]] void refuse_layout(c10::Device device);
@@ -47,6 +48,7 @@ class Aliases {
     at::Tensor device;
     at::Tensor alias;
     bool needs_upload;
+    c10::Storage before{};  // for kPatch, the elements as they were downloaded
   };
   struct SparsePair {
     at::Tensor device;

@@ -66,12 +66,27 @@ c10::DispatchKey key_on(c10::BackendComponent backend, c10::DispatchKeySet keys)
   return c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, backend);
 }
 
+// Whether the call changes in place only the elements of `self` that another argument selects.
+bool patches_self(const c10::FunctionSchema& schema, std::span<const c10::IValue> values) {
+  if (!schema.name().ends_with('_')) {
+    return false;
+  }
+  for (size_t i = 1; i < values.size(); ++i) {
+    const std::string& name = schema.arguments()[i].name();
+    if (name == "index" || name == "indices" || name == "mask" ||
+        (values[i].isTensor() && values[i].toTensor().is_sparse())) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // Turns one call's arguments into their counterparts on the kernel's device, `target`.
 class Converter {
  public:
   Converter(const c10::FunctionSchema& schema, c10::Device device, c10::Device target,
-            Aliases& aliases)
-      : schema_(schema), device_(device), target_(target), aliases_(aliases) {}
+            Aliases& aliases, Access writing)
+      : schema_(schema), device_(device), target_(target), aliases_(aliases), writing_(writing) {}
 
   void convert(const c10::Argument& argument, c10::IValue& value) const {
     if (value.isDevice() && value.toDevice().type() == kDeviceType) {
@@ -102,7 +117,7 @@ class Converter {
                                    bool indices) const {
     const bool written = is_written(schema_, argument);
     if (tensor.device() == device_) {
-      at::Tensor alias = aliases_.alias(tensor, written ? Access::kUpdate : Access::kRead);
+      at::Tensor alias = aliases_.alias(tensor, written ? writing_ : Access::kRead);
       // Some kernels compute what their backward needs only if an input requires a gradient.
       if (tensor.requires_grad() && c10::GradMode::is_enabled() && !alias.is_inference()) {
         alias.set_requires_grad(true);
@@ -120,6 +135,7 @@ class Converter {
   c10::Device device_;
   c10::Device target_;
   Aliases& aliases_;
+  Access writing_;
 };
 
 }  // namespace
@@ -149,7 +165,9 @@ void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
 
   Aliases aliases(target.type());
-  const Converter converter(schema, device, target, aliases);
+  const bool patches = staged && patches_self(schema, std::span(*stack).subspan(first));
+  const Converter converter(schema, device, target, aliases,
+                            patches ? Access::kPatch : Access::kUpdate);
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     converter.convert(schema.arguments()[i], (*stack)[first + i]);
   }
