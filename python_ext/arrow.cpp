@@ -6,6 +6,7 @@
 #include <pinion/keys.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -95,9 +96,13 @@ struct ArrowSlice {
     return {std::move(schema), array, array ? array->offset : 0, array ? array->length : 0};
   }
 
+  [[nodiscard]] ArrowSlice whole_child(int64_t index) const {
+    return whole({schema, schema->children[index]},
+                 {array, array ? array->children[index] : nullptr});
+  }
+
   [[nodiscard]] ArrowSlice child(int64_t index, int64_t first, int64_t count) const {
-    ArrowSlice slice =
-        whole({schema, schema->children[index]}, {array, array ? array->children[index] : nullptr});
+    const ArrowSlice slice = whole_child(index);
     if (first < 0 || count < 0 || first + count > slice.length) {
       throw py::value_error("this Arrow array is damaged: a child is shorter than its parent");
     }
@@ -112,7 +117,7 @@ struct ArrowSlice {
   }
 
   // The metadata is a count, and then keys and values, each with its length in front.
-  [[nodiscard]] std::string extension_name() const {
+  [[nodiscard]] py::bytes metadata(std::string_view key) const {
     const char* next = schema->metadata;
     const auto read_text = [&] {
       const std::string_view text(next + 4, read_number<int32_t>(next, 0));
@@ -121,12 +126,32 @@ struct ArrowSlice {
     };
     int32_t count = next != nullptr ? read_number<int32_t>(std::exchange(next, next + 4), 0) : 0;
     for (; count > 0; --count) {
-      const bool found = read_text() == "ARROW:extension:name";
+      const bool found = read_text() == key;
       if (const std::string_view value = read_text(); found) {
-        return std::string(value);
+        return value;
       }
     }
     return "";
+  }
+
+  // Equal for slices of one stream that have the same contents in the same memory.
+  [[nodiscard]] std::vector<int64_t> identity() const {
+    std::vector<int64_t> numbers{reinterpret_cast<intptr_t>(schema.get()), offset, length};
+    // The last buffer of string views holds the others' sizes, and each export allocates its own.
+    const int64_t count = length == 0 ? 0 : array->buffer_count - (*schema->format == 'v' ? 1 : 0);
+    for (int64_t i = 0; i < count; ++i) {
+      numbers.push_back(reinterpret_cast<intptr_t>(array->buffers[i]));
+    }
+    const auto add = [&](const ArrowSlice& part) {
+      std::ranges::copy(part.identity(), std::back_inserter(numbers));
+    };
+    for (int64_t i = 0; i < schema->child_count; ++i) {
+      add(whole_child(i));
+    }
+    if (const auto values = dictionary()) {
+      add(*values);
+    }
+    return numbers;
   }
 
   [[nodiscard]] bool has_nulls() const {
@@ -238,8 +263,10 @@ void bind_arrow(py::module_& module) {
       .def_property_readonly("child_count",
                              [](const ArrowSlice& own) { return own.schema->child_count; })
       .def("child", &ArrowSlice::child)
+      .def("whole_child", &ArrowSlice::whole_child)
       .def("dictionary", &ArrowSlice::dictionary)
-      .def("extension_name", &ArrowSlice::extension_name)
+      .def("metadata", &ArrowSlice::metadata)
+      .def("identity", &ArrowSlice::identity)
       .def("has_nulls", &ArrowSlice::has_nulls)
       .def("buffer", &ArrowSlice::buffer)
       .def("string_views", &ArrowSlice::string_views)

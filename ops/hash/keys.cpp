@@ -49,12 +49,15 @@ Keys Keys::take(const at::Tensor& positions) const {
     at::Tensor taken = empty_on_huge_pages(picks.sizes(), bits.options());
     return at::index_select_out(taken, bits, 0, picks).view(items.scalar_type());
   }
-  const Keys checked = hash::checked_texts(*this);
-  const PinionHashText texts = hash::as_texts(checked);
+  // Only the strings that are taken are checked, as there may be far more of the others.
+  const Keys own = hash::contiguous_texts(*this);
+  const PinionHashText texts = hash::as_texts(own);
   const auto* pick = picks.const_data_ptr<int64_t>();
   const int64_t size = count();
   return pack(picks.numel(), [&](int64_t i) {
     TORCH_CHECK_INDEX(pick[i] >= 0 && pick[i] < size, "there is no key at position ", pick[i]);
+    hash::check_ends({texts.ends + pick[i] - (pick[i] > 0 ? 1 : 0), texts.ends + pick[i] + 1},
+                     texts);
     return hash::text_at(texts, pick[i]);
   });
 }

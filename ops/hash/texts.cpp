@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/torch/threads.h"
@@ -9,16 +10,25 @@
 
 namespace pinion::hash {
 
-Keys checked_texts(const Keys& keys) {
+Keys contiguous_texts(const Keys& keys) {
   TORCH_CHECK_TYPE(keys.text && keys.items.is_cpu() && keys.items.scalar_type() == at::kLong &&
                        keys.text->is_cpu() && keys.text->scalar_type() == at::kByte,
                    "strings must be int64 ends and uint8 text, both on the CPU");
-  const at::Tensor items = keys.items.contiguous();
-  const std::span ends(items.const_data_ptr<int64_t>(), items.numel());
-  TORCH_CHECK_VALUE(ends.empty() || (ends.front() >= 0 && ends.back() <= keys.text->numel() &&
-                                     std::ranges::is_sorted(ends)),
-                    "the ends of the strings must be in order and within their text");
-  return {items, keys.text->contiguous()};
+  return {keys.items.contiguous(), keys.text->contiguous()};
+}
+
+void check_ends(std::span<const int64_t> ends, const PinionHashText& texts) {
+  TORCH_CHECK_VALUE(
+      ends.empty() || (ends.front() >= 0 && std::cmp_less_equal(ends.back(), texts.byte_count) &&
+                       std::ranges::is_sorted(ends)),
+      "the ends of the strings must be in order and within their text");
+}
+
+Keys checked_texts(const Keys& keys) {
+  Keys own = contiguous_texts(keys);
+  const PinionHashText texts = as_texts(own);
+  check_ends(std::span(texts.ends, own.count()), texts);
+  return own;
 }
 
 PinionHashText as_texts(const Keys& keys) {

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrow import offers_arrow, read_arrow_lists
+from .arrow import offers_arrow, read_arrow_bags
 from .column import NUMBER, Column, shown
 from .containers import read_column
 from .encoding import as_keys
@@ -32,7 +32,7 @@ def read_bags(data: Any) -> tuple[Any, Tensor | None]:
     if hasattr(data, "columns"):  # each row of a frame is a bag
         return data, None
     if offers_arrow(data):
-        return read_arrow_lists(data) or (data, None)
+        return read_arrow_bags(data)
     return split_bags(list(data)) if _is_bag(data) or hasattr(data, "__next__") else (data, None)
 
 

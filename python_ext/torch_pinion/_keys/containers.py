@@ -47,6 +47,10 @@ def read_column(data: Any) -> Column:
         if isinstance(data, pl.Series) and data.dtype == pl.Object:  # Arrow would give addresses
             return _read_sequence(data.to_list())
     if (pa := sys.modules.get("pyarrow")) is not None and isinstance(data, pa.Scalar):
+        if isinstance(data, pa.ExtensionScalar):  # its Python object may be only its storage
+            storage = pa.array([data.value], data.type.storage_type)
+            column = read_arrow(pa.ExtensionArray.from_storage(data.type, storage))
+            return column.reshape(column.shape[1:])
         return read_column(data.as_py())
     if offers_arrow(data):
         try:
