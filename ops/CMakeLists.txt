@@ -23,7 +23,7 @@ add_ops_group(tables
   hash/launch.cpp hash/lookup.cpp hash/map.cpp hash/numbers.cpp hash/ops.cpp hash/owners.cpp
   hash/relabel.cpp hash/saved.cpp hash/table.cpp hash/table_kernels.cpp hash/texts.cpp
   hash/updates.cpp
-  memory/huge_pages.cpp memory/sharing.cpp)
+  memory/file_mapping.cpp memory/huge_pages.cpp memory/sharing.cpp)
 add_ops_group(embeddings
   embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/gradients.cpp
   embedding/history.cpp embedding/ids.cpp embedding/index.cpp embedding/kernels.cpp

@@ -14,6 +14,7 @@
 #include "ops/hash/relabel.h"
 #include "ops/hash/saved.h"
 #include "ops/hash/table_file.h"
+#include "ops/memory/file_mapping.h"
 #include "python_ext/bindings.h"
 
 namespace pinion::python {
@@ -159,6 +160,10 @@ void bind_map(py::module_& module) {
 
 void bind_files(py::module_& module) {
   module.attr("FORMAT_VERSION") = saved::kVersion;
+  module.def(
+      "check_mapped", [](const std::vector<at::Tensor>& tensors) { check_mapped(tensors); },
+      "tensors"_a);
+  module.def("mapped_descriptor", &mapped_descriptor, "tensor"_a);
   bind_result(module, "TableFile", field("table", &TableFile::typed),
               field("values", &TableFile::values))
       .def(py::init<TypedTable, int64_t, std::optional<Values>>(), "table"_a, "reserved"_a,

@@ -25,6 +25,13 @@ inline bool wants_timing(c10::EventFlag flag) {
   return (static_cast<unsigned>(flag) & 1U) != 0;
 }
 
+// Null for a tensor that has no memory on the CPU. Unlike data_ptr(), it accepts traced tensors.
+inline const void* host_storage_address(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_cpu() && tensor.has_storage()
+             ? tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get()
+             : nullptr;
+}
+
 inline c10::Storage make_storage(size_t bytes, c10::DataPtr data, c10::Allocator* allocator,
                                  bool resizable) {
   return c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(),

@@ -21,6 +21,7 @@
 #include "ops/hash/lookup.h"
 #include "ops/hash/ops.h"
 #include "ops/hash/quantized.h"
+#include "ops/memory/file_mapping.h"
 
 namespace pinion::cache {
 namespace {
@@ -136,6 +137,7 @@ Cache::Upload Cache::upload(Numbers rows, const at::Tensor& extra_row) const {
     at::Tensor out =
         staged.narrow(0, 0, count).view(bits.scalar_type()).view(gathered_shape(bits, index));
     at::index_select_out(out, bits, 0, index);
+    check_mapped(values_.stored);
   }
   if (extra_row.defined()) {
     staged.narrow(0, count, 1).copy_(extra_row);

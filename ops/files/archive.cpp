@@ -8,6 +8,7 @@
 
 #include "ops/files/dtype_names.h"
 #include "ops/files/new_file.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion {
@@ -168,6 +169,7 @@ void ArchiveWriter::write(const std::filesystem::path& path, const pickle::Code&
                     tensors_[i].nbytes());
   }
   zip.writeEndOfFile();
+  check_mapped(tensors_);
   file.commit();
 }
 

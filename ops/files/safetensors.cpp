@@ -5,15 +5,12 @@
 #include <c10/util/safe_numerics.h>
 #include <pinion/threads.hpp>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 #include <shared_mutex>
 #include <stdexcept>
-#include <system_error>
 
 #include "backend/runtime/table_locks.h"
 #include "backend/torch/threads.h"
@@ -134,24 +131,20 @@ void write(const std::filesystem::path& path, const Metadata& metadata, const Na
   NewFile file(path);
   BlockWriter blocks(file, encode(header, aligned).size());
   for (const auto& [name, tensor] : tensors) {
+    check_mapped(tensor);
     blocks.add(tensor.detach());
+    check_mapped(tensor);
   }
   header.data_checksum = blocks.finish();
   file.rewrite_start(encode(header, aligned));
   file.commit();
 }
 
-MappedFile::MappedFile(int descriptor, bool verify) {
-  struct stat status{};
-  TORCH_CHECK_VALUE(fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode), "it is not a file");
-  TORCH_CHECK_VALUE(status.st_size > 0, "it is empty");
-  const auto size = static_cast<size_t>(status.st_size);
-  void* start =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
-  const int error = errno;
-  TORCH_CHECK(start != MAP_FAILED, "cannot map a file: ", std::generic_category().message(error));
-  bytes_ = {static_cast<char*>(start), [size](char* address) { munmap(address, size); }};
-  const std::string_view file(bytes_.get(), size);
+MappedFile::MappedFile(int descriptor, const std::string& name, bool verify)
+    : mapping_(descriptor, name) {
+  char* start = mapping_.bytes.data();
+  const size_t size = mapping_.bytes.size();
+  const std::string_view file(start, size);
   try {
     header_ = parse(file);
   } catch (const std::invalid_argument& fault) {
@@ -200,8 +193,9 @@ at::Tensor MappedFile::tensor(std::string_view name, at::ScalarType dtype) const
   const uint64_t offset = header_.bytes + entry->begin;
   TORCH_CHECK_VALUE(fits && bytes == entry->end - entry->begin && offset % element == 0,
                     "the shape of its tensor '", name, "' does not fit its bytes");
+  const auto keep = [owner = mapping_.owner](void*) {};
   return bytes == 0 ? at::empty(shape, dtype)
-                    : at::from_blob(bytes_.get() + offset, shape, [kept = bytes_](void*) {}, dtype);
+                    : at::from_blob(mapping_.bytes.data() + offset, shape, keep, dtype);
 }
 
 }  // namespace pinion::safetensors

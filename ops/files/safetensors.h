@@ -5,7 +5,6 @@
 
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "ops/files/safetensors_header.h"
+#include "ops/memory/file_mapping.h"
 
 namespace pinion::safetensors {
 
@@ -24,12 +24,11 @@ using Named = std::vector<std::pair<std::string, at::Tensor>>;
 // dimension. If this throws, the file is unchanged.
 void write(const std::filesystem::path& path, const Metadata& metadata, const Named& tensors);
 
-// A private mapping: processes share its pages, and writes to it never reach the file. Members
-// throw c10::ValueError, with a clause such as "it is cut short".
+// Members throw c10::ValueError, with a clause such as "it is cut short".
 class MappedFile {
  public:
   // With `verify` it reads all of the file, and otherwise only the header.
-  MappedFile(int descriptor, bool verify);
+  MappedFile(int descriptor, const std::string& name, bool verify);
 
   [[nodiscard]] const std::string& metadata(const std::string& name) const;
   [[nodiscard]] bool has(std::string_view tensor) const;
@@ -37,7 +36,7 @@ class MappedFile {
   [[nodiscard]] at::Tensor tensor(std::string_view name, at::ScalarType dtype) const;
 
  private:
-  std::shared_ptr<char> bytes_;
+  FileMapping mapping_;
   Header header_;
 };
 

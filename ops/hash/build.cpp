@@ -69,15 +69,19 @@ Table enlarged(const Table& table, int64_t capacity, int64_t text_capacity) {
   return larger;
 }
 
-Table rekeyed(const Table& table, const at::Tensor& numbers, const at::Tensor& rows) {
+Table rekeyed(const Table& table, const Keys& keys, const at::Tensor& rows) {
   const auto row_end = static_cast<int64_t>(table.header().rows);
-  const at::Tensor bits = as_bits(numbers.cpu());
-  const at::Tensor spread = bits.new_zeros({row_end}).index_put_({rows.cpu()}, bits);
-  Table result =
-      Table::holding(spread.view(numbers.scalar_type()), table.capacity(), 0, table.lines());
-  const uint64_t seed = fresh_seed();
-  place_words(result, result.words(numbers).values, rows.contiguous(), row_end, seed);
-  if (numbers.numel() == 0) {  // the erased rows stay used
+  const at::Tensor bits = as_bits(keys.items.cpu());
+  at::Tensor spread = bits.new_zeros({row_end}).index_put_({rows.cpu()}, bits);
+  if (keys.text) {  // an empty string ends where the one before it does
+    spread = std::get<0>(spread.cummax(0));
+  }
+  Table result = Table::holding({spread.view(keys.items.scalar_type()), keys.text},
+                                table.capacity(), table.text_capacity(), table.lines());
+  const uint64_t seed = table.header().seed;
+  place_words(result, keys.text ? text_words(keys, seed) : result.words(keys).values,
+              rows.contiguous(), row_end, seed);
+  if (keys.count() == 0) {  // the erased rows stay used
     Header header = new_header(seed, row_end);
     header.size = 0;
     result.lines()[0].copy_(at::from_blob(&header, {result.lines().size(1)}, at::kLong));

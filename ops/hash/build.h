@@ -24,8 +24,9 @@ Table build_like(const Table& like, const Keys& keys, int64_t capacity,
 // A copy with these capacities in rows and text bytes. Neither may be less than the table's.
 Table enlarged(const Table& table, int64_t capacity, int64_t text_capacity);
 
-// A copy whose keys are `numbers`, of which there is one for each of the live `rows`.
-Table rekeyed(const Table& table, const at::Tensor& numbers, const at::Tensor& rows);
+// A copy with one of `keys` for each of the live `rows`, which are in order. Each other row stays
+// used, and has a zero or an empty string.
+Table rekeyed(const Table& table, const Keys& keys, const at::Tensor& rows);
 
 // Waits for the current stream's writes to the table, so that any other stream may read it.
 void wait_for_writes(const Table& table);

@@ -198,7 +198,7 @@ Keys widen_for(const Column& column, TypedTable& typed) {
   });
   if (wider != type) {
     const Keys kept = encode(present, wider).keys;
-    typed = {.table = rows.defined() ? rekeyed(typed.table, kept.items, rows)
+    typed = {.table = rows.defined() ? rekeyed(typed.table, kept, rows)
                                      : build_like(typed.table, kept, typed.table.capacity()),
              .kind = wider.kind};
   }

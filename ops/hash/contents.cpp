@@ -8,6 +8,7 @@
 #include "ops/hash/key_types.h"
 #include "ops/hash/lookup.h"
 #include "ops/hash/texts.h"
+#include "ops/memory/file_mapping.h"
 
 namespace pinion::hash {
 namespace {
@@ -50,7 +51,9 @@ at::Tensor live_rows(const Table& table) {
 
 Keys keys_at(const Table& table, const at::Tensor& rows) {
   const std::shared_lock reading(memory_gate());
-  return used_keys(table).take(rows);
+  Keys keys = used_keys(table).take(rows);
+  check_mapped(table.lines());
+  return keys;
 }
 
 void check_kind(const TypedTable& typed) {

@@ -8,6 +8,7 @@
 #include "ops/hash/lookup.h"
 #include "ops/hash/ops.h"
 #include "ops/hash/quantized.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
@@ -37,6 +38,7 @@ void gather_rows(const Lookup& lookup, const at::Tensor& values, const at::Tenso
   mask_shape[0] = flat.numel();
   const at::Tensor picked = as_bits(values).index({flat.clamp_min(0)});
   as_bits(out).copy_(picked.where(flat.ge(0).view(mask_shape), as_bits(fill)).reshape(out.sizes()));
+  check_mapped(values);
   if (rows.defined()) {
     rows.copy_(found);
   }

@@ -6,6 +6,7 @@
 #include "backend/torch/cuda_bridge.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/threads.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/launch_context.h"
 
 namespace pinion::hash {
@@ -79,6 +80,7 @@ void launch_lookup(const Table& table, const at::Tensor& values, at::Device devi
   device.is_cpu() ? cpu_lookup(lookup, torch_threads())
                   : look_up(launch.runtime(), launch.stream(), lookup);
   launch.finish();
+  check_mapped({table.lines(), values});
 }
 
 PinionHashLookup with_table(const Table& table, PinionHashLookup lookup) {

@@ -12,6 +12,7 @@
 #include "ops/hash/build.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/live_objects.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 
 namespace pinion::hash {
@@ -90,6 +91,7 @@ auto Map::change(const Change& apply) {
     typed.table = old.table.clone();
   }
   auto result = apply(typed);
+  check_mapped(old.table.lines());
   if (!typed.table.lines().is_same(old.table.lines())) {
     wait_for_writes(typed.table);
     if (shares) {
@@ -181,11 +183,16 @@ void Map::share(const Share& share) {
 
 Map::Exported Map::for_saving() {
   const std::scoped_lock lock(lock_);
-  if (process_mutex_) {
+  TypedTable typed = snapshot();
+  if (const Header header = typed.table.header(); header.size != header.rows) {
+    const at::Tensor rows = live_rows(typed.table);
+    typed.table = rekeyed(typed.table, keys_at(typed.table, rows), rows);
+  } else if (process_mutex_) {
     return copy_to(at::kCPU, false)->for_saving();
+  } else {
+    copy_on_write_ = true;
   }
-  copy_on_write_ = true;
-  return {snapshot(), reserved_};
+  return {typed, reserved_};
 }
 
 Map::Exported Map::for_sending(const Share& share) {

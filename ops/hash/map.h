@@ -70,7 +70,7 @@ class Map {
 
   // Keeps the table in shared memory from now on. Other processes see this one's changes.
   PINION_INTERNAL void share(const Share& share);
-  // A table that no later change alters.
+  // A table that no later change alters, and that has no trace of any erased key.
   PINION_INTERNAL Exported for_saving();
   // A table in shared memory. Later changes are visible in it only if share() was called.
   PINION_INTERNAL Exported for_sending(const Share& share);

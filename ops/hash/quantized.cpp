@@ -11,6 +11,7 @@
 #include "backend/torch/threads.h"
 #include "ops/aten/driver_type.h"
 #include "ops/files/dtype_names.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 #include "ops/memory/launch_context.h"
 
@@ -111,6 +112,7 @@ Values quantize(const Values& values, int64_t bits,
     TORCH_CHECK_VALUE(bad < 0, "quantize: the row of the key ", describe(first + bad),
                       " is not finite, or spans more than float32 can hold");
   }
+  check_mapped(source);
   return {stored.to(source.device()), is_expanded_type(values.dtype) ? values.dtype : at::kFloat,
           bits, values.row_shape};
 }
@@ -138,6 +140,7 @@ at::Tensor constant_row(const Values& values, float fill) {
 
 void expand(const Values& values, const at::Tensor& out) {
   expand_rows(values, {}, 0, out);
+  check_mapped(values.stored);
 }
 
 void expand(const Values& values, const Lookup& lookup, float fill, const at::Tensor& out) {
@@ -149,6 +152,7 @@ void expand(const Values& values, const Lookup& lookup, float fill, const at::Te
   request.table = values.stored.const_data_ptr();
   request.out = out.mutable_data_ptr();
   embedding::cpu_find_and_expand(lookup.request_on_cpu(), request, torch_threads());
+  check_mapped(values.stored);
 }
 
 }  // namespace pinion::hash

@@ -14,6 +14,7 @@
 #include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/texts.h"
+#include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 #include "ops/memory/pinning.h"
 
@@ -104,9 +105,12 @@ Table Table::holding(const Keys& keys, int64_t capacity, int64_t text_capacity,
 }
 
 Table Table::transformed(const std::function<at::Tensor(const at::Tensor&)>& transform) const {
-  return {
+  check_mapped(lines_);
+  Table result{
       transform(lines_),
       {transform(keys_.items), keys_.text ? std::optional(transform(*keys_.text)) : std::nullopt}};
+  check_mapped(lines_);
+  return result;
 }
 
 Table Table::clone() const {
@@ -134,6 +138,7 @@ Keys Table::keys(int64_t rows) const {
 Header Table::header() const {
   check_device(lines_);
   const std::shared_lock reading(memory_gate());
+  check_mapped(lines_);
   const at::Tensor line = lines_.is_cpu() ? lines_ : lines_[0].cpu();
   const auto& stored = *reinterpret_cast<const Header*>(line.const_data_ptr<int64_t>());
   // In this order, `size` cannot be ahead of `rows` while another thread inserts.

@@ -55,7 +55,7 @@ class Table {
   [[nodiscard]] uint64_t bucket_count() const { return lines_.size(0) - 1; }
   [[nodiscard]] int64_t capacity() const { return keys_.count(); }
   [[nodiscard]] int64_t text_capacity() const { return keys_.text ? keys_.text->numel() : 0; }
-  // On a device, this waits for the current stream.
+  // On a device, this waits for the current stream. It throws if the table's file was overwritten.
   [[nodiscard]] PINION_INTERNAL Header header() const;
 
   // Checks the query against the table, and returns it contiguous. The query must be on the CPU or

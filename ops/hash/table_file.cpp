@@ -108,7 +108,7 @@ TableFile read_file(int descriptor, const std::string& name, bool verify) {
   // A table that is loaded in inference mode may still change outside it.
   const c10::InferenceMode normal_tensors(false);
   try {
-    const MappedFile file(descriptor, verify);
+    const MappedFile file(descriptor, name, verify);
     const int64_t version = count_in(file.metadata("pinion_version"));
     TORCH_CHECK_VALUE(version == kFileVersion, "it was saved in format version ", version,
                       ", and this Pinion reads version ", kFileVersion, "; upgrade Pinion");

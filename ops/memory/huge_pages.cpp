@@ -9,6 +9,7 @@
 #include <span>
 
 #include "allocator/pages.h"
+#include "ops/memory/file_mapping.h"
 
 namespace pinion {
 
@@ -49,8 +50,11 @@ void zero_lazily(const at::Tensor& tensor) {
 }
 
 at::Tensor copy_to_huge_pages(const at::Tensor& tensor, at::Device device, bool non_blocking) {
-  return empty_on_huge_pages(tensor.sizes(), tensor.options().device(device))
-      .copy_(tensor, non_blocking);
+  check_mapped(tensor);
+  at::Tensor copy = empty_on_huge_pages(tensor.sizes(), tensor.options().device(device));
+  copy.copy_(tensor, non_blocking);
+  check_mapped(tensor);
+  return copy;
 }
 
 }  // namespace pinion

@@ -192,3 +192,28 @@ def test_wrong_uses_are_refused_and_change_nothing(device):
         with pytest.raises(error, match=message):
             action()
     assert_same(cache[[1, 2]], table.as_tensor())
+
+
+@pytest.mark.parametrize("made_in_inference", [False, True])
+@pytest.mark.parametrize("used_in_inference", [False, True])
+def test_it_notices_a_write_through_any_alias_of_the_table(
+    device, made_in_inference, used_in_inference
+):
+    with torch.inference_mode(made_in_inference):
+        table = numbered(3)
+        earlier, cache = table.detach(), CachedHashTensor(table, device, 3)
+    writes = [
+        lambda: table.__setitem__([1], 5.0),
+        lambda: table.add_(1),
+        lambda: table.as_tensor()[1].mul_(2),
+        lambda: table.data.add_(1),
+        lambda: table[1:].__setitem__(1, 3.0),
+        lambda: earlier.sub_(1),
+        lambda: cache.__setitem__([1], 9.0),
+    ]
+    with torch.inference_mode(made_in_inference or used_in_inference):
+        for write in writes:
+            shares = [hit_share(cache, [1]) for _ in range(4)]
+            assert shares[-1] == 1
+            write()
+            assert_same(cache[[1]], table[[1]])

@@ -254,6 +254,13 @@ def test_files_of_format_1_load_and_are_still_written_alike(path):
     packed = load_file(folder / "quantized.safetensors")
     assert packed[[9]].tolist() == [[0, 15, 7]]
     assert_same(packed[[-4, 9]], rows.quantize(4)[[-4, 9]])
-    for name, table in (("map", names), ("tensor", rows), ("quantized", packed)):
+    for name, table in (("tensor", rows), ("quantized", packed)):
         pinion.save_file(table, path)
         assert contents(path) == contents(folder / f"{name}.safetensors")
+
+    # The map's file holds an erased key, so only the data and its checksums may differ.
+    assert list(reloaded(names, path).items()) == list(names.items())
+    new, old = contents(path)[0], contents(folder / "map.safetensors")[0]
+    for header in (new, old):
+        del header["__metadata__"]["data_checksum"], header["__metadata__"]["header_checksum"]
+    assert new == old

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from .._keys.key_types import KeyArray
 from .hash_tensor import HashTensor
 from .table import Table, checked_device
 from .values import Number, checked_default
+from .writes import watched, write_count
 
 
 class CachedHashTensor:
@@ -53,10 +54,10 @@ class CachedHashTensor:
                     self._device,
                     min(self._max_rows, 2**62),
                 )
-                self._stored = stored
-            elif _compat.write_count(stored) != self._writes:
+                stored = self._stored = source._stored = watched(stored)
+            elif write_count(stored) != self._writes:
                 self._core.invalidate()
-            self._writes = _compat.write_count(stored)
+            self._writes = write_count(stored)
             return self._core, source._table
 
     @property
@@ -127,7 +128,7 @@ class CachedHashTensor:
             positions = self._source.find(keys)
             self._source[keys] = _on_host(rows)
             core.invalidate(positions)
-            self._writes = _compat.write_count(self._source._plain())
+            self._writes = write_count(cast(Tensor, self._stored))
 
     def invalidate(self) -> None:
         """Drops all cached rows. Call it after a write to the table that bypassed the cache."""

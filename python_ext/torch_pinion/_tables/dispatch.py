@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import _compat
+from .. import _C, _compat
 from .quantized import EXPANDED_DTYPES, read_only_error
 from .values import check_positions
+from .writes import count_write
 
 aten = torch.ops.aten
 
@@ -80,7 +81,10 @@ _COMPOSITE = {aten.to, aten.pin_memory, aten.contiguous}
 
 def dispatch(cls: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (with_table := _WITH_TABLE.get(op)) is not None:
-        return with_table(op, *args, **kwargs)
+        _C.check_mapped(parts := args[0]._parts())
+        result = with_table(op, *args, **kwargs)
+        _C.check_mapped(parts)
+        return result
     if op.overloadpacket in _COMPOSITE:
         return _compat.decompose(op, args, kwargs)
 
@@ -95,9 +99,15 @@ def dispatch(cls: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             f"{op} could change the shape of a HashTensor, which its keys fix; use as_tensor()"
         )
 
-    args, kwargs = _compat.replace_tensors(cls, cls._plain, (args, kwargs))
+    values: list[torch.Tensor] = []
+
+    def unwrap(tensor: Any) -> torch.Tensor:
+        values.append(tensor._plain())
+        return values[-1]
+
+    args, kwargs = _compat.replace_tensors(cls, unwrap, (args, kwargs))
     result = op(*args, **kwargs)
-    # Bump the inner values' version, or a backward pass that saved them would not detect the write.
+    _C.check_mapped(values)
     for tensor in written:
-        torch.autograd.graph.increment_version(tensor._plain())
+        count_write(tensor._stored)
     return result

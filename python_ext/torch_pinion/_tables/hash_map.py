@@ -140,7 +140,7 @@ class HashMap:
     def _prepare(self, query: Any) -> tuple[Table, Encoded]:
         """A table to search, and the query in that table's type."""
         if not torch.compiler.is_dynamo_compiling():
-            table = self._table
+            table = self._for_program() if _compat.is_recording_a_program() else self._table
             return table, table.query(query)
         if (traced := trace_keys(query, *self._traced.key_type)) is None:
             return _prepare_untraced(self, query)
@@ -148,6 +148,11 @@ class HashMap:
             _keep_for_export(id(self))
             return self._exported, traced
         return self._traced, traced
+
+    def _for_program(self) -> Table:
+        """A recorded program may be saved, so its table must not hold erased keys."""
+        with _compat.outside_tracing():
+            return Table.of(self._core.for_saving().table)
 
     def contains(self, query: Any) -> Tensor:
         """Returns a bool mask in the query's shape."""
@@ -322,7 +327,7 @@ _snapshot_untraced: Callable[[HashMap], Table] = _compat.never_traced(lambda tab
 @_compat.run_while_tracing
 def _keep_for_export(identity: int) -> None:
     table = _by_identity[identity]
-    table._exported = Table.of(table._core.snapshot())
+    table._exported = table._for_program()
 
 
 @loader

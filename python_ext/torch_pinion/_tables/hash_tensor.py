@@ -295,6 +295,7 @@ class HashTensor(Wrapper):
         return self.as_tensor()[rows]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
+        _C.check_mapped(self._parts())
         state: dict[str, Any] = {
             "table": self._table,
             "values": self._stored,

@@ -14,42 +14,50 @@ from .table import Table
 
 
 class _Source(NamedTuple):
-    descriptor: int
     name: str
     layout: list[Any]
 
 
-# Keyed by the storage of a table's `lines`. The file stays open, as its path may be replaced.
+# Keyed by the storage of a table's `lines`.
 _sources: weakref.WeakKeyDictionary[UntypedStorage, _Source] = weakref.WeakKeyDictionary()
 
 
 def read(descriptor: int, name: str, verify: bool) -> _C.TableFile:
-    """Takes over the descriptor."""
+    """Closes the descriptor. The mapping has one of its own, as the path may be replaced."""
     try:
         contents = _C.TableFile.read(descriptor, name, verify)
-    except BaseException:
+    finally:
         os.close(descriptor)
-        raise
     parts = Table.of(contents.table).parts
     if contents.values is not None and contents.values.stored is not None:
         parts.append(contents.values.stored)
-    storage = parts[0].untyped_storage()
-    _sources[storage] = _Source(descriptor, name, _layout(parts))
-    weakref.finalize(storage, os.close, descriptor).atexit = False
+    _sources[parts[0].untyped_storage()] = _Source(name, _layout(parts))
     return contents
 
 
 def file_of(parts: list[Tensor]) -> Any:
     """What `receive` takes, if these tensors are still exactly those of their file. Else None."""
     source = _sources.get(parts[0].untyped_storage())
-    if source is None or source.layout != _layout(parts) or _was_written(parts):
+    descriptor = _C.mapped_descriptor(parts[0])
+    if descriptor is None or source is None or source.layout != _layout(parts):
         return None
-    return DupFd(source.descriptor), source.name
+    stamp = _stamp(descriptor)
+    _C.check_mapped(parts)
+    return None if _was_written(parts) else (DupFd(descriptor), source.name, stamp)
 
 
 def receive(file: Any) -> _C.TableFile:
-    descriptor, name = file
-    return read(descriptor.detach(), name, verify=False)
+    sent, name, stamp = file
+    descriptor = sent.detach()
+    if _stamp(descriptor) != stamp:
+        os.close(descriptor)
+        raise RuntimeError(f"the file {name} was overwritten while its table was being sent")
+    return read(descriptor, name, verify=False)
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def _layout(parts: list[Tensor]) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _C, _compat
 from .._device.storages import share
 from .dispatch import dispatch
 from .quantized import Values, expand
@@ -97,6 +97,7 @@ class Wrapper(Tensor):
         if self._bits:
             return expand(self._as_stored)
         if self._stored is not None:
+            _C.check_mapped([self._stored])
             return self._stored
         check_positions(self.size(0), self.dtype)
         return torch.arange(self.size(0), device=self.device).to(self.dtype)
@@ -142,8 +143,10 @@ class Wrapper(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied; use clone()")
+        _C.check_mapped(self._parts())
         table = self._table.transform(lambda part: copy.deepcopy(part, memo))
         result = memo[id(self)] = self._remake(table, copy.deepcopy(self._stored, memo), self.dtype)
+        _C.check_mapped(self._parts())
         vars(result).update(copy.deepcopy(self._attributes(), memo))
         result.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         return result
