@@ -19,6 +19,13 @@ void bind_graphs(py::module_& module) {
   bind_argument(module, "SamplingRules", field("replace", &graph::Rules::replace),
                 field("disjoint", &graph::Rules::disjoint), field("last", &graph::Rules::last),
                 field("induced", &graph::Rules::induced));
+  bind_argument(module, "ExcludedEdges", field("type", &Graph::Excluded::type),
+                field("sources", &Graph::Excluded::sources),
+                field("targets", &Graph::Excluded::targets));
+  bind_argument(module, "SamplingOptions", field("rules", &Graph::Options::rules),
+                field("strictly_before", &Graph::Options::strictly_before),
+                field("time_window", &Graph::Options::time_window),
+                field("excluded", &Graph::Options::excluded));
   bind_result(module, "Nodes", field("keys", &Graph::Nodes::keys),
               field("kind", &Graph::Nodes::kind));
   bind_result(module, "SampledNodes", field("nodes", &Graph::SampledNodes::nodes),
@@ -43,12 +50,13 @@ void bind_graphs(py::module_& module) {
   py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
       .def(py::init(blocking(&Graph::create)), "node_types"_a, "edge_types"_a)
       .def("add", blocking(&Graph::add), "edges"_a)
-      .def("sample", blocking(&Graph::sample), "seeds"_a, "fanouts"_a, "draws"_a, "rules"_a)
+      .def("sample", blocking(&Graph::sample), "seeds"_a, "fanouts"_a, "draws"_a, "options"_a)
       .def("nodes", blocking(&Graph::nodes), "node_type"_a)
       .def("listed", blocking(&Graph::list))
       .def("send", blocking(&Graph::send), "share"_a)
       .def_static("receive", blocking(&Graph::receive), "sent"_a);
   module.def("check_column", blocking(&graph::check_column), "column"_a, "name"_a);
+  module.def("check_window", blocking(&graph::check_window), "window"_a);
 }
 
 }  // namespace pinion::python

@@ -183,7 +183,7 @@ void Addition::place(uint64_t share) {
   });
 }
 
-// Merges the new edges into the list by time, and recomputes the running weight sums from there on.
+// Merges the new edges into the list by time, and recomputes the weights' sums from there on.
 void Addition::finish(const Share& share, EdgeList& list) {
   const uint64_t end = list.start + list.count;
   uint64_t first = end - std::exchange(list.pending, 0);
@@ -206,8 +206,7 @@ void Addition::finish(const Share& share, EdgeList& list) {
     }
   }
   for (uint64_t i = first; graph_.weighted && i < end; ++i) {
-    graph_.weights[i].sum =
-        graph_.weights[i].own + (i > list.start ? graph_.weights[i - 1].sum : 0);
+    sum_blocks_up_to(&graph_.weights[list.start], i - list.start);
   }
 }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "backend/graph/array.h"
+#include "backend/graph/weight_tree.h"
 
 namespace pinion::graph {
 
@@ -31,11 +32,6 @@ struct EdgeList {
 struct Link {
   uint32_t source;
   uint32_t id;
-};
-
-struct Weight {
-  double own;
-  double sum;  // of the node's edges up to and including this one
 };
 
 struct Adjacency {

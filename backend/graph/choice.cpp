@@ -1,7 +1,10 @@
 #include "backend/graph/choice.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 namespace pinion::graph {
 namespace {
@@ -17,15 +20,45 @@ bool is_among(std::span<const uint32_t> picks, uint32_t pick) {
   return matches > 0;
 }
 
-uint32_t pick_by_weight(std::span<const Weight> weights, double before, Draws& draws) {
-  const double point = before + (draws.fraction() * (weights.back().sum - before));
-  const auto earlier = weights.first(weights.size() - 1);
-  return std::ranges::upper_bound(earlier, point, {}, &Weight::sum) - earlier.begin();
-}
+// Draws single edges in proportion to their weights.
+class Wheel {
+ public:
+  explicit Wheel(const Candidates& edges) : weights_(edges.weights) {
+    starts_[0] = 0;
+    for_blocks(edges.first, edges.first + edges.count, [&](Block block) {
+      blocks_[count_] = block;
+      starts_[count_ + 1] = starts_[count_] + sum_of(weights_, block);
+      ++count_;
+    });
+  }
 
-}  // namespace
+  uint32_t spin(Draws& draws) const {
+    double point = draws.fraction() * starts_[count_];
+    size_t index = 0;
+    for (size_t later = 1; later < count_; ++later) {
+      index += starts_[later] <= point ? 1 : 0;
+    }
+    point -= starts_[index];
+    Block block = blocks_[index];
+    while (block.size > 1) {  // without a branch, which would be mispredicted
+      block = block.left();
+      const double left = sum_of(weights_, block);
+      const auto goes_right = static_cast<uint32_t>(point >= left);
+      point -= left * goes_right;
+      block.first += block.size * goes_right;
+    }
+    return block.first;
+  }
 
-void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws draws) {
+ private:
+  const Weight* weights_;
+  size_t count_ = 0;
+  std::array<Block, kMostBlocks> blocks_;
+  std::array<double, kMostBlocks + 1> starts_;
+};
+
+// Distinct picks below `degree`, uniform over subsets. There must be fewer picks than `degree`.
+void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws& draws) {
   const auto count = static_cast<uint32_t>(picks.size());
   if (count <= kLongestSearch) {  // Floyd's method, whose time does not grow with the degree
     for (uint32_t taken = 0; taken < count; ++taken) {
@@ -48,41 +81,98 @@ void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws draws) {
   }
 }
 
-void choose_weighted(std::span<uint32_t> picks, std::span<const Weight> weights, double before,
-                     Draws draws) {
-  std::ranges::generate(picks, [&] { return pick_by_weight(weights, before, draws); });
+void choose_below(std::span<uint32_t> picks, uint32_t degree, bool replace, Draws& draws) {
+  if (replace) {
+    std::ranges::generate(picks, [&] { return draws.below(degree); });
+  } else if (picks.size() == degree) {
+    std::iota(picks.begin(), picks.end(), 0);
+  } else {
+    choose_distinct(picks, degree, draws);
+  }
 }
 
-void choose_weighted_distinct(std::span<uint32_t> picks, std::span<const Weight> weights,
-                              double before, Draws draws, Candidate* scratch) {
-  // Drawing again after a duplicate reads few edges, unless the picks have most of the weight.
-  uint32_t taken = 0;
-  const bool is_sparse = picks.size() <= kLongestSearch && weights.size() >= 2 * picks.size();
-  for (size_t tries = is_sparse ? 4 * picks.size() : 0; tries > 0 && taken < picks.size();
-       --tries) {
-    picks[taken] = pick_by_weight(weights, before, draws);
-    taken += is_among(picks.first(taken), picks[taken]) ? 0 : 1;
+}  // namespace
+
+size_t Chooser::choose(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                       Draws draws) {
+  const bool takes_all = !replace && picks.size() == edges.count;
+  return edges.weights == nullptr || takes_all ? choose_uniformly(picks, edges, replace, draws)
+                                               : choose_by_weight(picks, edges, replace, draws);
+}
+
+// Picks that happen to miss the excluded edges are uniform among the others. The longer the range,
+// the likelier that is, so on average reading the whole range costs no more for a hub.
+size_t Chooser::choose_uniformly(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                                 Draws& draws) {
+  choose_below(picks, edges.count, replace, draws);
+  for (uint32_t& pick : picks) {
+    pick += edges.first;
   }
-  if (taken == picks.size()) {
-    return;
+  const auto is_excluded = [&](uint32_t edge) { return edges.is_excluded(edge); };
+  if (edges.excluded.empty() || std::ranges::none_of(picks, is_excluded)) {
+    return picks.size();
   }
-  // For the remaining picks, each edge draws an exponential key, and the smallest keys are taken.
-  const std::span first(scratch, picks.size() - taken);
-  size_t filled = 0;
-  for (uint32_t edge = 0; edge < weights.size(); ++edge) {
-    const Candidate candidate(-std::log(draws.fraction()) / weights[edge].own, edge);
-    if ((filled == first.size() && first.front() < candidate) ||
-        is_among(picks.first(taken), edge)) {
-      continue;
+  allowed_.resize(edges.count);
+  std::iota(allowed_.begin(), allowed_.end(), edges.first);
+  std::erase_if(allowed_, is_excluded);
+  picks = picks.first(replace && !allowed_.empty() ? picks.size()
+                                                   : std::min(picks.size(), allowed_.size()));
+  choose_below(picks, allowed_.size(), replace, draws);
+  for (uint32_t& pick : picks) {
+    pick = allowed_[pick];
+  }
+  return picks.size();
+}
+
+// Drawing again after a duplicate or an excluded edge is quickest, unless those have most of the
+// weight. A race then gives the remaining picks.
+size_t Chooser::choose_by_weight(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                                 Draws& draws) {
+  const Wheel wheel(edges);
+  size_t taken = 0;
+  for (size_t tries = replace || picks.size() <= kLongestSearch ? 4 * picks.size() : 0;
+       tries > 0 && taken < picks.size(); --tries) {
+    const uint32_t pick = picks[taken] = wheel.spin(draws);
+    taken += edges.is_excluded(pick) || (!replace && is_among(picks.first(taken), pick)) ? 0 : 1;
+  }
+  if (!replace) {
+    return taken < picks.size() ? race(picks, taken, edges, draws) : taken;
+  }
+  while (taken < picks.size() && race(picks.subspan(taken, 1), 0, edges, draws) > 0) {
+    ++taken;
+  }
+  return taken;
+}
+
+// Edges arrive after exponential waits, which gives the order of draws without replacement. Only
+// each block's first arrival is drawn, until it is the earliest of all. It is then in one half of
+// the block, and the other half starts its wait. So a pick reads one path down the tree.
+size_t Chooser::race(std::span<uint32_t> picks, size_t taken, const Candidates& edges,
+                     Draws& draws) {
+  const std::span<const uint32_t> earlier = picks.first(taken);
+  const auto enter = [&](Block block, long double now) {
+    const long double wait = -std::log(draws.fraction());
+    arrivals_.push_back({.time = now + (wait / sum_of(edges.weights, block)), .block = block});
+    std::ranges::push_heap(arrivals_, std::greater(), &Arrival::time);
+  };
+  arrivals_.clear();
+  for_blocks(edges.first, edges.first + edges.count, [&](Block block) { enter(block, 0); });
+  while (taken < picks.size() && !arrivals_.empty()) {
+    std::ranges::pop_heap(arrivals_, std::greater(), &Arrival::time);
+    auto [now, block] = arrivals_.back();
+    arrivals_.pop_back();
+    while (block.size > 1) {
+      const long double share = static_cast<long double>(sum_of(edges.weights, block.left())) /
+                                sum_of(edges.weights, block);
+      const bool is_left = draws.fraction() < share;
+      enter(is_left ? block.right() : block.left(), now);
+      block = is_left ? block.left() : block.right();
     }
-    if (filled == first.size()) {
-      std::ranges::pop_heap(first.first(filled--));
+    if (!edges.is_excluded(block.first) && !is_among(earlier, block.first)) {
+      picks[taken++] = block.first;
     }
-    first[filled++] = candidate;
-    std::ranges::push_heap(first.first(filled));
   }
-  std::ranges::sort_heap(first);
-  std::ranges::transform(first, picks.begin() + taken, &Candidate::second);
+  return taken;
 }
 
 }  // namespace pinion::graph

@@ -1,11 +1,12 @@
-// Chooses among one node's edges. A pick is a position in the range that is given.
+// Chooses among one node's edges. A pick is a position in the node's list.
 #pragma once
 
 #include <cstdint>
 #include <span>
-#include <utility>
+#include <vector>
 
 #include "backend/graph/adjacency.h"
+#include "backend/graph/exclusions.h"
 #include "backend/hash/layout.h"
 
 namespace pinion::graph {
@@ -29,16 +30,41 @@ class Draws {
   uint64_t count_ = 0;
 };
 
-// Distinct picks below `degree`, uniform over subsets. There must be fewer picks than `degree`.
-void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws draws);
+// A range of one node's edges. Those from an excluded source are no candidates.
+struct Candidates {
+  [[nodiscard]] bool is_excluded(uint32_t edge) const {
+    return !excluded.empty() && excluded.contains(links[edge].source);
+  }
 
-// Independent picks, in proportion to the weights. `before` is the sum that precedes the range.
-void choose_weighted(std::span<uint32_t> picks, std::span<const Weight> weights, double before,
-                     Draws draws);
+  const Link* links;      // both start at the node's first edge
+  const Weight* weights;  // null if the edges have none
+  uint32_t first;
+  uint32_t count;
+  Exclusions::Sources excluded;
+};
 
-// Weighted picks without replacement. `scratch` has one element for each pick.
-using Candidate = std::pair<double, uint32_t>;
-void choose_weighted_distinct(std::span<uint32_t> picks, std::span<const Weight> weights,
-                              double before, Draws draws, Candidate* scratch);
+// It holds one thread's working memory.
+class Chooser {
+ public:
+  // Without `replace`, there must be no more picks than edges in the range. Returns how many picks
+  // it has filled, which is fewer than all only if too few candidates are left after exclusion.
+  size_t choose(std::span<uint32_t> picks, const Candidates& edges, bool replace, Draws draws);
+
+ private:
+  // The earliest arrival in a block, in a race where each edge's rate is its weight.
+  struct Arrival {
+    long double time;  // a double would overflow for the smallest weights
+    Block block;
+  };
+
+  size_t choose_uniformly(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                          Draws& draws);
+  size_t choose_by_weight(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                          Draws& draws);
+  size_t race(std::span<uint32_t> picks, size_t taken, const Candidates& edges, Draws& draws);
+
+  std::vector<uint32_t> allowed_;
+  std::vector<Arrival> arrivals_;
+};
 
 }  // namespace pinion::graph

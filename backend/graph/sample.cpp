@@ -3,7 +3,8 @@
 #include <pinion/threads.hpp>
 
 #include <algorithm>
-#include <numeric>
+#include <atomic>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -24,20 +25,16 @@ uint32_t count_up_to(const int64_t* times, uint32_t count, int64_t limit) {
   return (first - times) + (count > 0 && *first <= limit ? 1 : 0);
 }
 
-// The candidates are `degree` edges from `first`. `before` sums the node's earlier edges' weights.
-void choose(std::span<uint32_t> picks, const Weight* first, uint32_t degree, double before,
-            bool replace, Draws draws, Candidate* scratch) {
-  if (!replace && picks.size() == degree) {
-    std::iota(picks.begin(), picks.end(), 0);
-  } else if (first != nullptr && replace) {
-    choose_weighted(picks, {first, degree}, before, draws);
-  } else if (first != nullptr) {
-    choose_weighted_distinct(picks, {first, degree}, before, draws, scratch);
-  } else if (replace) {
-    std::ranges::generate(picks, [&] { return draws.below(degree); });
-  } else {
-    choose_distinct(picks, degree, draws);
+// The number of edges at the end of `links` that hold its last `wanted` candidates.
+uint32_t count_last(std::span<const Link> links, uint64_t wanted, Exclusions::Sources excluded) {
+  if (excluded.empty()) {
+    return std::min<uint64_t>(wanted, links.size());
   }
+  uint32_t count = 0;
+  for (; wanted > 0 && count < links.size(); ++count) {
+    wanted -= excluded.contains(links[links.size() - 1 - count].source) ? 0 : 1;
+  }
+  return count;
 }
 
 void resize(Sample::Edges& edges, uint64_t size) {
@@ -75,8 +72,9 @@ void Sample::add_seeds(uint64_t type, std::span<const int64_t> nodes) {
 }
 
 void Sample::find_ranges(const Step& step, const PinionThreads& threads) {
-  const Adjacency& graph = *step.relation.edges;
-  const NodeSet& set = nodes_[step.relation.target_type].set;
+  const Relation& relation = step.relation;
+  const Adjacency& graph = *relation.edges;
+  const NodeSet& set = nodes_[relation.target_type].set;
   const std::span targets = set.nodes().subspan(step.begin, step.end - step.begin);
   ranges_.resize(targets.size() + 1);
   Partition(threads, targets.size(), kNodesPerThread)
@@ -88,46 +86,49 @@ void Sample::find_ranges(const Step& step, const PinionThreads& threads) {
         };
         for (uint64_t i = begin; i < end; ++i) {
           __builtin_prefetch(&list_at(i + (3 * kTargetsAhead)));
-          Range range{.first = list_at(i).start, .degree = list_at(i).count, .offset = 0};
+          Range range{
+              .start = list_at(i).start, .skipped = 0, .degree = list_at(i).count, .offset = 0};
           if (graph.timed && graph.edges > 0) {
             const EdgeList& later = list_at(i + kTargetsAhead);
             for (const uint32_t edge : {0U, later.count / 2, later.count}) {
               __builtin_prefetch(graph.times.begin() + later.start + edge);
             }
-            range.degree = count_up_to(graph.times.begin() + range.first, range.degree,
-                                       step.relation.limits[set.origins()[step.begin + i]]);
-            if (rules_.last && step.fanout >= 0 && step.fanout < range.degree) {
-              range.first += range.degree - step.fanout;
-              range.degree = step.fanout;
+            const int64_t* times = graph.times.begin() + range.start;
+            const uint32_t origin = set.origins()[step.begin + i];
+            const uint32_t stop = count_up_to(times, range.degree, relation.limits[origin]);
+            if (rules_.last && step.fanout >= 0) {
+              range.skipped = stop - count_last({graph.links.begin() + range.start, stop},
+                                                step.fanout, relation.excluded.of(targets[i]));
             }
+            if (!relation.floors.empty()) {
+              range.skipped +=
+                  count_up_to(times + range.skipped, stop - range.skipped, relation.floors[origin]);
+            }
+            range.degree = stop - range.skipped;
           }
           ranges_[i] = range;
         }
       });
 }
 
-// Returns the largest number of edges that any one node samples.
-uint64_t Sample::assign_offsets(const Step& step) {
+void Sample::assign_offsets(const Step& step) {
   const uint64_t fanout = std::min(static_cast<uint64_t>(step.fanout), kMaxSampled + 1);
   const bool repeats = rules_.replace && step.fanout >= 0;
   uint64_t total = 0;
-  uint64_t most = 0;
   for (Range& range : std::span(ranges_.begin(), ranges_.size() - 1)) {
     const uint64_t count =
         repeats && range.degree > 0 ? fanout : std::min<uint64_t>(range.degree, fanout);
     range.offset = total;
     total += count;
-    most = std::max(most, count);
   }
   spend(total);
   ranges_.end()[-1].offset = total;
-  return most;
 }
 
 // Fills the end of `edges`. Its sources are still node numbers, not positions. A node's picks are
-// kept in `ids` while their links are prefetched.
-void Sample::pick(const Step& step, const Edges& edges, uint64_t most,
-                  const PinionThreads& threads) {
+// kept in `ids` while their links are prefetched. Returns whether exclusion has left gaps, whose
+// sources are kNoNode.
+bool Sample::pick(const Step& step, const Edges& edges, const PinionThreads& threads) {
   const Adjacency& graph = *step.relation.edges;
   const NodeSet& set = nodes_[step.relation.target_type].set;
   const Range* ranges = ranges_.begin();
@@ -137,29 +138,34 @@ void Sample::pick(const Step& step, const Edges& edges, uint64_t most,
   uint32_t* ids = edges.ids.begin() + start;
   const bool repeats = rules_.replace && step.fanout >= 0;
   const Partition partition(threads, step.end - step.begin, kNodesPerThread);
-  const uint64_t heap = graph.weighted && !repeats && step.fanout >= 0 ? most : 0;
-  std::vector<Candidate> scratch(heap * partition.parts());
+  std::atomic<bool> has_gaps = false;
+  std::atomic<bool> lacks_memory = false;
 
-  const auto draw = [&](uint64_t i, int32_t part) {
-    const auto [first, degree, offset] = ranges[i];
-    const std::span picks(ids + offset, ids + ranges[i + 1].offset);
+  const auto draw = [&](uint64_t i, Chooser& chooser) {
+    const Range& range = ranges[i];
+    const std::span picks(ids + range.offset, ids + ranges[i + 1].offset);
     if (picks.empty()) {
       return;
     }
-    const Weight* weights = graph.weighted ? &graph.weights[first] : nullptr;
-    const bool has_earlier =
-        graph.weighted && rules_.last && first > graph.lists[set.nodes()[step.begin + i]].start;
-    choose(picks, weights, degree, has_earlier ? weights[-1].sum : 0, repeats, Draws(step.seed, i),
-           scratch.data() + (heap * part));
-    for (const uint32_t pick : picks) {
-      __builtin_prefetch(graph.links.begin() + first + pick);
+    const Candidates candidates{.links = &graph.links[range.start],
+                                .weights = graph.weighted ? &graph.weights[range.start] : nullptr,
+                                .first = range.skipped,
+                                .count = range.degree,
+                                .excluded = step.relation.excluded.of(set.nodes()[step.begin + i])};
+    const size_t filled = chooser.choose(picks, candidates, repeats, Draws(step.seed, i));
+    if (filled < picks.size()) {
+      std::ranges::fill(picks.subspan(filled), kNoNode);
+      has_gaps = true;
+    }
+    for (const uint32_t pick : picks.first(filled)) {
+      __builtin_prefetch(candidates.links + pick);
     }
   };
   const auto follow = [&](uint64_t i) {
-    const Link* links = graph.links.begin() + ranges[i].first;
+    const Link* links = graph.links.begin() + ranges[i].start;
     const uint32_t end = ranges[i + 1].offset;
     for (uint32_t edge = ranges[i].offset; edge < end; ++edge) {
-      const Link link = links[ids[edge]];
+      const Link link = ids[edge] != kNoNode ? links[ids[edge]] : Link{.source = kNoNode, .id = 0};
       sources[edge] = link.source;
       targets[edge] = step.begin + i;
       ids[edge] = link.id;
@@ -169,22 +175,51 @@ void Sample::pick(const Step& step, const Edges& edges, uint64_t most,
                 set.origins()[step.begin + i]);
     }
   };
-  partition.run([&](int32_t part, uint64_t begin, uint64_t end) {
+  const auto run_part = [&](uint64_t begin, uint64_t end) {
+    Chooser chooser;
     for (uint64_t i = begin; i < end + kTargetsAhead; ++i) {
       if (graph.weighted && i + kTargetsAhead < end) {
         const Range& later = ranges[i + kTargetsAhead];
+        const Weight* weights = graph.weights.begin() + later.start + later.skipped;
         for (uint64_t quarter = 0; quarter <= 4; ++quarter) {
-          __builtin_prefetch(graph.weights.begin() + later.first + (later.degree * quarter / 4));
+          __builtin_prefetch(weights + (later.degree * quarter / 4));
         }
       }
       if (i < end) {
-        draw(i, part);
+        draw(i, chooser);
       }
       if (i >= begin + kTargetsAhead) {
         follow(i - kTargetsAhead);
       }
     }
+  };
+  partition.run([&](int32_t /*part*/, uint64_t begin, uint64_t end) {
+    try {
+      run_part(begin, end);
+    } catch (const std::bad_alloc&) {
+      lacks_memory = true;
+    }
   });
+  if (lacks_memory) {
+    throw std::bad_alloc();
+  }
+  return has_gaps;
+}
+
+// The current step's edges begin at `start`.
+void Sample::close_gaps(Edges& edges, uint64_t start) {
+  uint64_t kept = start;
+  for (uint64_t edge = start; edge < edges.ids.size(); ++edge) {
+    edges.sources[kept] = edges.sources[edge];
+    edges.targets[kept] = edges.targets[edge];
+    edges.ids[kept] = edges.ids[edge];
+    if (rules_.disjoint) {
+      origins_[kept - start] = origins_[edge - start];
+    }
+    kept += edges.sources[kept] != kNoNode ? 1 : 0;
+  }
+  spent_ -= edges.ids.size() - kept;
+  resize(edges, kept);
 }
 
 void Sample::induce(const Relation& relation, Edges& edges, const PinionThreads& threads) {
@@ -198,10 +233,13 @@ void Sample::induce(const Relation& relation, Edges& edges, const PinionThreads&
   edges.counts.clear();
   const Link* links = relation.edges->links.begin();
   for (uint32_t target = 0; target < count; ++target) {
-    __builtin_prefetch(links + ranges_[std::min(target + kTargetsAhead, count - 1)].first);
+    __builtin_prefetch(links + ranges_[std::min(target + kTargetsAhead, count - 1)].start);
     const uint32_t origin = rules_.disjoint ? targets.origins()[target] : 0;
-    for (const Link link : std::span(links + ranges_[target].first, ranges_[target].degree)) {
-      if (const uint32_t source = sources.find(link.source, origin); source != kNoNode) {
+    const Range& range = ranges_[target];
+    const Exclusions::Sources excluded = relation.excluded.of(targets.nodes()[target]);
+    for (const Link link : std::span(links + range.start + range.skipped, range.degree)) {
+      const uint32_t source = sources.find(link.source, origin);
+      if (source != kNoNode && !excluded.contains(link.source)) {
         spend(1);
         edges.sources.push_back(source);
         edges.targets.push_back(target);
@@ -235,17 +273,19 @@ void Sample::run(std::span<const Relation> relations, uint64_t hops, const Pinio
                       .begin = end - nodes_[relation.target_type].counts.back(),
                       .end = end};
       find_ranges(step, threads);
-      const uint64_t most = assign_offsets(step);
-      const uint64_t count = ranges_.end()[-1].offset;
+      assign_offsets(step);
       Edges& edges = edges_[index];
-      edges.counts.push_back(static_cast<int64_t>(count));
-      if (count > 0) {
-        resize(edges, edges.ids.size() + count);
+      const uint64_t start = edges.ids.size();
+      if (const uint64_t count = ranges_.end()[-1].offset; count > 0) {
+        resize(edges, start + count);
         origins_.resize(rules_.disjoint ? count : 0);
-        pick(step, edges, most, threads);
-        nodes_[relation.source_type].set.add({edges.sources.end() - count, count},
+        if (pick(step, edges, threads)) {
+          close_gaps(edges, start);
+        }
+        nodes_[relation.source_type].set.add({edges.sources.begin() + start, edges.sources.end()},
                                              origins_.begin());
       }
+      edges.counts.push_back(static_cast<int64_t>(edges.ids.size() - start));
     }
     end_hop();
   }

@@ -9,6 +9,7 @@
 
 #include "backend/graph/adjacency.h"
 #include "backend/graph/array.h"
+#include "backend/graph/exclusions.h"
 #include "backend/graph/node_set.h"
 
 namespace pinion::graph {
@@ -28,7 +29,9 @@ struct Relation {
   uint64_t target_type;
   std::span<const int64_t> fanouts;  // for each hop; -1 takes all
   uint64_t seed;
-  std::span<const int64_t> limits;  // for timed edges: each seed's latest allowed time, if any
+  std::span<const int64_t> limits;    // for timed edges: each seed's latest allowed time, if any
+  std::span<const int64_t> floors{};  // with a window: each seed's latest time that is too early
+  Exclusions excluded{};
 };
 
 // The result depends on the arguments alone, and not on the threads. One object may serve for many
@@ -60,7 +63,8 @@ class Sample {
  private:
   // One node's candidate edges, and the output offset of the edges sampled from them.
   struct Range {
-    uint64_t first;
+    uint64_t start;    // of the node's list
+    uint32_t skipped;  // edges of the list that come before the range
     uint32_t degree;
     uint32_t offset;
   };
@@ -76,8 +80,9 @@ class Sample {
 
   void spend(uint64_t count);
   void find_ranges(const Step& step, const PinionThreads& threads);
-  uint64_t assign_offsets(const Step& step);
-  void pick(const Step& step, const Edges& edges, uint64_t most, const PinionThreads& threads);
+  void assign_offsets(const Step& step);
+  bool pick(const Step& step, const Edges& edges, const PinionThreads& threads);
+  void close_gaps(Edges& edges, uint64_t start);
   void induce(const Relation& relation, Edges& edges, const PinionThreads& threads);
 
   Rules rules_;

@@ -49,6 +49,18 @@ class Graph {
     hash::Column ids;
     MaybeColumn times;
   };
+  // No edge of this type is sampled from one of the sources to the target at the same position.
+  struct Excluded {
+    size_t type = 0;
+    hash::Column sources;
+    hash::Column targets;
+  };
+  struct Options {
+    Rules rules;
+    bool strictly_before = false;
+    MaybeColumn time_window{};  // one number or duration
+    std::vector<Excluded> excluded{};
+  };
   struct Nodes {
     Keys keys;
     std::string kind;
@@ -97,7 +109,7 @@ class Graph {
   // Each edge type has a fan-out per hop, and a random seed in `draws`. Times imply `disjoint`.
   PINION_INTERNAL Sampled sample(const std::vector<Seeds>& seeds,
                                  const std::vector<Counts>& fanouts,
-                                 const std::vector<uint64_t>& draws, Rules rules);
+                                 const std::vector<uint64_t>& draws, const Options& options);
 
   PINION_INTERNAL Nodes nodes(size_t type);
   PINION_INTERNAL Listed list();
@@ -111,6 +123,7 @@ class Graph {
 
   Graph() = default;
   void check(const Edges& edges) const;
+  [[nodiscard]] Exclusions exclusions_of(size_t type, const std::vector<Excluded>& excluded) const;
   void borrow(const Sent& sent);
 
   std::vector<EdgeType> types_;

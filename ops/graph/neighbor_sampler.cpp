@@ -1,3 +1,4 @@
+#include <ATen/ops/full.h>
 #include <pinion/neighbor_sampler.h>
 
 #include <algorithm>
@@ -17,6 +18,11 @@ hash::Column column_on_cpu(const Keys& keys) {
 
 Graph::MaybeColumn maybe_column(const std::optional<at::Tensor>& values) {
   return values ? std::optional(column_on_cpu(*values)) : std::nullopt;
+}
+
+Graph::MaybeColumn window_of(const SamplerOptions& options) {
+  const std::optional<at::Scalar>& window = options.time_window;
+  return window ? maybe_column(at::full({1}, *window, window->type())) : std::nullopt;
 }
 
 Graph::Edges columns_of(size_t type, const Edges& edges) {
@@ -62,6 +68,12 @@ NeighborSampler::NeighborSampler(const std::vector<Edges>& edges, const SamplerO
   for (const auto& [type, fanouts] : options.num_neighbors_by_type) {
     index_of(edge_types_, type);
   }
+  TORCH_CHECK_VALUE(std::ranges::any_of(types, &Graph::EdgeType::timed) ||
+                        !(options.strictly_before || options.time_window),
+                    "strictly_before and time_window need edges with times");
+  if (const Graph::MaybeColumn window = window_of(options)) {
+    graph::check_window(*window);
+  }
   core_ = Graph::create(node_types_.size(), types);
   core_->add(columns);
 }
@@ -84,7 +96,9 @@ Subgraph NeighborSampler::sample(const Keys& seeds, uint64_t seed, const std::st
   const auto [nodes, edges] = core_->sample(
       {{static_cast<size_t>(type - node_types_.begin()), column_on_cpu(seeds), maybe_column(time)}},
       fanouts, draws,
-      {.replace = options_.replace, .disjoint = options_.disjoint, .last = options_.last});
+      {.rules = {.replace = options_.replace, .disjoint = options_.disjoint, .last = options_.last},
+       .strictly_before = options_.strictly_before,
+       .time_window = window_of(options_)});
 
   Subgraph result;
   for (size_t i = 0; i < nodes.size(); ++i) {

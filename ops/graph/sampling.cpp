@@ -36,11 +36,12 @@ void check_seeds(const Graph::Seeds& seeds, bool timed) {
 }
 
 std::vector<int64_t> limits_of(const std::vector<Graph::Seeds>& seeds,
-                               const TimestampEncoding& encoding) {
+                               const TimestampEncoding& encoding, bool strict,
+                               const Graph::MaybeColumn& window) {
   std::vector<int64_t> limits;
   for (const auto& [type, keys, times] : seeds) {
     if (times) {
-      const at::Tensor own = encoding.limits_for(*times);
+      const at::Tensor own = encoding.limits_for(*times, strict, window);
       limits.insert(limits.end(), own.const_data_ptr<int64_t>(),
                     own.const_data_ptr<int64_t>() + own.numel());
     }
@@ -73,11 +74,35 @@ class Graph::Workspace {
   std::list<Sample> own_;
 };
 
+Exclusions Graph::exclusions_of(size_t type, const std::vector<Excluded>& excluded) const {
+  std::vector<Exclusions::Pair> pairs;
+  for (const Excluded& each : excluded) {
+    if (each.type != type) {
+      continue;
+    }
+    const at::Tensor sources = find_seeds(each.sources, nodes_[types_[type].source]).nodes;
+    const at::Tensor targets = find_seeds(each.targets, nodes_[types_[type].target]).nodes;
+    TORCH_CHECK_VALUE(sources.numel() == targets.numel(), "the excluded ends differ in number");
+    const auto* target = targets.const_data_ptr<int64_t>();
+    for (const int64_t source : std::span(sources.const_data_ptr<int64_t>(), sources.numel())) {
+      if (source >= 0 && *target >= 0) {
+        pairs.emplace_back(*target, source);
+      }
+      ++target;
+    }
+  }
+  return Exclusions(pairs);
+}
+
 Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<Counts>& fanouts,
-                             const std::vector<uint64_t>& draws, Rules rules) {
+                             const std::vector<uint64_t>& draws, const Options& options) {
   const auto guard = lock_->read_guard(false);
   const bool timed = std::ranges::any_of(edges_, &Adjacency::timed);
+  Rules rules = options.rules;
   rules.disjoint |= timed;
+  if (options.time_window) {
+    check_window(*options.time_window);
+  }
   std::vector<FoundSeeds> found;
   std::vector<uint64_t> known;
   for (const hash::TypedTable& nodes : nodes_) {
@@ -90,6 +115,7 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
   }
   const size_t hops = fanouts.empty() ? 0 : fanouts[0].size();
   std::vector<std::vector<int64_t>> limits(edges_.size());
+  std::vector<std::vector<int64_t>> floors(edges_.size());
   std::vector<Relation> relations;
   for (size_t type = 0; type < edges_.size(); ++type) {
     TORCH_CHECK_VALUE(fanouts.at(type).size() == hops,
@@ -97,14 +123,19 @@ Graph::Sampled Graph::sample(const std::vector<Seeds>& seeds, const std::vector<
     TORCH_CHECK_VALUE(std::ranges::all_of(fanouts[type], [](int64_t count) { return count >= -1; }),
                       "num_neighbors must be counts, or -1 for all");
     if (edges_[type].timed && edges_[type].edges > 0) {
-      limits[type] = limits_of(seeds, encodings_[type]);
+      limits[type] = limits_of(seeds, encodings_[type], options.strictly_before, std::nullopt);
+      if (options.time_window) {
+        floors[type] = limits_of(seeds, encodings_[type], /*strict=*/true, options.time_window);
+      }
     }
     relations.push_back({.edges = &edges_[type],
                          .source_type = types_[type].source,
                          .target_type = types_[type].target,
                          .fanouts = fanouts[type],
                          .seed = draws.at(type),
-                         .limits = limits[type]});
+                         .limits = limits[type],
+                         .floors = floors[type],
+                         .excluded = exclusions_of(type, options.excluded)});
   }
 
   Workspace workspace(idle_);

@@ -4,10 +4,13 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
 #include <vector>
+
+#include "ops/graph/node_ids.h"
 
 namespace pinion::graph {
 namespace {
@@ -61,12 +64,50 @@ int64_t saturated(Wide number) {
   return static_cast<int64_t>(std::clamp<Wide>(number, INT64_MIN, INT64_MAX));
 }
 
-int64_t rescaled_down(int64_t ticks, hash::Attoseconds unit, hash::Attoseconds new_unit) {
-  if (unit >= new_unit) {
-    return saturated(hash::Attoseconds{ticks} * saturated(unit / new_unit));
+// A number, as the sum of a rounded value and its error.
+struct Exact {
+  long double rounded;
+  long double error;
+};
+
+Exact difference(long double a, long double b) {
+  const long double rounded = a - b;
+  const long double part = rounded - a;
+  return {rounded, std::isfinite(rounded) ? (a - (rounded - part)) - (b + part) : 0};
+}
+
+int64_t tick_of(double time) {
+  const auto bits = std::bit_cast<int64_t>(time + 0.0);
+  return bits >= 0 ? bits : static_cast<int64_t>(static_cast<uint64_t>(bits) ^ uint64_t{INT64_MAX});
+}
+
+int64_t number_limit(Exact time, bool strict, at::ScalarType dtype) {
+  long double below = 0;
+  int64_t tick = 0;
+  if (dtype == at::kDouble) {
+    const auto nearest = static_cast<double>(time.rounded);
+    const double rounded = nearest > time.rounded ? std::nextafter(nearest, -HUGE_VAL) : nearest;
+    below = rounded;
+    tick = tick_of(rounded);
+  } else {
+    tick = saturated(std::floor(time.rounded));
+    below = static_cast<long double>(tick);
   }
-  const hash::Attoseconds ratio = new_unit / unit;
-  return static_cast<int64_t>((ticks / ratio) - (ticks % ratio < 0 ? 1 : 0));
+  const bool is_too_late = below == time.rounded && (strict ? time.error <= 0 : time.error < 0);
+  return tick - (is_too_late && tick > INT64_MIN ? 1 : 0);
+}
+
+// The ratio of two units is cut to int64, which only times far beyond any clock's range notice.
+hash::Attoseconds in_finer_unit(int64_t ticks, hash::Attoseconds unit, hash::Attoseconds finer) {
+  return hash::Attoseconds{ticks} * saturated(unit / finer);
+}
+
+std::vector<long double> numbers_of(const Times& times) {
+  const auto all = [&]<class T>(const T* first) {
+    return std::vector<long double>(first, first + times.values.numel());
+  };
+  return times.type.dtype == at::kDouble ? all(times.values.const_data_ptr<double>())
+                                         : all(times.values.const_data_ptr<int64_t>());
 }
 
 }  // namespace
@@ -109,37 +150,53 @@ at::Tensor TimestampEncoding::ticks_for(const hash::Column& times, Adjacency& ed
   return ticks_of(given.values);
 }
 
-at::Tensor TimestampEncoding::limits_for(const hash::Column& times) const {
+at::Tensor TimestampEncoding::limits_for(const hash::Column& times, bool strict,
+                                         const std::optional<hash::Column>& window) const {
+  const bool has_units = hash::is_time_kind(type.kind);
+  const auto width = window ? std::optional(read_times(*window, "time_window")) : std::nullopt;
+  TORCH_CHECK_TYPE(!width || hash::is_time_kind(width->type.kind) == has_units,
+                   "time_window must be a ", has_units ? "duration" : "number",
+                   ", as the graph's times are ", hash::describe_category(type.category()));
+  at::Tensor limits = at::empty({times.shape[0]}, at::kLong);
   if (times.shape[0] == 0) {
-    return at::empty({0}, at::kLong);
+    return limits;
   }
   const Times given = read_times(times, "time");
   check_category(given.type, type, "time");
-  if (given.type == type) {
+  if (given.type == type && !strict && !width) {
     return ticks_of(given.values);
   }
-  const at::Tensor limits = at::empty(given.values.sizes(), type.dtype);
-  const auto convert = [&]<class From, class To>(To (*each)(From)) {
-    std::transform(given.values.const_data_ptr<From>(),
-                   given.values.const_data_ptr<From>() + limits.numel(),
-                   limits.mutable_data_ptr<To>(), each);
-  };
-  if (type.dtype == at::kDouble) {
-    convert(+[](int64_t time) {
-      const auto nearest = static_cast<double>(time);
-      return nearest > static_cast<long double>(time) ? std::nextafter(nearest, 0 - HUGE_VAL)
-                                                      : nearest;
+  auto* limit = limits.mutable_data_ptr<int64_t>();
+  if (!has_units) {
+    const long double less = width ? numbers_of(*width)[0] : 0;
+    std::ranges::transform(numbers_of(given), limit, [&](long double time) {
+      return std::isinf(less) ? INT64_MIN
+                              : number_limit(difference(time, less), strict, type.dtype);
     });
-  } else if (given.type.dtype == at::kDouble) {
-    convert(+[](double time) { return saturated<long double>(std::floor(time)); });
-  } else {
-    const auto unit = hash::time_unit(given.type.kind);
-    const auto own_unit = hash::time_unit(type.kind);
-    std::ranges::transform(std::span(given.values.const_data_ptr<int64_t>(), limits.numel()),
-                           limits.mutable_data_ptr<int64_t>(),
-                           [&](int64_t time) { return rescaled_down(time, unit, own_unit); });
+    return limits;
   }
-  return ticks_of(limits);
+  const auto unit = hash::time_unit(given.type.kind);
+  const auto own_unit = hash::time_unit(type.kind);
+  const auto width_unit = width ? hash::time_unit(width->type.kind) : unit;
+  const auto finest = std::min({unit, own_unit, width_unit});
+  const auto ratio = own_unit / finest;
+  const auto less = in_finer_unit(width ? width->values.item<int64_t>() : 0, width_unit, finest);
+  std::ranges::transform(
+      std::span(given.values.const_data_ptr<int64_t>(), limits.numel()), limit, [&](int64_t time) {
+        const auto last = in_finer_unit(time, unit, finest) - less - (strict ? 1 : 0);
+        return saturated((last / ratio) - (last % ratio < 0 ? 1 : 0));
+      });
+  return limits;
+}
+
+void check_window(const hash::Column& window) {
+  TORCH_CHECK_VALUE(window.shape.size() == 1 && window.shape[0] == 1,
+                    "time_window must be one number or duration");
+  check_column(window, "time_window");
+  const Times width = read_times(window, "time_window");
+  TORCH_CHECK_TYPE(!width.type.kind.starts_with("datetime"),
+                   "time_window must be a number or a duration, not a timestamp");
+  TORCH_CHECK_VALUE(numbers_of(width)[0] >= 0, "time_window must not be negative");
 }
 
 }  // namespace pinion::graph

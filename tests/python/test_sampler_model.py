@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import fractions
 import itertools
 import math
 import pickle
@@ -22,6 +23,12 @@ CLOCKS = [
     lambda n: (n - 5) / 4,
     lambda n: datetime.datetime(1969, 12, 31, 23, 59, 55) + datetime.timedelta(seconds=n),
 ]
+
+
+def is_in_time(time, limit, options):
+    window = options["time_window"]
+    is_late = time > limit or (time == limit and options["strictly_before"])
+    return not is_late and (window is None or limit - time <= window)
 
 
 def check_against_brute_force(found, graph, fanouts, seeds, limits, options):
@@ -45,7 +52,9 @@ def check_against_brute_force(found, graph, fanouts, seeds, limits, options):
                 allowed = [
                     (time, edge)
                     for edge, (_, target, weight, time) in enumerate(graph[kind])
-                    if target == key and weight != 0 and (time is None or time <= limits[origin])
+                    if target == key
+                    and weight != 0
+                    and (time is None or is_in_time(time, limits[origin], options))
                 ]
                 if options["temporal_strategy"] == "last" and 0 <= fanout < len(allowed):
                     allowed = (
@@ -85,6 +94,11 @@ def test_a_growing_graph_samples_as_brute_force_does(seed):
     node_times = {key: rng.randrange(10) for key in keys} if not timed and seed % 3 == 0 else None
     options = {"replace": rng.random() < 0.3, "disjoint": rng.random() < 0.3, "seed": seed}
     options["temporal_strategy"] = rng.choice(["uniform", "last"])
+    has_times, width = bool(timed or node_times), rng.choice([None, 0, 2, 5])
+    options["strictly_before"] = has_times and rng.random() < 0.5
+    options["time_window"] = None
+    if has_times and width is not None:
+        options["time_window"] = width if node_times else clock(width) - clock(0)
     fanouts = {kind: [rng.randrange(-1, 4) for _ in range(seed % 4)] for kind in TYPES}
 
     def new_edges(kind):
@@ -207,3 +221,86 @@ def test_many_edges_of_a_hub_are_distinct_and_uniform():
     rows = picks(40_000, 200, count=500)
     assert all(len(set(row)) == 200 for row in rows)
     assert_odds([edge // 1000 for row in rows for edge in row], dict.fromkeys(range(40), 1 / 40))
+
+
+@pytest.mark.parametrize("heavy", [1e18, 1e290])
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("earlier", [1, 5, 64])
+def test_weights_outside_the_window_do_not_change_the_odds(heavy, replace, earlier):
+    weights = (
+        [heavy] * earlier + [1e-320, 3e-320, 2e-320, 4e-320][:: 1 if replace else -1] + [heavy]
+    )
+    weights = weights if heavy > 1e18 else [heavy] * earlier + [1, 3, 2, 4, heavy]
+    own = dict(enumerate(weights[earlier:-1], earlier))
+    options = {"edge_weight": weights, "edge_time": range(len(weights)), "time_window": 3}
+    drawn = picks(len(weights), 1, earlier + 3, replace=replace, **options)
+    assert_odds([e for (e,) in drawn], {e: w / sum(own.values()) for e, w in own.items()})
+
+
+def test_the_draws_after_a_dominant_edge_follow_the_other_weights():
+    weights = [1 + n % 3 for n in range(300)]
+    weights[77] = 1e30
+    rows = picks(300, 3, edge_weight=weights, count=10_000)
+    assert all(row[0] == 77 and len(set(row)) == 3 for row in rows)
+    total = sum(weights[:77] + weights[78:])
+    assert_odds([row[1] for row in rows], {e: w / total for e, w in enumerate(weights) if e != 77})
+    many = picks(300, 200, edge_weight=weights, count=50)
+    assert all(row[0] == 77 and len(set(row)) == 200 for row in many)
+
+
+NUMBERS = {
+    torch.int64: [-(2**63) + 1, -3, 0, 1, 2, 2**53, 2**53 + 1, 2**62 + 1, 2**63 - 1],
+    torch.float32: [-2.5, -0.0, 0.1, 1.0, 1.7e9, 1.7e9 + 128, 2.0**53],
+    torch.float64: [-1e300, -5e-324, 0.0, 0.1, 0.3, 1.0, 2.0**53 + 2, 2.0**63, 1e300],
+}
+
+
+@pytest.mark.parametrize(("own", "given"), list(itertools.product(NUMBERS, NUMBERS)), ids=str)
+def test_time_limits_are_exact_across_dtypes(own, given):
+    times, limits = (torch.tensor(NUMBERS[dtype], dtype=dtype) for dtype in (own, given))
+    windows = [None, 0, 1, 0.2, 128, 1e-300, 2**53 + 1, 1e300, math.inf]
+    for strict, window in itertools.product((False, True), windows):
+        options = {"strictly_before": strict, "time_window": window}
+        sampler = NeighborSampler(star(len(times)), [-1], edge_time=times, **options)
+        found = sampler.sample([0] * len(limits), time=limits)
+        exact = [list(map(fractions.Fraction, each.tolist())) for each in (times, limits)]
+        assert list(zip(found.edge_index[1].tolist(), found.edge_ids.tolist(), strict=True)) == [
+            (seed, edge)
+            for seed, limit in enumerate(exact[1])
+            for edge, time in enumerate(exact[0])
+            if is_in_time(time, limit, options)
+        ], options
+
+
+@pytest.mark.parametrize("units", list(itertools.product(["D", "s", "ns"], repeat=3)), ids=str)
+def test_time_limits_are_exact_across_units(units):
+    nanoseconds = np.array([-86_400 * 10**9, -1, 0, 1, 10**9, 86_400 * 10**9, 86_401 * 10**9])
+    times, limits = (nanoseconds.view("M8[ns]").astype(f"M8[{unit}]") for unit in units[:2])
+    for strict in (False, True):
+        options = {"strictly_before": strict, "time_window": np.timedelta64(1, units[2])}
+        sampler = NeighborSampler(star(len(times)), [-1], edge_time=times, **options)
+        assert sampler.sample([0] * len(limits), time=limits).edge_ids.tolist() == [
+            edge
+            for limit in limits
+            for edge, time in enumerate(times)
+            if is_in_time(time, limit, options)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "message"),
+    [
+        (None, {"strictly_before": True}, "need a graph with times"),
+        (None, {"time_window": 1}, "need a graph with times"),
+        ([1], {"time_window": -1}, "negative"),
+        ([1], {"time_window": math.nan}, "NaN"),
+        ([1], {"time_window": [1, 2]}, "one number"),
+        ([1], {"time_window": "1D"}, "not strings"),
+        ([1], {"time_window": datetime.timedelta(1)}, "must be a number"),
+        ([CLOCKS[2](0)], {"time_window": 5}, "must be a duration"),
+        ([CLOCKS[2](0)], {"time_window": CLOCKS[2](9)}, "not a timestamp"),
+    ],
+)
+def test_a_time_limit_that_cannot_apply_is_refused(times, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        NeighborSampler(star(1), [1], edge_time=times, **options).sample([0], time=times)

@@ -33,8 +33,10 @@ struct SamplerOptions {
   std::vector<int64_t> num_neighbors{};                              // for each hop; -1 takes all
   std::map<EdgeType, std::vector<int64_t>> num_neighbors_by_type{};  // for the types that differ
   bool replace = false;
-  bool disjoint = false;  // times imply it
-  bool last = false;      // of edges with times, take the latest
+  bool disjoint = false;                    // times imply it
+  bool last = false;                        // of edges with times, take the latest
+  bool strictly_before = false;             // leaves out an edge at the seed's own time
+  std::optional<at::Scalar> time_window{};  // leaves out edges that are more than this much earlier
 };
 
 // The fields are those of Python's Subgraph.

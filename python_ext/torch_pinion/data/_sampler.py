@@ -23,6 +23,7 @@ __all__ = ["DisjointSubgraph", "NeighborSampler", "Subgraph"]
 _Edges = _migrations.SamplerEdges1
 
 Seeds = dict[str, tuple[Column, Column | None]]  # ids and times, by node type
+Excluded = Sequence[tuple[EdgeType, Column, Column]]  # sources and targets not to be joined
 
 
 class NeighborSampler:
@@ -45,7 +46,13 @@ class NeighborSampler:
         edge_time: Numbers or timestamps. No edge later than its seed's time is taken.
         node_time: A `HashTensor`. Edges take their source node's time. Seeds default to theirs.
         temporal_strategy: "uniform", or "last" for the latest edges.
+        strictly_before: Also leaves out an edge at the seed's own time.
+        time_window: Leaves out edges that are more than this much earlier than the seed's time. It
+            is a number, or a duration if the times are timestamps or durations.
     """
+
+    _strictly_before = False
+    _time_window: Any = None
 
     def __init__(
         self,
@@ -59,6 +66,8 @@ class NeighborSampler:
         edge_time: Any = None,
         node_time: Any = None,
         temporal_strategy: str = "uniform",
+        strictly_before: bool = False,
+        time_window: Any = None,
         _more_node_types: Iterable[str] = (),
     ) -> None:
         self._typed = isinstance(edge_index, Mapping)
@@ -67,10 +76,7 @@ class NeighborSampler:
             raise ValueError(
                 f"edge types must be (source, relation, target), but these are {kinds}"
             )
-        if temporal_strategy not in ("uniform", "last"):
-            raise ValueError(
-                f"temporal_strategy must be 'uniform' or 'last', not {temporal_strategy!r}"
-            )
+        self._last = _is_last(temporal_strategy)
         if edge_time is not None and node_time is not None:
             raise ValueError("give either edge_time or node_time, not both")
         self._fanouts = _checked_fanouts(num_neighbors, kinds)
@@ -79,12 +85,48 @@ class NeighborSampler:
         )
         by_type = self._by_type(node_time, "node_time", self._node_types)
         self._node_times = {name: NodeTimes.of(each) for name, each in by_type.items()}
-        self._seed = None if seed is None else operator.index(seed)
-        self._epoch = None if seed is None else Epoch()
+        self._epoch: Epoch | None = None
+        self._set_seed(seed)
         edges = self._read_edges(edge_index, edge_weight, edge_time)
         self._build(list(edges.values()))
-        self._replace, self._last = bool(replace), temporal_strategy == "last"
-        self._disjoint = bool(disjoint or self._timed or self._node_times)
+        self._replace, self._disjoint = bool(replace), bool(disjoint or self._has_times)
+        self._set_time_limits(strictly_before, time_window)
+
+    @property
+    def _has_times(self) -> bool:
+        return bool(self._timed or self._node_times)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = None if seed is None else operator.index(seed)
+        self._epoch = None if seed is None else self._epoch or Epoch()
+
+    def _set_time_limits(self, strictly_before: bool, window: Any) -> None:
+        if (strictly_before or window is not None) and not self._has_times:
+            raise ValueError("strictly_before and time_window need a graph with times")
+        if window is not None:
+            _C.check_window(_window_column(window))
+        self._strictly_before, self._time_window = bool(strictly_before), window
+
+    def _changed(self, name: str, value: Any) -> "NeighborSampler":
+        """A sampler of the same graph and epoch, with another value of a constructor's argument."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        match name:
+            case "num_neighbors":
+                other._fanouts = _checked_fanouts(value, list(self._fanouts))
+            case "seed":
+                other._set_seed(value)
+            case "replace":
+                other._replace = bool(value)
+            case "disjoint":
+                other._disjoint = bool(value or self._has_times)
+            case "temporal_strategy":
+                other._last = _is_last(value)
+            case "strictly_before":
+                other._set_time_limits(value, self._time_window)
+            case "time_window":
+                other._set_time_limits(self._strictly_before, value)
+        return other
 
     def _by_type(self, value: Any, name: str, types: Sequence[Any]) -> Mapping[Any, Any]:
         if value is None:
@@ -174,7 +216,7 @@ class NeighborSampler:
         vars(found)["batch"] = batch
         return found
 
-    def _sample(self, seeds: Seeds, induced: bool = False) -> list[Any]:
+    def _sample(self, seeds: Seeds, induced: bool = False, excluded: Excluded = ()) -> list[Any]:
         """The fields of a `Subgraph`, and then `batch`."""
         given = []
         for name, (ids, times) in seeds.items():
@@ -189,7 +231,14 @@ class NeighborSampler:
         generator = self._generator(column for each in seeds.values() for column in each)
         draws = torch.randint(2**63 - 1, (len(self._fanouts),), generator=generator, device="cpu")
         rules = _C.SamplingRules(self._replace, self._disjoint, self._last, induced)
-        sampled = self._core.sample(given, list(self._fanouts.values()), draws.tolist(), rules)
+        index = list(self._fanouts).index
+        options = _C.SamplingOptions(
+            rules,
+            self._strictly_before,
+            None if self._time_window is None else _window_column(self._time_window),
+            [_C.ExcludedEdges(index(kind), a.native, b.native) for kind, a, b in excluded],
+        )
+        sampled = self._core.sample(given, list(self._fanouts.values()), draws.tolist(), options)
 
         nodes, edges = sampled.nodes, sampled.edges
         keys = [KeyType(each.nodes.kind).decode(Encoded.of(each.nodes.keys)) for each in nodes]
@@ -251,6 +300,16 @@ ForkingPickler.register(NeighborSampler, _send)
 
 def _native(column: Column | None) -> _C.Column | None:
     return None if column is None else column.native
+
+
+def _window_column(window: Any) -> _C.Column:
+    return on_cpu(window.reshape(-1) if isinstance(window, torch.Tensor) else [window]).native
+
+
+def _is_last(strategy: str) -> bool:
+    if strategy not in ("uniform", "last"):
+        raise ValueError(f"temporal_strategy must be 'uniform' or 'last', not {strategy!r}")
+    return strategy == "last"
 
 
 def _is_edge_type(kind: Any) -> bool:
