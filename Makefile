@@ -112,6 +112,7 @@ bench: package
 	done
 	$(PYTHON) benchmarks/graphs.py $(if $(DGL_PYTHON),--dgl-python "$(DGL_PYTHON)") \
 		$(if $(PYG_LIB_PYTHON),--pyg-lib-python "$(PYG_LIB_PYTHON)")
+	$(PYTHON) benchmarks/graph_options.py
 	$(PYTHON) benchmarks/opencl.py --training --peers $(BUILD)/lib/libpinion_bench_opencl_peers.so
 	for name in hash_tensor device feeding sharding races as_cuda; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \

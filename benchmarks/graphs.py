@@ -85,7 +85,7 @@ def measure(shape: Shape, peers: dict[str, Peer], rounds: int) -> None:
         {"Pinion": ours.turn} | {name: peer.turn for name, peer in peers.items()}, rounds
     )
     for name in names:
-        compare(f"{label}: an edge", times, name, faster=2 if name == "DGL" else 4)
+        compare(f"{label}: an edge", times, name, faster=4)
 
 
 def main() -> None:

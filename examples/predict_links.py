@@ -3,7 +3,9 @@
     python predict_links.py ratings.csv
 
 The last tenth of the ratings is held out. Each of those is ranked among 99 random films, by the
-model and by how often each film had been rated until then.
+model and by how often each film had been rated until then. The random films had been rated by then,
+and the user never rates them. A film's first ratings are not predicted, as its being new would give
+it away.
 """
 
 import argparse
@@ -41,7 +43,7 @@ class Model(nn.Module):
 
         def ages(kind: tuple[str, str, str]) -> Any:
             now = user.seed_time[batch[kind[2]].batch[batch[kind].edge_index[1]]]
-            return (now - batch[kind].time + 1).log2().long().clamp(max=AGES - 1)
+            return (now - batch[kind].time).log2().long().clamp(max=AGES - 1)
 
         films, users = batch[RATED_BY].edge_index
         shares = self.attention[ages(RATED_BY)].exp().unsqueeze(1)
@@ -64,14 +66,17 @@ def loader(ratings: pd.DataFrame, part: pd.DataFrame, negatives: int) -> Any:
     graph, times = HeteroData(), torch.tensor(ratings.timestamp.to_numpy())
     graph[RATES].edge_index, graph[RATES].time = (ratings.userId, ratings.movieId), times
     graph[RATED_BY].edge_index, graph[RATED_BY].time = (ratings.movieId, ratings.userId), times
+    part = part[part.timestamp > part.movieId.map(ratings.groupby("movieId").timestamp.min())]
     return pinion.pyg.LinkNeighborLoader(
         graph,
         {RATES: [10], RATED_BY: [20]},
         edge_label_index=(RATES, (part.userId, part.movieId)),
-        edge_label_time=part.timestamp - 1,  # an edge at the seed's own time could be taken
+        edge_label_time=part.timestamp,
         time_attr="time",
+        strictly_before=True,  # or the rating would be in its own sample
         temporal_strategy="last",
         neg_sampling=NegativeSampling("triplet", negatives),
+        filter_negatives=True,
         node_keys={"user": ratings.userId.unique(), "film": ratings.movieId.unique()},
         batch_size=512,
         shuffle=True,
@@ -80,14 +85,14 @@ def loader(ratings: pd.DataFrame, part: pd.DataFrame, negatives: int) -> Any:
 
 
 def popularity(ratings: pd.DataFrame, batch: Any) -> Tensor:
-    """How many ratings each candidate had by its user's time."""
+    """How many ratings each candidate had before its user's time."""
     films = pinion.HashMap(ratings.movieId.unique())
-    span = int(ratings.timestamp.max()) + 2
+    span = int(ratings.timestamp.max()) + 1
     events = (
         films.find(ratings.movieId) * span + torch.tensor(ratings.timestamp.to_numpy())
     ).sort()[0]
     starts = films.find(batch["film"].n_id[candidates(batch)]) * span
-    ends = starts + batch["user"].seed_time.unsqueeze(1) + 1
+    ends = starts + batch["user"].seed_time.unsqueeze(1)
     return torch.searchsorted(events, ends) - torch.searchsorted(events, starts)
 
 

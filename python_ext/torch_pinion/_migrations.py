@@ -30,11 +30,11 @@ def pop_sampler_edges(attributes: dict[str, Any]) -> dict[Any, Tensor] | None:
 
 
 def with_pyg_sampler_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Adds what the pickle of a `pinion.pyg.NeighborSampler` lacks in version 1."""
+    """Adds what the pickle of a `pinion.pyg.NeighborSampler` lacks in versions 1 and 2."""
     from torch_geometric.sampler.base import SubgraphType
 
-    defaults = {"_subgraph_type": SubgraphType.directional, "_keyed": frozenset(), "_misread": ()}
-    return defaults | attributes
+    defaults = {"_subgraph_type": SubgraphType.directional, "_time_attr": None, "_edge_counts": {}}
+    return defaults | attributes | {"_negatives": {}}  # a cache, whose entries have changed
 
 
 def pop_embedding_ids(

@@ -1,5 +1,6 @@
 """Arrow's extension types and encodings. The model is the plain column, or `to_pylist`."""
 
+import itertools
 import random
 
 import numpy as np
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.setups("unregistered"), pytest.mark.filterwarnings("er
 def pieces(rng, array):
     """Chunks that start at offsets, some of them empty."""
     cuts = sorted(rng.choices(range(len(array) + 1), k=4))
-    return pa.chunked_array([array[a:b] for a, b in zip(cuts, cuts[1:], strict=False)])
+    return pa.chunked_array([array[a:b] for a, b in itertools.pairwise(cuts)])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -95,7 +96,10 @@ def test_a_shared_dictionary_is_read_once(monkeypatch, kind):
     reads, read = [], arrow._read_text
     monkeypatch.setattr(arrow, "_read_text", lambda *given: reads.append(1) or read(*given))
     table = HashMap(["a number 1", "a number 2", "b number 1"])
-    assert table.find(pa.table({"a": pa.chunked_array(chunks * 5)})).flatten().tolist() == [0, 1, 2, -1, 1, -1] * 5
+    assert (
+        table.find(pa.table({"a": pa.chunked_array(chunks * 5)})).flatten().tolist()
+        == [0, 1, 2, -1, 1, -1] * 5
+    )
     assert len(reads) == 3
 
 

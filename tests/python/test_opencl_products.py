@@ -1,4 +1,4 @@
-"""Matrix products on each of CLBlast's paths. Tuning parameters of GPUs reach them at small sizes."""
+"""Matrix products on each of CLBlast's paths. Tuning parameters reach them at small sizes."""
 
 import itertools
 
@@ -16,14 +16,15 @@ if (library := ctypes.util.find_library("clblast")) is None:
     raise SystemExit(print("no CLBlast"))
 platform, devices, count = ctypes.c_void_p(), (ctypes.c_void_p * 16)(), ctypes.c_uint()
 assert opencl.clGetPlatformIDs(1, ctypes.byref(platform), None) == 0
-assert opencl.clGetDeviceIDs(platform, ctypes.c_ulong(2**32 - 1), 16, devices, ctypes.byref(count)) == 0
+any_type = ctypes.c_ulong(2**32 - 1)
+assert opencl.clGetDeviceIDs(platform, any_type, 16, devices, ctypes.byref(count)) == 0
 
 def override(kernel, **parameters):
     names = (ctypes.c_char_p * len(parameters))(*map(str.encode, parameters))
     values = (ctypes.c_size_t * len(parameters))(*parameters.values())
+    call, size = ctypes.CDLL(library).CLBlastOverrideParameters, ctypes.c_size_t(len(parameters))
     for device in map(ctypes.c_void_p, devices[: count.value]):
-        size = ctypes.c_size_t(len(parameters))
-        assert ctypes.CDLL(library).CLBlastOverrideParameters(device, kernel, 32, size, names, values) == 0
+        assert call(device, kernel, 32, size, names, values) == 0
 
 override(b"GemmRoutine", XGEMM_MIN_INDIRECT_SIZE=16)
 shared = dict(KWI=1, MDIMA=4, MDIMC=4, NDIMB=4, NDIMC=4, SA=0, SB=0, STRM=0, STRN=0, VWM=1, VWN=1)

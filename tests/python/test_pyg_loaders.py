@@ -248,16 +248,6 @@ def test_transforms_see_keys():
     assert ids.tolist() == seen[0].tolist() == [1, 0]
 
 
-def test_pygs_own_loaders_get_a_warning_where_they_read_positions():
-    for data, seeds in [
-        (small(), None),
-        (small(), T([True, False, True])),
-        (small(y=T([1, 2, 3])), T([2])),
-    ]:
-        with pytest.warns(UserWarning, match="torch_pinion.pyg.NeighborLoader"):
-            list(pyg.loader.NodeLoader(data, pinion.pyg.NeighborSampler(data, [1]), seeds))
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_pygs_link_loader_takes_the_sampler():
     sampler = pinion.pyg.NeighborSampler(small(), [1])

@@ -69,8 +69,8 @@ def _extension(array: _C.ArrowSlice) -> str:
     name = array.metadata("ARROW:extension:name").decode(errors="replace")
     if name not in _EXTENSIONS:
         raise TypeError(
-            f"an Arrow column of the extension type {name!r} cannot be read. Convert it to numbers, "
-            "strings or timestamps, or cast it to its storage type if that holds the ids"
+            f"an Arrow column of the extension type {name!r} cannot be read. Convert it to "
+            "numbers, strings or timestamps, or cast it to its storage type if that holds the ids"
         )
     return name
 

@@ -1,7 +1,15 @@
 """PyG's loaders, on raw ids or positions. Only this part of Pinion needs `torch_geometric`."""
 
-from ._loaders import LinkNeighborLoader, NeighborLoader
+from ._link_loader import LinkNeighborLoader
+from ._node_loader import NeighborLoader
+from ._positions import to_positions
 from ._sampler import NeighborSampler
 from ._store import HashFeatureStore
 
-__all__ = ["HashFeatureStore", "LinkNeighborLoader", "NeighborLoader", "NeighborSampler"]
+__all__ = [
+    "HashFeatureStore",
+    "LinkNeighborLoader",
+    "NeighborLoader",
+    "NeighborSampler",
+    "to_positions",
+]

@@ -1,5 +1,6 @@
 """How the nodes of one type are named: by keys, or by their positions."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._keys.column import NUMBER, Column, first_true
-from .._keys.key_types import Encoded, KeyType, encode_keys
+from .._keys.key_types import Encoded, KeyArray, encode_keys
 from .._tables.cached import CachedHashTensor
 from .._tables.hash_map import HashMap
 from .._tables.hash_tensor import HashTensor
@@ -23,14 +24,28 @@ class Nodes:
     name: str  # empty in a graph without types
     count: int | None  # unknown only for raw ids without keys
     table: Table | None = None  # of the keys, on the CPU
+    follows_x: bool = False  # the keys are those of `x`, not `node_keys`
 
     @staticmethod
-    def keyed(name: str, keys: Any) -> "Nodes":
+    def keyed(name: str, keys: Any, follows_x: bool = False) -> "Nodes":
         keys = keys._source if isinstance(keys, CachedHashTensor) else keys
         if not isinstance(keys, HashTensor):
             keys = HashTensor(keys.keys() if isinstance(keys, HashMap) else keys, device="cpu")
         # Copy the table: sending it to a worker moves its memory, which may be a mapped file's.
-        return Nodes(name, len(keys), keys._table.copy_to(torch.device("cpu")))
+        return Nodes(name, len(keys), keys._table.copy_to(torch.device("cpu")), follows_x)
+
+    def as_in(self, attributes: Any) -> "Nodes":
+        """The nodes in the order and number that they have now, as `x` may have been replaced."""
+        x = attributes.get("x")
+        x = x._source if isinstance(x, CachedHashTensor) else x
+        if isinstance(x, HashTensor):
+            return Nodes(self.name, len(x), x._table) if self.follows_x else self
+        count = len(x) if hasattr(x, "shape") else self.count
+        if self.table is None:
+            return Nodes(self.name, attributes.get("num_nodes", count))
+        if count != self.count:
+            raise ValueError(f"{self.label} have {self.count} keys, but x has {count} rows")
+        return self
 
     @property
     def label(self) -> str:
@@ -49,7 +64,7 @@ class Nodes:
             return torch.empty(0, dtype=torch.int64, device="cpu")
         if self.table is not None:
             complaint = f"of {source} is not among the keys of {self.label}, from x or node_keys"
-            return rows_of(ids, self.table, complaint)
+            return rows_of(ids, self.table, complaint).cpu()
         advice = "For raw ids, give a HashTensor as x, or node_keys"
         items = encode_keys(ids)[0].items
         if ids.category != NUMBER or items.is_floating_point() or items.is_complex():
@@ -70,18 +85,21 @@ class Nodes:
         keys = self.table.native.keys_at(positions)
         return column_of(keys.items, self.table.kind, keys.text)
 
+    def keys(self) -> KeyArray:
+        if self.table is None:
+            return torch.arange(len(self), device="cpu")
+        return self.table.decoded_keys()
+
     def rows_in(self, table: HashTensor) -> Tensor:
         """Each node's row, on the CPU, and zeros for a node that the table lacks."""
-        ids = self.ids()
-        kind = NUMBER if self.table is None else self.table.kind
-        keys = KeyType(kind).decode(Encoded(ids.runs[0].values, ids.text))
-        return table.get(keys, default=0).detach().cpu()
+        return table.get(self.keys(), default=0).detach().cpu()
 
     def lookup_table(self) -> Table:
         if self.table is not None:
             return self.table
         return Table.build(Encoded(self.ids().runs[0].values), NUMBER, torch.device("cpu"))
 
+    @functools.cached_property
     def differ_from_positions(self) -> bool:
         if self.table is None or self.table.key_type.name != torch.int64:
             return self.table is not None

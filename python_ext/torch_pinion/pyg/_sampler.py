@@ -1,11 +1,12 @@
 """`data.NeighborSampler` as one of PyG's samplers."""
 
 import math
-import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.data import HeteroData
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
@@ -13,20 +14,52 @@ from .. import _migrations
 from .. import data as plain
 from .._keys.column import NUMBER, Column
 from .._keys.key_types import Encoded, KeyType
-from .._tables.hash_tensor import HashTensor
 from ..data._columns import column_of, on_cpu
-from ..data._sampler import Seeds
-from ..data._subgraph import ONLY_TYPE
-from ._negatives import Negatives
-from ._nodes import Nodes
+from ..data._sampler import Excluded, Seeds
+from ..data._subgraph import ONLY_TYPE, EdgeType
+from ._callers import check_sampling
+from ._filtered_negatives import FilteredNegatives
+from ._negatives import Negatives, node_arrivals
 from ._source import Source
+
+
+def _setting(name: str, read: Any = None) -> Any:
+    """Setting it replaces the inner sampler, so that a shallow copy has settings of its own."""
+
+    def get(self: "NeighborSampler") -> Any:
+        return getattr(self._sampler, f"_{name}") if read is None else read(self._sampler)
+
+    def put(self: "NeighborSampler", value: Any) -> None:
+        self._sampler = self._sampler._changed(name, value)
+
+    return property(get, put)
+
+
+def _fixed(name: str) -> Any:
+    def refuse(self: "NeighborSampler", value: Any) -> None:
+        raise AttributeError(f"{name} is read when the sampler is made; make another sampler")
+
+    return property(fset=refuse)
 
 
 class NeighborSampler(BaseSampler):  # type: ignore[misc]
     """Samples for PyG's `NodeLoader` and `LinkLoader`, where edges and inputs may hold raw ids.
 
-    The arguments are those of `NeighborLoader`.
+    The arguments are those of `NeighborLoader`. Those that do not describe the graph are also
+    attributes, and may be set.
     """
+
+    seed = _setting("seed")
+    replace = _setting("replace")
+    disjoint = _setting("disjoint")
+    strictly_before = _setting("strictly_before")
+    time_window = _setting("time_window")
+    temporal_strategy = _setting(
+        "temporal_strategy", lambda own: "last" if own._last else "uniform"
+    )
+    time_attr, weight_attr, node_keys = map(_fixed, ("time_attr", "weight_attr", "node_keys"))
+    keep_orig_edges = False
+    _without_edges: frozenset[EdgeType] = frozenset()
 
     def __init__(
         self,
@@ -41,10 +74,15 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         time_attr: str | None = None,
         weight_attr: str | None = None,
         node_keys: Any = None,
+        strictly_before: bool = False,
+        time_window: Any = None,
+        is_sorted: bool = False,
+        share_memory: bool = False,
     ) -> None:
         source = Source(data)
         self._subgraph_type = SubgraphType(subgraph_type)
-        self._nodes = source.nodes(node_keys)
+        self._nodes, self._time_attr = source.nodes(node_keys), time_attr
+        self._edge_counts = {kind: source.edge_count(kind) for kind in source.edges}
         self._negatives: dict[tuple[str, str], Negatives] = {}
         edge_time, node_time = (
             ({}, {}) if time_attr is None else source.times(time_attr, self._nodes)
@@ -56,15 +94,15 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         )
         if weight_attr is not None and not weights:
             raise ValueError(f"weight_attr: {weight_attr!r} is not an attribute of any edges")
-        if isinstance(num_neighbors, NumNeighbors):
-            num_neighbors = num_neighbors.get_values(list(source.edges) if source.typed else None)
+        every = source.graph.edge_types if isinstance(source.graph, HeteroData) else []
+        self._without_edges = frozenset(every) - source.edges.keys()
 
         def by_type(values: dict[Any, Any]) -> Any:
             return (values or None) if source.typed else next(iter(values.values()), None)
 
         self._sampler = plain.NeighborSampler(
-            by_type(source.edges),
-            num_neighbors,
+            source.edges if source.typed else source.edges[ONLY_TYPE],
+            self._fanouts_of(num_neighbors, list(source.edges)),
             seed=seed,
             replace=replace,
             disjoint=disjoint,
@@ -72,17 +110,41 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             edge_time=by_type(edge_time),
             node_time=by_type(node_time),
             temporal_strategy=temporal_strategy,
+            strictly_before=strictly_before,
+            time_window=time_window,
             _more_node_types=source.node_types,
         )
         for nodes in self._nodes.values():
             if nodes.count is None:
                 nodes.count = _count_of_positions(self._sampler._nodes(nodes.name))
-        self._keyed = frozenset(
-            name for name, own in self._nodes.items() if own.differ_from_positions()
-        )
-        self._misread = tuple(
-            name for group in self._keyed for name in _by_position(source, self._nodes[group])
-        )
+
+    def _fanouts_of(self, given: Any, kinds: list[EdgeType]) -> Any:
+        if isinstance(given, NumNeighbors) and isinstance(given.values, Mapping):
+            named = {kind.to_tuple(): counts for kind, counts in given.values.items()}
+            given = (dict.fromkeys(kinds, given.default) if given.default else {}) | named
+        elif isinstance(given, NumNeighbors):
+            given = given.values
+        if isinstance(given, Mapping):
+            return {kind: each for kind, each in given.items() if kind not in self._without_edges}
+        return given
+
+    @property
+    def num_neighbors(self) -> Any:
+        fanouts = {kind: list(each) for kind, each in self._sampler._fanouts.items()}
+        return NumNeighbors(fanouts if self._sampler._typed else fanouts[ONLY_TYPE])
+
+    @num_neighbors.setter
+    def num_neighbors(self, value: Any) -> None:
+        fanouts = self._fanouts_of(value, list(self._sampler._fanouts))
+        self._sampler = self._sampler._changed("num_neighbors", fanouts)
+
+    @property
+    def subgraph_type(self) -> Any:
+        return self._subgraph_type
+
+    @subgraph_type.setter
+    def subgraph_type(self, value: Any) -> None:
+        self._subgraph_type = SubgraphType(value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_migrations.with_pyg_sampler_defaults(state))
@@ -91,15 +153,11 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         self._sampler.set_epoch(epoch)
 
     def sample_from_nodes(self, index: Any, **kwargs: Any) -> Any:
-        self._warn_of_attributes()
-        # For a mask, or without input nodes, PyG makes `input_id` equal to `node`.
-        ids = index.input_id
-        if (index.input_type or "") in self._keyed and ids is not None and ids.equal(index.node):
-            _warn("a mask, or no input_nodes,")
+        check_sampling(self._nodes, self._edge_counts)
         return self._from_nodes(index, on_cpu(index.node))
 
     def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> Any:
-        self._warn_of_attributes()
+        check_sampling(self._nodes, self._edge_counts)
         names = (index.input_type or ONLY_TYPE)[::2]
         ends = zip(names, (index.row, index.col), strict=True)
         sources, targets = (
@@ -107,13 +165,10 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         )
         return self._from_edges(index, sources, targets, neg_sampling)
 
-    def _warn_of_attributes(self) -> None:
-        if self._misread:
-            _warn(f"the attribute {self._misread[0]!r}")
-
-    def _sample(self, seeds: Seeds) -> Any:
+    def _sample(self, seeds: Seeds, excluded: Excluded = ()) -> Any:
         induced = self._subgraph_type == SubgraphType.induced
-        node, ends, edge, node_counts, edge_counts, batch = self._sampler._sample(seeds, induced)
+        fields = self._sampler._sample(seeds, induced, excluded)
+        node, ends, edge, node_counts, edge_counts, batch = fields
         if self._sampler._typed:
             output = HeteroSamplerOutput
             row, col = ({kind: pair[end] for kind, pair in ends.items()} for end in (0, 1))
@@ -121,7 +176,9 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             output, (row, col) = SamplerOutput, ends
         counts = (None, None) if induced else (node_counts, edge_counts)
         out = output(node, row, col, edge, batch if self._sampler._disjoint else None, *counts)
-        return out.to_bidirectional() if self._subgraph_type == SubgraphType.bidirectional else out
+        if self._subgraph_type != SubgraphType.bidirectional:
+            return out
+        return out.to_bidirectional(True) if self.keep_orig_edges else out.to_bidirectional()
 
     def _from_nodes(self, index: Any, ids: Column, time_kind: str = NUMBER) -> Any:
         name = index.input_type or ""
@@ -134,21 +191,36 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
         return out
 
     def _from_edges(
-        self, index: Any, sources: Tensor, targets: Tensor, negatives: Any, time_kind: str = NUMBER
+        self,
+        index: Any,
+        sources: Tensor,
+        targets: Tensor,
+        negatives: Any,
+        time_kind: str = NUMBER,
+        excluded_types: Sequence[EdgeType] = (),
+        filtered: FilteredNegatives | None = None,
     ) -> Any:
         """`sources` and `targets` are positions."""
         names, positives, label = (index.input_type or ONLY_TYPE)[::2], len(sources), index.label
         ends = [sources, targets]
+        excluded = self._excluded(excluded_types, names, ends)
         if negatives is not None:
             generator = self._sampler._generator(map(column_of, [*ends, index.input_id]))
             count = math.ceil(positives * negatives.amount)
-            for end in (0, 1) if negatives.is_binary() else (1,):
-                source = self._negatives_of(
-                    names[end], "dst_weight" if end else "src_weight", negatives
-                )
-                ends[end] = torch.cat(
-                    [ends[end], source.draw(count, index.time, time_kind, generator)]
-                )
+            if filtered is not None:
+                limits = index.time, time_kind, self._needs_earlier_sighting()
+                drawn = list(filtered.draw(negatives, count, sources, limits, generator))
+            else:
+                drawn = [None, None]
+                for end in (0, 1) if negatives.is_binary() else (1,):
+                    own = self._negatives_of(
+                        names[end], ("src_weight", "dst_weight")[end], negatives
+                    )
+                    drawn[end] = own.draw(count, index.time, time_kind, generator)
+            ends = [
+                each if more is None else torch.cat([each, more])
+                for each, more in zip(ends, drawn, strict=True)
+            ]
             if negatives.is_binary():
                 label = torch.ones(positives, device="cpu") if label is None else label
                 label = torch.cat([label, label.new_zeros(count, *label.shape[1:])])
@@ -172,7 +244,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
                 places.append(inverse)
             seeds[name] = self._nodes[name].ids(positions), _time_column(own_times, time_kind)
 
-        out = self._sample(seeds)
+        out = self._sample(seeds, excluded)
         if isinstance(out.batch, dict):
             out.batch = {name: owners[batch] for name, batch in out.batch.items()}
         elif out.batch is not None:
@@ -186,10 +258,31 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             out.metadata = index.input_id, source_places, target_places[:positives], others, time
         return out
 
+    def _excluded(
+        self, kinds: Sequence[EdgeType], names: tuple[str, ...], ends: list[Tensor]
+    ) -> Excluded:
+        """The label edges in each direction in which an edge of these types could join them."""
+        if not kinds:
+            return ()
+        ids = [self._nodes[name].ids(each) for name, each in zip(names, ends, strict=True)]
+        return [
+            (kind, ids[first], ids[1 - first])
+            for kind in kinds
+            for first in (0, 1)
+            if kind[::2] == (names[first], names[1 - first])
+        ]
+
+    def _needs_earlier_sighting(self) -> bool:
+        """A node with a time of its own exists at that time, even with `strictly_before`."""
+        return bool(self.strictly_before) and not self._sampler._node_times
+
     def _negatives_of(self, name: str, weight_name: str, sampling: Any) -> Negatives:
         weight, known = getattr(sampling, weight_name), self._negatives.get((name, weight_name))
         if known is None or known.weight is not weight:
-            known = Negatives(self._nodes[name], weight, self._sampler._node_times.get(name))
+            nodes = self._nodes[name]
+            known = Negatives(
+                nodes, weight, node_arrivals(nodes, self._sampler._node_times.get(name))
+            )
             self._negatives[name, weight_name] = known
         return known
 
@@ -207,23 +300,3 @@ def _count_of_positions(ids: Column) -> int | None:
     if ids.category != NUMBER or values.dtype != torch.int64:
         return None
     return max(int(values.max()) + 1, 0) if len(values) > 0 else 0
-
-
-def _by_position(source: Source, nodes: Nodes) -> list[str]:
-    """The attributes of keyed nodes that are not looked up by key."""
-    own = {} if source.store is not None else source.attributes(nodes.name)
-    return [
-        name
-        for name, value in own.items()
-        if not isinstance(value, HashTensor)
-        and tuple(getattr(value, "shape", ())[:1]) == (nodes.count,)
-        and "edge" not in name
-    ]
-
-
-def _warn(what: str) -> None:
-    warnings.warn(
-        f"PyG's own loaders read {what} by position, but these nodes are named by keys, so batches "
-        "may get the wrong rows. Use torch_pinion.pyg.NeighborLoader or LinkNeighborLoader",
-        stacklevel=3,
-    )

@@ -1,6 +1,7 @@
 """Reads the structure of what PyG's loaders take: `Data`, `HeteroData`, or a pair of stores."""
 
 import copy
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +13,25 @@ from torch_geometric.data import Data, FeatureStore, HeteroData
 from .._tables.hash_tensor import HashTensor
 from ..data._columns import NodeTimes, read_ends, read_times
 from ..data._subgraph import ONLY_TYPE, EdgeType
+from ._adjacency import entries, matrix_name
 from ._nodes import Keyed, Nodes
 from ._store import HashFeatureStore
+
+
+def names_edges(name: str) -> bool:
+    """Whether a word of the name starts with "edge", as in "edge_attr" but not "knowledge"."""
+    return re.search("(?<![A-Za-z])edge|Edge", name) is not None
+
+
+def is_of_edges(name: str, value: Any, length: int, nodes: int | None, edges: int) -> bool:
+    """Whether an untyped graph's attribute is per edge, by length and then name, as in PyG."""
+    return length == edges and (
+        names_edges(name) or not (isinstance(value, Keyed) or length == nodes)
+    )
+
+
+def count_of_edges(ends: Any) -> int:
+    return len(ends[0]) if isinstance(ends, list | tuple) else int(ends.shape[-1])
 
 
 class Source:
@@ -29,27 +47,36 @@ class Source:
                 "data must be a Data, a HeteroData, or a FeatureStore and a GraphStore, not "
                 f"{type(data).__name__}"
             )
+        self.matrices: list[EdgeType] = []  # the types whose edges are an adjacency matrix
         self.edges = self._read_edges()
-        self.typed = ONLY_TYPE not in self.edges
-        if not self.edges:
-            raise ValueError("NeighborSampler: the graph has no edge_index")
-        names = [name for source, _, target in self.edges for name in (source, target)]
+        kinds = list(self.edges)
         if self.store is not None:
-            names += [attr.group_name for attr in self.store.get_all_tensor_attrs()] * self.typed
-        elif self.typed:
-            names = data.node_types + names
+            groups = [attr.group_name for attr in self.store.get_all_tensor_attrs()]
+            self.typed = ONLY_TYPE not in kinds and any([*kinds, *groups])
+        else:
+            self.typed = isinstance(data, HeteroData)
+            groups, kinds = (data.node_types, data.edge_types) if self.typed else ([], [])
+        names = [*groups, *(name for kind in kinds for name in kind[::2])] if self.typed else [""]
         self.node_types: list[str] = [
             name for name in dict.fromkeys(names) if isinstance(name, str)
         ]
+        if not self.typed:
+            self.edges.setdefault(ONLY_TYPE, torch.empty(2, 0, dtype=torch.int64, device="cpu"))
 
     def _read_edges(self) -> dict[EdgeType, Any]:
-        graph = self.graph
+        graph, edges = self.graph, {}
         if isinstance(graph, Data | HeteroData):
             stores = (
                 dict(graph.edge_items()) if isinstance(graph, HeteroData) else {ONLY_TYPE: graph}
             )
-            return {kind: each.edge_index for kind, each in stores.items() if "edge_index" in each}
-        edges = {}
+            for kind, each in stores.items():
+                if (name := matrix_name(each.stores[0] if each is graph else each)) is not None:
+                    rows, columns, _ = entries(each[name])
+                    edges[kind] = (columns, rows) if name == "adj_t" else (rows, columns)
+                    self.matrices.append(kind)
+                elif "edge_index" in each:
+                    edges[kind] = each.edge_index
+            return edges
         for attr in sorted(graph.get_all_edge_attrs(), key=lambda each: each.layout.value != "coo"):
             if (kind := attr.edge_type or ONLY_TYPE) not in edges:
                 ends = list(graph.get_edge_index(attr))
@@ -59,8 +86,7 @@ class Source:
         return edges
 
     def edge_count(self, kind: EdgeType) -> int:
-        ends = self.edges[kind]
-        return len(ends[0]) if isinstance(ends, list | tuple) else ends.shape[-1]
+        return count_of_edges(self.edges[kind])
 
     def attributes(self, group: str | EdgeType) -> Any:
         """The storage of a node type or an edge type, in a `Data` or `HeteroData`."""
@@ -84,13 +110,6 @@ class Source:
         attr.index = None
         return self.store.get_tensor(attr)
 
-    def is_of_edges(self, name: str, value: Any, nodes: Nodes) -> bool:
-        """Whether an untyped graph's attribute is per edge, by length and then name, as in PyG."""
-        fits_edges = len(value) == self.edge_count(ONLY_TYPE)
-        if isinstance(value, Keyed) or len(value) == nodes.count:
-            return fits_edges and "edge" in name
-        return fits_edges
-
     def nodes(self, node_keys: Any) -> dict[str, Nodes]:
         if node_keys is not None and isinstance(node_keys, Mapping) != self.typed:
             form = "a dict by node type" if self.typed else "no dict, as the graph has no types"
@@ -100,12 +119,19 @@ class Source:
             raise ValueError(
                 f"node_keys has the type {unknown[0]!r}, which is not one of {self.node_types}"
             )
-        return {name: self._nodes(name, given.get(name)) for name in self.node_types}
+        nodes = {name: self._nodes(name, given.get(name)) for name in self.node_types}
+        for own in (nodes[name] for kind in self.matrices for name in kind[::2]):
+            if own.differ_from_positions:
+                raise ValueError(
+                    f"an adjacency matrix names nodes by position, but {own.label} have keys. Give "
+                    "an edge_index, or call to_positions before ToSparseTensor"
+                )
+        return nodes
 
     def _nodes(self, name: str, keys: Any) -> Nodes:
         if self.store is not None:
             attrs = self.store_attributes(name)
-            first = min(attrs, key=lambda each: (each != "x", "edge" in each), default=None)
+            first = min(attrs, key=lambda each: (each != "x", names_edges(each)), default=None)
             if keys is None and first is not None and isinstance(self.store, HashFeatureStore):
                 keys = self.value(name, first)
             if keys is not None or first is None:
@@ -118,7 +144,7 @@ class Source:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # PyG warns when it must guess `num_nodes`
                 return Nodes(name, getattr(own, "num_nodes", None))
-        nodes = Nodes.keyed(name, x if keys is None else keys)
+        nodes = Nodes.keyed(name, x if keys is None else keys, follows_x=keys is None)
         if x is not None and not isinstance(x, Keyed) and len(x) != len(nodes):
             raise ValueError(
                 f"node_keys lists {len(nodes)} keys for {nodes.label}, but x has {len(x)} rows"
@@ -147,7 +173,8 @@ class Source:
         of_edges = self.edge_values(name)
         of_nodes = {each: value for each in nodes if (value := self.value(each, name)) is not None}
         if of_edges and not self.typed:
-            (of_nodes if self.is_of_edges(name, of_nodes[""], nodes[""]) else of_edges).clear()
+            value, counts = of_nodes[""], (nodes[""].count, self.edge_count(ONLY_TYPE))
+            (of_nodes if is_of_edges(name, value, len(value), *counts) else of_edges).clear()
         if bool(of_edges) == bool(of_nodes):
             found = "both nodes and edges" if of_edges else "neither nodes nor edges"
             raise ValueError(f"time_attr: {name!r} is an attribute of {found}")
@@ -155,18 +182,25 @@ class Source:
             each: _node_times(name, of_nodes[each], nodes[each]) for each in of_nodes
         }
 
-    def positions_of_ends(self, kind: EdgeType, ends: Any, nodes: dict[str, Nodes]) -> Tensor:
-        columns = read_ends(ends, "edge_label_index")
-        sources, targets = (
-            nodes[name].positions(ids, "edge_label_index")
-            for name, ids in zip(kind[::2], columns, strict=True)
+    def canonical(self, kind: Any) -> Any:
+        """An edge type in full, if it is one of PyG's short forms."""
+        kind = tuple(kind) if isinstance(kind, list) else kind
+        if isinstance(self.graph, HeteroData) and isinstance(kind, tuple | str):
+            return self.graph._to_canonical(*(kind if isinstance(kind, tuple) else [kind]))
+        return kind
+
+
+def positions_of_ends(kind: EdgeType, ends: Any, nodes: dict[str, Nodes], name: str) -> Tensor:
+    sources, targets = (
+        nodes[end].positions(ids, name)
+        for end, ids in zip(kind[::2], read_ends(ends, name), strict=True)
+    )
+    if len(sources) != len(targets):
+        raise ValueError(
+            f"{name} must have columns of one length, but has {len(sources)} sources and "
+            f"{len(targets)} targets"
         )
-        if len(sources) != len(targets):
-            raise ValueError(
-                f"edge_label_index must have columns of one length, but has {len(sources)} sources "
-                f"and {len(targets)} targets"
-            )
-        return torch.stack([sources, targets])
+    return torch.stack([sources, targets])
 
 
 def _node_times(name: str, value: Any, nodes: Nodes) -> NodeTimes:

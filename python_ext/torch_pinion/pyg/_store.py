@@ -57,6 +57,8 @@ class HashFeatureStore(FeatureStore):  # type: ignore[misc]
                 growing = self._growing.get(name) or _Growing(old)
                 table = growing.put(table)
                 self._growing[name] = growing
+            else:  # the caller may reuse its buffer
+                table = cast(HashTensor, table.clone())
         self._tables[name] = table
         return True
 
