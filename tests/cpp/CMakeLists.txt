@@ -19,7 +19,8 @@ if(TARGET pinion_file_header AND NOT PINION_SANITIZE STREQUAL thread)  # it has 
   target_link_libraries(core_test PRIVATE pinion_file_header)
 endif()
 if(PINION_WITH_TORCH)
-  pinion_add_test(torch_test SOURCES c_api_test.cpp embedding_test.cpp saving_test.cpp torch_test.cpp
+  pinion_add_test(torch_test
+    SOURCES c_api_test.cpp embedding_test.cpp sampler_test.cpp saving_test.cpp torch_test.cpp
     LIBRARIES Pinion::torch)
   target_include_directories(torch_test PRIVATE "${PROJECT_SOURCE_DIR}")
 endif()

@@ -52,6 +52,11 @@ def test_the_graph_benchmark_prints_every_row():
     assert (len(verdicts), verdicts.count("skipped")) == (18, 12)
 
 
+def test_the_benchmark_of_link_options_prints_every_row():
+    sizes = ["--nodes=300", "--edges=1000", "--fanouts=2"]
+    assert len(verdicts_of("graph_options.py", *sizes)) == 16
+
+
 def test_the_feeding_benchmark_prints_every_row():
     sizes = ["--nodes=3000", "--seeds=2048", "--keys=5000", "--mib=1", "--side=32"]
     assert len(verdicts_of("feeding.py", *sizes, "--epochs=4")) == 8

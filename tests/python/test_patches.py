@@ -44,7 +44,7 @@ def test_the_other_patches_are_in_the_files_that_the_page_names(section):
 
 def test_each_replacement_of_a_part_of_libtorch_is_listed():
     replaces = re.compile(
-        r"SetCPUAllocator|setHostAllocator\(at::kCUDA|addGlobalCallback|pthread_atfork"
+        r"SetCPUAllocator|setHostAllocator\(at::kCUDA|addGlobalCallback|pthread_atfork|sigaction"
         r"|set_multithreading_enabled|make_library\(\"c10d|DispatchKey::Conjugate"
     )
     for path in (*ROOT.glob("backend/torch/*"), *ROOT.glob("ops/*/*.cpp")):
