@@ -48,7 +48,7 @@ def measure(shape: Shape, fanouts: list[int], rounds: int) -> None:
     )
     for name in [*every, "all"]:
         pair = {"Pinion": times[name], "Without": times["None"]}
-        compare(f"{label}: {name}", pair, "Without", within=1.25)
+        compare(f"{label}: {name}".ljust(38), pair, "Without", within=1.25)
 
 
 def main() -> None:
@@ -70,7 +70,7 @@ def main() -> None:
         f"{args.nodes:,} nodes and {args.edges:,} edges; {SEEDS // 4} label edges and as many "
         f"negatives, with fan-outs {args.fanouts}; {args.threads} threads. Median wall time."
     )
-    show("", "Pinion", "Peer", "Ratio", "Target", "")
+    show(" " * 38, "Pinion", "Peer", "Ratio", "Target", "")
     for timed in (False, True):
         for power_law in (False, True):
             measure(Shape(args.nodes, args.edges, power_law, timed), args.fanouts, args.rounds)

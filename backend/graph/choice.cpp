@@ -11,6 +11,7 @@ namespace {
 
 // Up to this many picks are searched one by one for a duplicate.
 constexpr uint32_t kLongestSearch = 128;
+constexpr size_t kSpunTogether = 16;
 
 bool is_among(std::span<const uint32_t> picks, uint32_t pick) {
   uint32_t matches = 0;  // an early exit would be mispredicted
@@ -20,10 +21,10 @@ bool is_among(std::span<const uint32_t> picks, uint32_t pick) {
   return matches > 0;
 }
 
-// Draws single edges in proportion to their weights.
+// Draws edges independently, in proportion to their weights.
 class Wheel {
  public:
-  explicit Wheel(const Candidates& edges) : weights_(edges.weights) {
+  explicit Wheel(const Candidates& edges) : weights_(edges.weights), first_(edges.first) {
     starts_[0] = 0;
     for_blocks(edges.first, edges.first + edges.count, [&](Block block) {
       blocks_[count_] = block;
@@ -32,26 +33,42 @@ class Wheel {
     });
   }
 
-  uint32_t spin(Draws& draws) const {
-    double point = draws.fraction() * starts_[count_];
-    size_t index = 0;
-    for (size_t later = 1; later < count_; ++later) {
-      index += starts_[later] <= point ? 1 : 0;
+  // The draws walk down the tree together, so that their cache misses overlap.
+  void spin(std::span<uint32_t> picks, Draws& draws) const {
+    struct Walk {
+      Block block;
+      double point;
+    };
+    std::array<Walk, kSpunTogether> all;
+    const std::span walks(all.data(), picks.size());
+    uint32_t largest = 0;
+    for (auto& [block, point] : walks) {
+      point = draws.fraction() * starts_[count_];
+      size_t index = 0;
+      for (size_t later = 1; later < count_; ++later) {
+        index += starts_[later] <= point ? 1 : 0;
+      }
+      point -= starts_[index];
+      block = blocks_[index];
+      largest = std::max(largest, block.size);
     }
-    point -= starts_[index];
-    Block block = blocks_[index];
-    while (block.size > 1) {  // without a branch, which would be mispredicted
-      block = block.left();
-      const double left = sum_of(weights_, block);
-      const auto goes_right = static_cast<uint32_t>(point >= left);
-      point -= left * goes_right;
-      block.first += block.size * goes_right;
+    for (; largest > 1; largest /= 2) {
+      for (auto& [block, point] : walks) {     // without a branch, which would be mispredicted
+        const uint32_t half = block.size / 2;  // 0 once it has reached its edge
+        block.size -= half;
+        const double left = sum_of(weights_, block);
+        const auto goes_right = static_cast<uint32_t>(point >= left);
+        point -= left * goes_right;
+        block.first += half * goes_right;
+      }
     }
-    return block.first;
+    std::ranges::transform(walks, picks.begin(),
+                           [&](const Walk& walk) { return walk.block.first - first_; });
   }
 
  private:
   const Weight* weights_;
+  uint32_t first_;
   size_t count_ = 0;
   std::array<Block, kMostBlocks> blocks_;
   std::array<double, kMostBlocks + 1> starts_;
@@ -81,6 +98,8 @@ void choose_distinct(std::span<uint32_t> picks, uint32_t degree, Draws& draws) {
   }
 }
 
+}  // namespace
+
 void choose_below(std::span<uint32_t> picks, uint32_t degree, bool replace, Draws& draws) {
   if (replace) {
     std::ranges::generate(picks, [&] { return draws.below(degree); });
@@ -91,29 +110,16 @@ void choose_below(std::span<uint32_t> picks, uint32_t degree, bool replace, Draw
   }
 }
 
-}  // namespace
-
-size_t Chooser::choose(std::span<uint32_t> picks, const Candidates& edges, bool replace,
-                       Draws draws) {
-  const bool takes_all = !replace && picks.size() == edges.count;
-  return edges.weights == nullptr || takes_all ? choose_uniformly(picks, edges, replace, draws)
-                                               : choose_by_weight(picks, edges, replace, draws);
-}
-
 // Picks that happen to miss the excluded edges are uniform among the others. The longer the range,
 // the likelier that is, so on average reading the whole range costs no more for a hub.
-size_t Chooser::choose_uniformly(std::span<uint32_t> picks, const Candidates& edges, bool replace,
-                                 Draws& draws) {
-  choose_below(picks, edges.count, replace, draws);
-  for (uint32_t& pick : picks) {
-    pick += edges.first;
-  }
+size_t Chooser::avoid_excluded(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                               Draws& draws) {
   const auto is_excluded = [&](uint32_t edge) { return edges.is_excluded(edge); };
-  if (edges.excluded.empty() || std::ranges::none_of(picks, is_excluded)) {
+  if (std::ranges::none_of(picks, is_excluded)) {
     return picks.size();
   }
   allowed_.resize(edges.count);
-  std::iota(allowed_.begin(), allowed_.end(), edges.first);
+  std::iota(allowed_.begin(), allowed_.end(), 0);
   std::erase_if(allowed_, is_excluded);
   picks = picks.first(replace && !allowed_.empty() ? picks.size()
                                                    : std::min(picks.size(), allowed_.size()));
@@ -130,10 +136,16 @@ size_t Chooser::choose_by_weight(std::span<uint32_t> picks, const Candidates& ed
                                  Draws& draws) {
   const Wheel wheel(edges);
   size_t taken = 0;
-  for (size_t tries = replace || picks.size() <= kLongestSearch ? 4 * picks.size() : 0;
-       tries > 0 && taken < picks.size(); --tries) {
-    const uint32_t pick = picks[taken] = wheel.spin(draws);
-    taken += edges.is_excluded(pick) || (!replace && is_among(picks.first(taken), pick)) ? 0 : 1;
+  size_t tries = replace || picks.size() <= kLongestSearch ? 4 * picks.size() : 0;
+  while (tries > 0 && taken < picks.size()) {
+    const std::span spun =
+        picks.subspan(taken, std::min({picks.size() - taken, tries, kSpunTogether}));
+    wheel.spin(spun, draws);
+    tries -= spun.size();
+    for (const uint32_t pick : spun) {
+      picks[taken] = pick;
+      taken += edges.is_excluded(pick) || (!replace && is_among(picks.first(taken), pick)) ? 0 : 1;
+    }
   }
   if (!replace) {
     return taken < picks.size() ? race(picks, taken, edges, draws) : taken;
@@ -168,8 +180,9 @@ size_t Chooser::race(std::span<uint32_t> picks, size_t taken, const Candidates& 
       enter(is_left ? block.right() : block.left(), now);
       block = is_left ? block.left() : block.right();
     }
-    if (!edges.is_excluded(block.first) && !is_among(earlier, block.first)) {
-      picks[taken++] = block.first;
+    const uint32_t pick = block.first - edges.first;
+    if (!edges.is_excluded(pick) && !is_among(earlier, pick)) {
+      picks[taken++] = pick;
     }
   }
   return taken;

@@ -1,4 +1,4 @@
-// Chooses among one node's edges. A pick is a position in the node's list.
+// Chooses among one node's edges. A pick is a position in the range of candidates.
 #pragma once
 
 #include <cstdint>
@@ -30,15 +30,18 @@ class Draws {
   uint64_t count_ = 0;
 };
 
+// Uniform picks below `degree`. Without `replace`, there must be at most `degree` of them.
+void choose_below(std::span<uint32_t> picks, uint32_t degree, bool replace, Draws& draws);
+
 // A range of one node's edges. Those from an excluded source are no candidates.
 struct Candidates {
   [[nodiscard]] bool is_excluded(uint32_t edge) const {
     return !excluded.empty() && excluded.contains(links[edge].source);
   }
 
-  const Link* links;      // both start at the node's first edge
-  const Weight* weights;  // null if the edges have none
-  uint32_t first;
+  const Link* links;      // of the range
+  const Weight* weights;  // of the node's whole list, or null if the edges have none
+  uint32_t first;         // the range's position in that list
   uint32_t count;
   Exclusions::Sources excluded;
 };
@@ -48,7 +51,13 @@ class Chooser {
  public:
   // Without `replace`, there must be no more picks than edges in the range. Returns how many picks
   // it has filled, which is fewer than all only if too few candidates are left after exclusion.
-  size_t choose(std::span<uint32_t> picks, const Candidates& edges, bool replace, Draws draws);
+  size_t choose(std::span<uint32_t> picks, const Candidates& edges, bool replace, Draws draws) {
+    if (edges.weights != nullptr && (replace || picks.size() < edges.count)) {
+      return choose_by_weight(picks, edges, replace, draws);
+    }
+    choose_below(picks, edges.count, replace, draws);
+    return edges.excluded.empty() ? picks.size() : avoid_excluded(picks, edges, replace, draws);
+  }
 
  private:
   // The earliest arrival in a block, in a race where each edge's rate is its weight.
@@ -57,8 +66,8 @@ class Chooser {
     Block block;
   };
 
-  size_t choose_uniformly(std::span<uint32_t> picks, const Candidates& edges, bool replace,
-                          Draws& draws);
+  size_t avoid_excluded(std::span<uint32_t> picks, const Candidates& edges, bool replace,
+                        Draws& draws);
   size_t choose_by_weight(std::span<uint32_t> picks, const Candidates& edges, bool replace,
                           Draws& draws);
   size_t race(std::span<uint32_t> picks, size_t taken, const Candidates& edges, Draws& draws);

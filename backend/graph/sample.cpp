@@ -3,6 +3,7 @@
 #include <pinion/threads.hpp>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <new>
 #include <stdexcept>
@@ -15,14 +16,33 @@ namespace {
 
 constexpr uint64_t kNodesPerThread = 512;
 constexpr uint64_t kTargetsAhead = 12;
+constexpr uint64_t kSearchedTogether = 32;
 
-// Counts the sorted timestamps that are at most `limit`, by branchless binary search.
-uint32_t count_up_to(const int64_t* times, uint32_t count, int64_t limit) {
-  const int64_t* first = times;
-  for (; count > 1; count -= count / 2) {
-    first += first[count / 2] <= limit ? count / 2 : 0;
+// A branchless binary search that counts the sorted timestamps up to `limit`.
+struct Search {
+  const int64_t* first;
+  uint32_t count;
+  int64_t limit;
+
+  [[nodiscard]] uint32_t result(const int64_t* start) const {
+    return count == 0 ? 0 : (first - start) + (*first <= limit ? 1 : 0);
   }
-  return (first - times) + (count > 0 && *first <= limit ? 1 : 0);
+};
+
+// Each step in a long list misses the cache, so the searches take turns and their misses overlap.
+void run_together(std::span<Search> searches) {
+  uint32_t longest = 0;
+  for (const Search& each : searches) {
+    longest = std::max(longest, each.count);
+  }
+  for (; longest > 1; longest -= longest / 2) {
+    for (Search& each : searches) {
+      const uint32_t half = each.count / 2;
+      each.first += each.first[half] <= each.limit ? half : 0;
+      each.count -= half;
+      __builtin_prefetch(each.first + (each.count / 2));
+    }
+  }
 }
 
 // The number of edges at the end of `links` that hold its last `wanted` candidates.
@@ -72,10 +92,9 @@ void Sample::add_seeds(uint64_t type, std::span<const int64_t> nodes) {
 }
 
 void Sample::find_ranges(const Step& step, const PinionThreads& threads) {
-  const Relation& relation = step.relation;
-  const Adjacency& graph = *relation.edges;
-  const NodeSet& set = nodes_[relation.target_type].set;
-  const std::span targets = set.nodes().subspan(step.begin, step.end - step.begin);
+  const Adjacency& graph = *step.relation.edges;
+  const std::span targets =
+      nodes_[step.relation.target_type].set.nodes().subspan(step.begin, step.end - step.begin);
   ranges_.resize(targets.size() + 1);
   Partition(threads, targets.size(), kNodesPerThread)
       .run([&](int32_t /*part*/, uint64_t begin, uint64_t end) {
@@ -84,31 +103,65 @@ void Sample::find_ranges(const Step& step, const PinionThreads& threads) {
           const uint32_t node = targets[std::min(i, end - 1)];
           return node < graph.lists.size() ? graph.lists[node] : kNone;
         };
+        const bool timed = graph.timed && graph.edges > 0;
+        uint64_t narrowed = begin;
         for (uint64_t i = begin; i < end; ++i) {
           __builtin_prefetch(&list_at(i + (3 * kTargetsAhead)));
-          Range range{
-              .start = list_at(i).start, .skipped = 0, .degree = list_at(i).count, .offset = 0};
-          if (graph.timed && graph.edges > 0) {
-            const EdgeList& later = list_at(i + kTargetsAhead);
-            for (const uint32_t edge : {0U, later.count / 2, later.count}) {
-              __builtin_prefetch(graph.times.begin() + later.start + edge);
+          const EdgeList& list = list_at(i);
+          ranges_[i] = {.start = list.start, .skipped = 0, .degree = list.count, .offset = 0};
+          if (timed) {
+            for (const uint32_t edge : {0U, list.count / 2, list.count}) {
+              __builtin_prefetch(graph.times.begin() + list.start + edge);
             }
-            const int64_t* times = graph.times.begin() + range.start;
-            const uint32_t origin = set.origins()[step.begin + i];
-            const uint32_t stop = count_up_to(times, range.degree, relation.limits[origin]);
-            if (rules_.last && step.fanout >= 0) {
-              range.skipped = stop - count_last({graph.links.begin() + range.start, stop},
-                                                step.fanout, relation.excluded.of(targets[i]));
+            if (i == narrowed + kSearchedTogether + kTargetsAhead) {
+              narrowed = narrow_to_times(step, narrowed, end);
             }
-            if (!relation.floors.empty()) {
-              range.skipped +=
-                  count_up_to(times + range.skipped, stop - range.skipped, relation.floors[origin]);
-            }
-            range.degree = stop - range.skipped;
           }
-          ranges_[i] = range;
+        }
+        while (timed && narrowed < end) {
+          narrowed = narrow_to_times(step, narrowed, end);
         }
       });
+}
+
+// Narrows the first kSearchedTogether of these ranges, which are whole lists, to what their seeds'
+// times allow. Returns the next range.
+uint64_t Sample::narrow_to_times(const Step& step, uint64_t begin, uint64_t end) {
+  const Relation& relation = step.relation;
+  const Adjacency& graph = *relation.edges;
+  const NodeSet& set = nodes_[relation.target_type].set;
+  const std::span ranges(ranges_.begin() + begin, std::min(end - begin, kSearchedTogether));
+  const size_t count = ranges.size();
+  const bool has_window = !relation.floors.empty();
+
+  std::array<Search, 2 * kSearchedTogether> searches;  // for the limits, and then the floors
+  for (size_t i = 0; i < count; ++i) {
+    const Range& range = ranges[i];
+    const uint32_t origin = set.origins()[step.begin + begin + i];
+    // A search reads one timestamp even of an empty list, which may start at the array's end.
+    const int64_t* times = graph.times.begin() + (range.degree > 0 ? range.start : 0);
+    searches[i] = {.first = times, .count = range.degree, .limit = relation.limits[origin]};
+    if (has_window) {
+      searches[count + i] = {
+          .first = times, .count = range.degree, .limit = relation.floors[origin]};
+    }
+  }
+  run_together(std::span(searches).first(has_window ? 2 * count : count));
+
+  for (size_t i = 0; i < count; ++i) {
+    Range& range = ranges[i];
+    const int64_t* times = graph.times.begin() + range.start;
+    const uint32_t stop = searches[i].result(times);
+    if (rules_.last && step.fanout >= 0) {
+      range.skipped = stop - count_last({graph.links.begin() + range.start, stop}, step.fanout,
+                                        relation.excluded.of(set.nodes()[step.begin + begin + i]));
+    }
+    if (has_window) {
+      range.skipped = std::clamp(searches[count + i].result(times), range.skipped, stop);
+    }
+    range.degree = stop - range.skipped;
+  }
+  return begin + count;
 }
 
 void Sample::assign_offsets(const Step& step) {
@@ -147,7 +200,7 @@ bool Sample::pick(const Step& step, const Edges& edges, const PinionThreads& thr
     if (picks.empty()) {
       return;
     }
-    const Candidates candidates{.links = &graph.links[range.start],
+    const Candidates candidates{.links = &graph.links[range.start + range.skipped],
                                 .weights = graph.weighted ? &graph.weights[range.start] : nullptr,
                                 .first = range.skipped,
                                 .count = range.degree,
@@ -162,7 +215,7 @@ bool Sample::pick(const Step& step, const Edges& edges, const PinionThreads& thr
     }
   };
   const auto follow = [&](uint64_t i) {
-    const Link* links = graph.links.begin() + ranges[i].start;
+    const Link* links = graph.links.begin() + ranges[i].start + ranges[i].skipped;
     const uint32_t end = ranges[i + 1].offset;
     for (uint32_t edge = ranges[i].offset; edge < end; ++edge) {
       const Link link = ids[edge] != kNoNode ? links[ids[edge]] : Link{.source = kNoNode, .id = 0};

@@ -80,6 +80,7 @@ class Sample {
 
   void spend(uint64_t count);
   void find_ranges(const Step& step, const PinionThreads& threads);
+  uint64_t narrow_to_times(const Step& step, uint64_t begin, uint64_t end);
   void assign_offsets(const Step& step);
   bool pick(const Step& step, const Edges& edges, const PinionThreads& threads);
   void close_gaps(Edges& edges, uint64_t start);

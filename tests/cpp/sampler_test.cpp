@@ -39,8 +39,8 @@ TEST(CppSampler, TimeLimitsChooseTheEdges) {
 }
 
 TEST(CppSampler, BadTimeLimitsAreRefused) {
-  EXPECT_TRUE(fails_with<c10::ValueError>("time_window",
-                                          [] { edges_at_time_three({.time_window = -1}); }));
+  EXPECT_TRUE(
+      fails_with<c10::ValueError>("time_window", [] { edges_at_time_three({.time_window = -1}); }));
   Edges untimed = star();
   untimed.time.reset();
   EXPECT_TRUE(fails_with<c10::ValueError>("need edges with times", [&] {

@@ -59,13 +59,14 @@ class FilteredNegatives:
             return self._place(sources, columns) - self._place(sources) < columns
         # Both grow with time, and a pair that is allowed stays so.
         stages, order = (rows + columns).sort()
-        first = bisect.bisect_left(
-            range(len(order)),
-            True,
-            key=lambda i: bool(
-                self._free_weights(int(rows[order[i]]), int(columns[order[i]])).any()
-            ),
-        )
+
+        def has_free_pair(i: int) -> bool:
+            return bool(self._free_weights(int(rows[order[i]]), int(columns[order[i]])).any())
+
+        end = 1  # the first is nearly always early, where a test costs least
+        while end < len(order) and not has_free_pair(end - 1):
+            end *= 2
+        first = bisect.bisect_left(range(min(end, len(order))), True, key=has_free_pair)
         return rows + columns >= (stages[first] if first < len(stages) else torch.inf)
 
     def draw(
