@@ -33,8 +33,10 @@ def with_pyg_sampler_defaults(attributes: dict[str, Any]) -> dict[str, Any]:
     """Adds what the pickle of a `pinion.pyg.NeighborSampler` lacks in versions 1 and 2."""
     from torch_geometric.sampler.base import SubgraphType
 
-    defaults = {"_subgraph_type": SubgraphType.directional, "_time_attr": None, "_edge_counts": {}}
-    return defaults | attributes | {"_negatives": {}}  # a cache, whose entries have changed
+    defaults = {"_subgraph_type": SubgraphType.directional, "_time_attr": None}
+    return (
+        defaults | {"_edge_counts": {}} | attributes | {"_negatives": {}}
+    )  # a cache, whose entries have changed
 
 
 def pop_embedding_ids(

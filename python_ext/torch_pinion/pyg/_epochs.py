@@ -28,7 +28,7 @@ class Indices(Sampler[int]):
         return len(self._indices)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._indices)
+        yield from self._indices
 
     def __getitem__(self, position: int) -> int:
         return self._indices[position]  # type: ignore[no-any-return]

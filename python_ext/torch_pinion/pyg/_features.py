@@ -115,7 +115,7 @@ class Features:
 
     def layout(self, data: Any) -> tuple[dict[str, Nodes], dict[Group, int]]:
         """The nodes in the order of the plain attributes, and the number of nodes and edges."""
-        types = data.node_types + data.edge_types if self._typed else ["", ONLY_TYPE]
+        types: list[Group] = data.node_types + data.edge_types if self._typed else ["", ONLY_TYPE]
         own = {group: storage_of(data, group) for group in types}
         nodes = {name: each.as_in(own.get(name, {})) for name, each in self._nodes.items()}
         counts: dict[Group, int] = {name: len(each) for name, each in nodes.items()}

@@ -64,7 +64,8 @@ class Source:
             self.edges.setdefault(ONLY_TYPE, torch.empty(2, 0, dtype=torch.int64, device="cpu"))
 
     def _read_edges(self) -> dict[EdgeType, Any]:
-        graph, edges = self.graph, {}
+        graph = self.graph
+        edges: dict[EdgeType, Any] = {}
         if isinstance(graph, Data | HeteroData):
             stores = (
                 dict(graph.edge_items()) if isinstance(graph, HeteroData) else {ONLY_TYPE: graph}
