@@ -123,11 +123,42 @@ at::Tensor index_copy(Arguments arguments) {
              : at::Tensor();
 }
 
+// For `x[i, j]` with an index for each dimension, the elements' positions in x.view(-1), on the
+// CPU.
+at::Tensor flat_index(const at::Tensor& table, c10::ArrayRef<c10::IValue> indices) {
+  if (std::ssize(indices) != table.dim() || !table.is_contiguous()) {
+    return {};
+  }
+  at::Tensor flat;
+  for (int64_t dim = 0; dim < table.dim(); ++dim) {
+    if (!indices[dim].isTensor() ||
+        !can_move_rows(table, indices[dim].toTensor(), Style::kSubscript)) {
+      return {};
+    }
+    const int64_t size = table.size(dim);
+    const at::Tensor index = indices[dim].toTensor().to(at::kCPU, at::kLong);
+    if ((dim > 0 && index.sizes() != flat.sizes()) ||
+        index.lt(-size).logical_or(index.ge(size)).any().item<bool>()) {
+      return {};
+    }
+    flat = dim > 0 ? index.remainder(size).add(flat, size) : index.remainder(size);
+  }
+  return flat;
+}
+
 at::Tensor index_put(Arguments arguments) {
-  const bool accumulate = arguments[3].toBool();
-  return accumulate ? at::Tensor()
-                    : scatter(arguments[0].toTensor(), only_index(arguments[1]), Style::kSubscript,
-                              arguments[2].toTensor());
+  const at::Tensor& table = arguments[0].toTensor();
+  const at::Tensor& values = arguments[2].toTensor();
+  if (const bool accumulate = arguments[3].toBool(); accumulate) {
+    return {};
+  }
+  if (const at::Tensor index = only_index(arguments[1]); index.defined()) {
+    return scatter(table, index, Style::kSubscript, values);
+  }
+  const at::Tensor flat = flat_index(table, arguments[1].toListRef());
+  return flat.defined() && scatter(table.view(-1), flat, Style::kSubscript, values).defined()
+             ? table
+             : at::Tensor();
 }
 
 }  // namespace

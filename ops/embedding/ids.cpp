@@ -95,6 +95,11 @@ IdRecords Ids::records() const {
   return {index_.type().kind, index_.keys(), tensor_of(last_access_.steps()), candidates, counts};
 }
 
+void Ids::forget_candidates() {
+  const at::Tensor none = at::arange(0);
+  candidates_ = Candidates(index_.keys(none), none, index_.type().kind);
+}
+
 bool Ids::takes_any_type() const {
   return rows() == 0 && candidates_.size() == 0 && index_.type() == hash::KeyType();
 }

@@ -45,6 +45,7 @@ class Ids {
   [[nodiscard]] const History& history() const { return history_; }
   [[nodiscard]] int64_t rows() const { return index_.rows(); }
   [[nodiscard]] int64_t nbytes() const;
+  [[nodiscard]] bool has_candidates() const { return candidates_.size() > 0; }
   // Two tables have the same digest if they have the same ids in the same rows.
   [[nodiscard]] uint64_t digest() const;
   // Number keys are not copied.
@@ -53,6 +54,7 @@ class Ids {
   // A vector of rows, with -1 for a null or an id that has none. It is on the CPU or the device.
   [[nodiscard]] at::Tensor find(const hash::Column& ids) const;
   void move_to(at::Device device);
+  void forget_candidates();
   // Continues the history of the ids that these replace. Returns each row's old row, or -1.
   at::Tensor succeed(const Ids& old);
 

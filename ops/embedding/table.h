@@ -142,7 +142,7 @@ class Table {
   // The ids in separate entries.
   PINION_INTERNAL Entries fields();
   PINION_INTERNAL void load(const Entries& entries);
-  // Takes the other's ids. Those that are new here come with their rows.
+  // Takes the other's ids. Those that are new here come with their rows. Keeps no candidates.
   PINION_INTERNAL void follow(Table& other);
   PINION_INTERNAL void clear();
 
@@ -176,6 +176,7 @@ class Table {
   // The weight as it is, if an exported program may come to need that.
   [[nodiscard]] at::Tensor rows_to_keep(const at::Tensor& weight) const;
   void note_change(const at::Tensor& weight, bool reassigned, const at::Tensor& old_rows) noexcept;
+  void take_ids_of(Table& other);
   void load_locked(const Entries& entries, bool keeps_own_rows);
 
   const Settings settings_;

@@ -52,9 +52,20 @@ void Table::load(const Entries& entries) {
 }
 
 void Table::follow(Table& other) {
-  if (digest() == other.digest()) {
-    return;
+  if (digest() != other.digest()) {
+    take_ids_of(other);
   }
+  // A copy of the other's candidates would stay here after the other has erased them.
+  auto held = read_guard();
+  const bool has_candidates = ids_.has_candidates();
+  held->release();
+  if (has_candidates && this != &other) {
+    const std::unique_lock lock = exclusive();
+    ids_.forget_candidates();
+  }
+}
+
+void Table::take_ids_of(Table& other) {
   auto held = other.read_guard();
   Entries entries = other.fields();
   entries["weight"] = other.weight().detach();

@@ -74,6 +74,7 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
 
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,
                    PinionHashLookup lookup) {
+  check_mapped({table.lines(), values});
   LaunchContext launch(device);
   add_addresses(lookup, table, launch);
   lookup.values = launch.read(values);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -37,7 +38,6 @@ struct Watched {
 };
 
 std::atomic<Watched*> all_watched = nullptr;
-struct sigaction earlier_handler;
 
 Watched& take_watched() {
   for (Watched* each = all_watched; each != nullptr; each = each->next) {
@@ -74,7 +74,8 @@ Watched* watched_at(const void* address) {
   return nullptr;
 }
 
-void on_bus_error(int signal, siginfo_t* info, void* context) {
+void handle_bus_error(const struct sigaction& earlier_handler, int signal, siginfo_t* info,
+                      void* context) {
   const int error = errno;
   Watched* watched = info->si_code == BUS_ADRERR ? watched_at(info->si_addr) : nullptr;
   if (watched != nullptr) {
@@ -95,13 +96,34 @@ void on_bus_error(int signal, siginfo_t* info, void* context) {
   }
 }
 
+// A DataLoader's worker and Python's faulthandler install handlers later, which would end the
+// process, so ours is then installed again. Theirs may pass a signal on to the one that they
+// replaced. Each installation therefore has a function of its own, or the chain would be a loop.
+constexpr size_t kMostInstallations = 32;
+std::array<struct sigaction, kMostInstallations> earlier_handlers;
+std::atomic<size_t> installations = 0;
+
+template <size_t Index>
+void on_bus_error(int signal, siginfo_t* info, void* context) {
+  handle_bus_error(earlier_handlers[Index], signal, info, context);
+}
+
+constexpr auto kHandlers = []<size_t... Index>(std::index_sequence<Index...>) {
+  return std::array{&on_bus_error<Index>...};
+}(std::make_index_sequence<kMostInstallations>());
+
 void handle_bus_errors() {
-  [[maybe_unused]] static const int kInstalled = [] {
-    struct sigaction action{};
-    action.sa_sigaction = on_bus_error;
+  struct sigaction action{};
+  if (sigaction(SIGBUS, nullptr, &action) != 0 ||
+      std::ranges::count(kHandlers, action.sa_sigaction) > 0) {
+    return;
+  }
+  if (const size_t index = installations++; index < kMostInstallations) {
+    action = {};
+    action.sa_sigaction = kHandlers[index];
     action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-    return sigaction(SIGBUS, &action, &earlier_handler);
-  }();
+    sigaction(SIGBUS, &action, &earlier_handlers[index]);
+  }
 }
 
 // Renaming or deleting the file changes none of these.
@@ -114,7 +136,11 @@ bool is_as_mapped(const Watched& watched) {
 }
 
 void check(Watched* watched) {
-  if (watched != nullptr && (watched->changed || !is_as_mapped(*watched))) {
+  if (watched == nullptr) {
+    return;
+  }
+  handle_bus_errors();
+  if (watched->changed || !is_as_mapped(*watched)) {
     watched->changed = true;
     TORCH_CHECK(false, "the file ", watched->name,
                 " was overwritten, or became unreadable, while a table was mapped from it. Load it "

@@ -23,8 +23,9 @@ struct FileMapping {
 };
 
 // Throws c10::Error if any of the tensors is in a mapping whose file has been written to since. A
-// call after reading proves that what was read is the file's original content. It makes one system
-// call for each file, and none for other tensors, which may be undefined.
+// call after reading proves that what was read is the file's original content. A call before
+// reading keeps SIGBUS from ending the process. It makes two system calls for each file, and none
+// for other tensors, which may be undefined.
 PINION_INTERNAL void check_mapped(at::TensorList tensors);
 void check_mapped_address(const void* address);
 

@@ -211,6 +211,8 @@ def test_it_notices_a_write_through_any_alias_of_the_table(
         lambda: earlier.sub_(1),
         lambda: cache.__setitem__([1], 9.0),
     ]
+    if not made_in_inference:  # or these are inference tensors, whose writes leave no record
+        writes += [lambda: table.view(-1).add_(1), lambda: table.t().mul_(2)]
     with torch.inference_mode(made_in_inference or used_in_inference):
         for write in writes:
             shares = [hit_share(cache, [1]) for _ in range(4)]

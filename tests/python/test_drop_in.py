@@ -109,6 +109,33 @@ def test_assignment_takes_every_index(device, index, positions):
     assert_same(source.grad, torch.ones_like(source))
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        np.s_[1,],
+        np.s_[:, -1],
+        np.s_[None, 1:, ::2],
+        np.s_[[0, 2], [3, 1]],
+        np.s_[[True, False, True],],
+    ],
+)
+def test_assignment_to_part_of_a_row_writes_no_other_element(device, rest):
+    class Meanwhile(torch.overrides.TorchFunctionMode):
+        """Writes everywhere just before the table does, as another thread could."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.index_put_:
+                values.fill_(7)
+            return function(*args, **kwargs or {})
+
+    values, expected = torch.zeros(3, 3, 4, device=device), torch.full((3, 3, 4), 7.0)
+    table, source = H(KEYS, values), torch.randn(2, *expected[0][rest].shape)
+    with Meanwhile():
+        table[([30, 20], *rest)] = source
+    expected[0][rest], expected[2][rest] = source
+    assert_same(values, expected)
+
+
 def test_rows_can_be_assigned_from_the_table_itself():
     table = H(["a", "b"], [1.0, 2.0])
     table[["b", "a"]] = table

@@ -216,6 +216,7 @@ def test_pretrained_rows_are_frozen_unless_asked(device):
     frozen = HashEmbedding.from_pretrained(["a", "b"], weight)
     assert frozen(["b", "new"]).tolist() == [[2], [0]]
     assert (frozen.weight.requires_grad, frozen.num_embeddings) == (False, 2)
+    assert HashEmbedding.from_pretrained(["a", "b"], frozen.table())(["b"]).tolist() == [[2]]
     module = HashEmbedding.from_pretrained(
         ["a", "b"], weight, freeze=False, init_std=0, min_count=2
     )

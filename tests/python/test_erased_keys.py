@@ -68,6 +68,20 @@ def test_an_embedding_saves_no_erased_id(device, keys, options, tmp_path):
         check(contents, set(keys[:20]) - set(erased), erased)
 
 
+@pytest.mark.parametrize("keys", [NUMBERS, STRINGS], ids=["numbers", "strings"])
+@pytest.mark.parametrize("gone", [slice(5, 9), slice(25, 29)], ids=["rows", "candidates"])
+def test_an_updated_average_saves_no_erased_id(device, keys, gone):
+    module = HashEmbedding(2, device=device, min_count=2)
+    module(keys + keys[:20])
+    average = torch.optim.swa_utils.AveragedModel(module)
+    average.update_parameters(module)
+    module.erase(keys[gone])
+    average.update_parameters(module)
+    check(torch_saved(average.state_dict()), keys[10:20], keys[gone])
+    module.follow(module)
+    check(torch_saved(module.state_dict()), keys[30:], keys[gone])
+
+
 @pytest.mark.setups("unregistered")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_erased_key(strict):

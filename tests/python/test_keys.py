@@ -180,6 +180,7 @@ def test_timestamps_compare_as_instants():
         pa.array(["a", None]),
         pa.array(["a", None]).dictionary_encode(),
         np.ma.array(["a", "a"], mask=[False, True]),
+        list(np.ma.array(["a", "a"], mask=[False, True])),
         [uuid.UUID(int=0), None],
         pd.array([0.0, None], dtype="Float32"),
         np.array([0, "NaT"], "M8[s]"),

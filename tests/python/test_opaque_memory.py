@@ -38,6 +38,7 @@ FEW_ROWS = {
     "one row": lambda x: x[77] + 1,
     "spaced rows": lambda x: x[::10_000].sum(0),
     "assignment": lambda x: x.index_put_((index(4, -2, like=x),), torch.tensor(7.0)),
+    "elements": lambda x: x.index_put_((index(4, -2, like=x), index(-1, 3, like=x)), x[0, :2] + 1),
     "index_copy": lambda x: x.index_copy_(0, index(6, 2, like=x), x.new_ones(2, WIDTH)),
     "update of one row": lambda x: x[9].mul_(2),
     "fill": lambda x: x.fill_(1.5),

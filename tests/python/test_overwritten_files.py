@@ -98,12 +98,14 @@ def test_lookups_during_the_overwrite_are_right_or_raise(tmp_path):
     """)
 
 
-def test_a_bus_error_in_other_memory_still_ends_the_process(tmp_path):
+@pytest.mark.parametrize("later", ["", "faulthandler.enable(); table.find([1])"])
+def test_a_bus_error_in_other_memory_still_ends_the_process(tmp_path, later):
     run_python(f"""
-        import mmap, os, signal
+        import faulthandler, mmap, os, signal
         path = {str(tmp_path / "a")!r}
         pinion.save_file(pinion.HashMap([1]), path)
         table = pinion.load_file(path)
+        {later}
         with open(path + "b", "w+b") as file:
             file.truncate(4096)
             memory = mmap.mmap(file.fileno(), 4096)
@@ -111,4 +113,32 @@ def test_a_bus_error_in_other_memory_still_ends_the_process(tmp_path):
         if (child := os.fork()) == 0:
             os._exit(memory[0])
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGBUS
+    """)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_code_that_reads_the_values_raises(tmp_path, backend):
+    save_file(HashTensor([1, 2], [1.0, 2.0]), path := tmp_path / "table")
+    table, total = load_file(path), torch.compile(lambda each: each.sum(), backend=backend)
+    assert total(table) == 3
+    os.truncate(path, 0)
+    with pytest.raises(RuntimeError, match="was overwritten"):
+        total(table)
+
+
+def test_handlers_that_are_installed_later_end_no_reader(tmp_path):
+    run_python(f"""
+        import faulthandler, os
+        path, keys = {str(tmp_path / "a")!r}, torch.arange(100_000)
+
+        def look_up(_):
+            os.truncate(path, 0)
+            with pytest.raises(RuntimeError, match="was overwritten"):
+                table[keys]
+
+        pinion.save_file(pinion.HashTensor(keys, keys), path)
+        table = pinion.load_file(path)
+        list(torch.utils.data.DataLoader([0], collate_fn=look_up, num_workers=1))
+        faulthandler.enable()
+        look_up(0)
     """)

@@ -124,9 +124,13 @@ def _read_others(
 ) -> list[Column]:
     """One column for each dtype among the objects at `positions`."""
     groups: dict[tuple[np.dtype[Any], Origin], dict[int, Any]] = defaultdict(dict)
-    columns = []
+    columns, null = [], None
     for position in positions.tolist():
-        scalar, origin = _as_scalar(element(position), position)
+        if (key := element(position)) is np.ma.masked:
+            null = np.zeros(shape, bool) if null is None else null
+            null.flat[position] = True
+            continue
+        scalar, origin = _as_scalar(key, position)
         if scalar is None:
             columns.append(Column(NUMBER, shape, []))
         else:
@@ -140,7 +144,7 @@ def _read_others(
             for run in column.runs
         ]
         columns.append(column._replace(runs=runs))
-    return columns
+    return columns if null is None else [*columns, Column(None, shape, [], borrow(null))]
 
 
 def _as_scalar(key: Any, position: int) -> tuple[np.generic | None, Origin]:

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,10 +54,10 @@ class CachedHashTensor:
                     self._device,
                     min(self._max_rows, 2**62),
                 )
-                stored = self._stored = source._stored = watched(stored)
-            elif write_count(stored) != self._writes:
+                self._stored = source._stored = watched(stored)
+            elif write_count(source) != self._writes:
                 self._core.invalidate()
-            self._writes = write_count(stored)
+            self._writes = write_count(source)
             return self._core, source._table
 
     @property
@@ -128,7 +128,7 @@ class CachedHashTensor:
             positions = self._source.find(keys)
             self._source[keys] = _on_host(rows)
             core.invalidate(positions)
-            self._writes = write_count(cast(Tensor, self._stored))
+            self._writes = write_count(self._source)
 
     def invalidate(self) -> None:
         """Drops all cached rows. Call it after a write to the table that bypassed the cache."""

@@ -20,7 +20,7 @@ from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray
 from .._keys.values import read_values
 from . import mappings, quantized
-from .indexing import first_dimension_error, keeps_first_dimension, split_index
+from .indexing import element_indices, first_dimension_error, keeps_first_dimension, split_index
 from .quantized import Values, read_only_error
 from .saved_format import Reduced, class_of, fields, loader, reduced, require
 from .table import Table, checked_device
@@ -211,14 +211,15 @@ class HashTensor(Wrapper):
             rows = table.find(table.query(first), "only a key's row can be assigned to")
         value = value.as_tensor() if isinstance(value, HashTensor) else value
         value = read_values(value, self.dtype, self.device)
-        picks = (rows.unsqueeze(0),)  # a tensor of no dimensions would be read back to the host
+        picks = element_indices(rows, self.shape[1:], rest) if rest else [rows]
         if rest:
-            whole = self.as_tensor()[picks]
-            whole.squeeze(0)[(_ALL,) * rows.dim() + rest] = value
-            value = whole
+            spread = value.new_empty(picks[0].shape)
+            spread[...] = value
+            value = spread
         elif self._stored is not None and _compat.may_overlap(value, self._stored):
             value = value.clone()
-        self.index_put_(picks, value)
+        # An index of no dimensions would be read back to the host.
+        self.index_put_(tuple(each.unsqueeze(0) for each in picks), value)
 
     def _is_first(self, dim: int) -> bool:
         return dim in (0, -self.dim())

@@ -1,5 +1,6 @@
 """Splits a `HashTensor`'s index into the index of the first dimension, and the rest."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,16 @@ def split_index(index: Any, ndim: int) -> tuple[Any, tuple[Any, ...]]:
     if entries[0] is None:
         raise first_dimension_error()
     return entries[0], tuple(entries[1:])
+
+
+def element_indices(rows: Tensor, row_shape: Sequence[int], rest: tuple[Any, ...]) -> list[Tensor]:
+    """For each dimension, the indices of the elements that `rest` selects in these rows."""
+    shape = (*rows.shape, *row_shape)
+    grids = [rows.reshape((*rows.shape, *(1,) * len(row_shape)))] + [
+        torch.arange(size, device=rows.device).view(size, *(1,) * (len(row_shape) - 1 - dim))
+        for dim, size in enumerate(row_shape)
+    ]
+    return [grid.expand(shape)[(_ALL,) * rows.dim() + rest] for grid in grids]
 
 
 def keeps_first_dimension(rest: tuple[Any, ...]) -> bool:

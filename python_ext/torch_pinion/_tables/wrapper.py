@@ -165,6 +165,7 @@ class Wrapper(Tensor):
             return dispatch(Wrapper, func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        _C.check_mapped(self._parts())  # compiled code calls this, and then reads the parts itself
         names = [name for name in _INNER if getattr(self, name) is not None]
         packing = (self._bits, self._row_shape) if self._bits else ()
         return names, (self._kind, self.dtype, self._sparse_grad, *packing)

@@ -5,6 +5,7 @@ has no version. So writes through any table are also counted for the storage.
 """
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -33,6 +34,10 @@ def count_write(values: Tensor) -> None:
         _counts[storage] += 1
 
 
-def write_count(values: Tensor) -> int:
-    """Changes with each write. The values are from `watched`."""
-    return _compat.write_count(values) + _counts[values.untyped_storage()]
+def write_count(table: Any) -> int:
+    """Changes with each write to a `HashTensor` whose values are from `watched`.
+
+    A view such as `table.T` has the table's version, and one of `as_tensor()` has the values'.
+    """
+    versions = _compat.write_count(table) + _compat.write_count(table._stored)
+    return versions + _counts[table._stored.untyped_storage()]
