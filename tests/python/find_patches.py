@@ -138,11 +138,14 @@ STEPS = {
     "When the first sharded embedding is made": lambda: pinion().distributed.ShardedHashEmbedding(
         2
     ),
+    "When `pinion.pyg` is first used": lambda: importlib.import_module("torch_pinion.pyg"),
     "On `as_cuda()`": lambda: pinion().as_cuda(),
 }
 
 if __name__ == "__main__":
     torch.cuda.is_available = lambda: False  # as_cuda() refuses to hide a GPU
+    vars(torch.jit).setdefault("script", lambda code: code)  # PyG 2.8 calls it
+    importlib.import_module("torch_geometric.data.lightning")
     add_optional_libraries()
     # PyTorch patches itself in each of these.
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))

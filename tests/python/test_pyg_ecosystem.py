@@ -1,6 +1,7 @@
 """Pinion's loaders beside PyG's own code: its transforms, loaders and models, and trainers."""
 
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -49,6 +50,23 @@ def test_batches_follow_attributes_that_are_replaced_added_changed_and_deleted()
     assert (batch.edge_attr.tolist(), "old" in batch) == ([12], False)
     loader.data = keyed(y=T([7, 8, 9]))
     assert only(loader).y.tolist() == [9, 8]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_persistent_workers_start_again_only_after_a_change(seed):
+    data, options = keyed(y=T([2, 0, 1])), {"num_workers": 1, "persistent_workers": True}
+    loader = NeighborLoader(data, [1], [1], seed=seed, transform=with_process, **options)
+    assert only(loader).process == only(loader).process
+    data.y = T([5, 6, 7])
+    assert only(loader).y.tolist() == [7, 6]
+    data.y += 1
+    assert only(loader).y.tolist() == [8, 7]
+    loader.node_sampler.num_neighbors = [0]
+    assert only(loader).y.tolist() == [8]
+
+
+def with_process(batch):
+    return batch.update({"process": os.getpid()})
 
 
 def test_changes_that_no_longer_fit_the_sampler_are_refused():
@@ -132,7 +150,40 @@ def test_a_trainer_can_set_the_epoch_through_the_loaders_parts(options, part):
     assert samples[0] == samples[2] != samples[1]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("distributed", [False, True])
+def test_the_epoch_may_be_set_after_the_iterator_is_made(workers, distributed):
+    """Lightning does so when it resumes a run."""
+    data = Data(edge_index=torch.randint(9, (2, 300)), num_nodes=9)
+    order = {"sampler": DistributedSampler(range(9), 1, 0)} if distributed else {"shuffle": True}
+    loader = NeighborLoader(data, [3], seed=0, batch_size=3, num_workers=workers, **order)
+    early = iter(loader)
+    loader.sampler.set_epoch(2)
+    assert len(early) == 3
+    assert [each.e_id.tolist() for each in early] == [each.e_id.tolist() for each in loader]
+
+
 # PyG's own code
+
+
+def test_the_data_modules_use_pinions_loaders_with_its_sampler_only(monkeypatch):
+    modules = pyg.data.lightning.datamodule
+    monkeypatch.setattr(modules, "_pl_is_available", True)  # making loaders needs no Lightning
+    data = keyed(y=T([2, 0, 1]), train_mask=T([False, False, True]))
+    sampler = NeighborSampler(data, [1], seed=0)
+    nodes = modules.LightningNodeData(
+        data, input_val_nodes=[1], node_sampler=sampler, eval_loader_kwargs={"num_neighbors": [0]}
+    )
+    assert only(nodes.train_dataloader()).y.tolist() == [1, 0]
+    assert only(nodes.val_dataloader()).y.tolist() == [1]
+    assert hasattr(nodes.train_dataloader().sampler, "set_epoch")
+    links = modules.LightningLinkData(
+        data, T([[0], [1]]), T([4.0]), link_sampler=sampler, exclude_label_edges=True
+    )
+    batch = only(links.train_dataloader())
+    assert (batch.e_id.tolist(), batch.edge_label.tolist()) == ([0], [4])
+    other = modules.LightningNodeData(Data(num_nodes=1), node_sampler=object())
+    assert type(other.train_dataloader()) is pyg.loader.NodeLoader
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -143,6 +194,8 @@ def test_a_model_infers_layer_by_layer(sparse, cache):
     given = pyg.transforms.ToSparseTensor()(graph) if sparse else graph
     got = model.inference(NeighborLoader(given, [-1], batch_size=4), cache=cache)
     torch.testing.assert_close(got, model(graph.x, graph.edge_index))
+    with pytest.raises(ValueError, match="shuffle=False"):
+        model.inference(NeighborLoader(given, [-1], shuffle=True, seed=0))
     with pytest.raises(ValueError, match="to_positions"):
         pyg.nn.GraphSAGE(1, 4, 2).eval().inference(NeighborLoader(keyed(), [-1]), cache=cache)
 
@@ -248,10 +301,41 @@ def test_to_positions_keeps_each_node_with_its_rows_and_edges():
     for name in ("edge_index", "edge_label_index", "train_idx"):
         assert_same(plain.key[plain[name]], torch.as_tensor(data[name]))
     assert (plain.mask.tolist(), plain.edge_cost.tolist()) == ([False, False, True], [5, 6])
-    assert (plain.born.view(np.int64).tolist(), plain.name) == ([2, 0, 1], "g")
+    assert (plain.born.tolist(), plain.name) == ([2 * 10**9, 0, 10**9], "g")
     assert isinstance(data.x, HashTensor)
     assert "key" not in data
     assert_same(pinion.pyg.to_positions(plain).key, plain.key)
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_reverse_edges_get_their_timestamps_or_are_refused(zone):
+    times = pd.Series(pd.to_datetime([1, 2], unit="s")).dt.tz_localize(zone and "UTC")
+    data = HeteroData(user={"num_nodes": 1}, item={"num_nodes": 2})
+    data[BUYS].update({"edge_index": T([[0, 0], [0, 1]]), "gone": times.where([True, False])})
+    data[BUYS].time = times.dt.tz_convert(zone) if zone else times
+    plain = pyg.transforms.ToUndirected()(pinion.pyg.to_positions(data))
+    assert isinstance(plain[BUYS].gone, np.ndarray)
+    options = {"time_attr": "time", "strictly_before": True}
+    batch = only(NeighborLoader(plain, [-1], "user", plain[BUYS].time[1:], **options))
+    assert batch["rev_buys"].time.tolist() == [10**9]
+    with pytest.raises(ValueError, match="its reverse has not"):
+        NeighborLoader(pyg.transforms.ToUndirected()(data), [-1], "user", times[1:], **options)
+
+
+def test_keys_that_are_strings_are_refused_where_pyg_would_mishandle_them():
+    plain = pinion.pyg.to_positions(Data(edge_index=(["a"], ["b"])), ["a", "b"])
+    with pytest.raises(TypeError, match="cannot put 'key' in a batch"):
+        only(pyg.loader.NodeLoader(plain, NeighborSampler(plain, [1]), [0]))
+    with pytest.raises(ValueError, match="set 'key' again"):
+        only(NeighborLoader(pyg.transforms.VirtualNode()(plain), [1], [0]))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_frame_of_two_columns_has_an_edge_in_each_row(count):
+    frame = pd.DataFrame({"from": [2, 2, 0], "to": [0, 1, 1]})[:count]
+    plain = pinion.pyg.to_positions(keyed(edge_index=frame))
+    assert plain.key[plain.edge_index].t().tolist() == frame.to_numpy().tolist()
+    assert only(NeighborLoader(keyed(edge_index=frame), [-1], [0])).n_id.tolist() == [0, 2]
 
 
 def test_transforms_work_on_the_positions_of_a_graph_of_strings():

@@ -269,6 +269,30 @@ def test_an_option_that_cannot_apply_is_refused(options, message):
         Loader(stream(), [1], **options)
 
 
+@pytest.mark.parametrize(
+    ("of_edge", "of_label", "is_refused"),
+    [
+        (T([0.7]), [0.7], True),
+        (T([2**24 + 1]).float(), [2**24 + 1], True),
+        (T([2**24 + 3]), T([2**24 + 3]).float(), True),
+        (T([2**60 - 1]), [float(2**60 - 1)], True),
+        (np.array([1], "M8[s]"), np.array([1500], "M8[ms]"), True),
+        (T([0.7]), T([0.7]).double(), False),
+        (T([3]), T([3.0]), False),
+        (np.array([1], "M8[s]"), np.array([1000], "M8[ms]"), False),
+        (np.array([1500], "M8[ms]"), np.array([1], "M8[s]"), False),
+    ],
+)
+def test_rounding_never_puts_a_label_edge_in_its_own_sample(of_edge, of_label, is_refused):
+    data = pyg.data.Data(edge_index=T([[0], [1]]), edge_time=of_edge, num_nodes=2)
+    options = {"time_attr": "edge_time", "edge_label_time": of_label, "strictly_before": True}
+    if is_refused:
+        with pytest.raises(ValueError, match="Give both the same type"):
+            Loader(data, [-1], **options)
+    else:
+        assert [batch.num_edges for batch in Loader(data, [-1], **options)] == [0]
+
+
 def test_an_unknown_type_to_exclude_is_refused():
     graph = Graph(random.Random(0), True, 9)
     with pytest.raises(ValueError, match="'sells', which is not one of"):

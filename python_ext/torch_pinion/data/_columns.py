@@ -35,8 +35,15 @@ def _one(position: int) -> Tensor:
     return torch.tensor([position], device="cpu")
 
 
+def as_columns(ends: Any) -> Any:
+    """The two columns of a data frame that has two. Anything else is returned as it is."""
+    names = getattr(ends, "column_names", getattr(ends, "columns", ()))
+    return [ends[name] for name in names] if len(names) == 2 else ends
+
+
 def read_ends(edge_index: Any, name: str = "edge_index") -> tuple[Column, Column]:
     """The sources and the targets."""
+    edge_index = as_columns(edge_index)
     if isinstance(edge_index, Tensor):
         edge_index = on_cpu(edge_index).runs[0].values
     is_array = isinstance(edge_index, Tensor | np.ndarray)

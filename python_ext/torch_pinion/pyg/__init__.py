@@ -1,5 +1,7 @@
 """PyG's loaders, on raw ids or positions. Only this part of Pinion needs `torch_geometric`."""
 
+from .. import _compat
+from ._data_modules import patch_data_modules
 from ._link_loader import LinkNeighborLoader
 from ._node_loader import NeighborLoader
 from ._positions import to_positions
@@ -13,3 +15,5 @@ __all__ = [
     "NeighborSampler",
     "to_positions",
 ]
+
+_compat.when_imported("torch_geometric.data.lightning.datamodule", patch_data_modules)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
@@ -34,9 +35,12 @@ def _frames() -> Iterator[FrameType]:
             yield frame
 
 
-def check_iterating(nodes: dict[str, Nodes]) -> None:
-    is_inferring = any(frame.f_code is _INFERENCE for frame in _frames())
-    if is_inferring and any(own.differ_from_positions for own in nodes.values()):
+def check_iterating(loader: Any, nodes: dict[str, Nodes]) -> None:
+    if not any(frame.f_code is _INFERENCE for frame in _frames()):
+        return
+    if any(index != place for place, index in enumerate(loader.sampler)):
+        raise ValueError("PyG's inference() takes the batches to be in order; use shuffle=False")
+    if any(own.differ_from_positions for own in nodes.values()):
         raise ValueError(
             "PyG's inference() reads each layer's output by position, but these nodes are named by "
             "keys. Load torch_pinion.pyg.to_positions(data) instead"
@@ -47,7 +51,7 @@ def check_sampling(nodes: dict[str, Nodes], edge_counts: dict[EdgeType, int]) ->
     """For a sampler that PyG's `NodeLoader` or `LinkLoader` may be calling."""
     keyed = [name for name, own in nodes.items() if own.differ_from_positions]
     callers = (frame for frame in _frames() if any(frame.f_code is code for code in _COLLATING))
-    if not keyed or (caller := next(callers, None)) is None:
+    if (caller := next(callers, None)) is None:
         return
     loader = caller.f_locals["self"]
     if isinstance(loader, NodeLoader) and (loader.input_data.input_type or "") in keyed:
@@ -61,6 +65,11 @@ def check_sampling(nodes: dict[str, Nodes], edge_counts: dict[EdgeType, int]) ->
         for group, name, value, _ in attributes_of(data, counts):
             if group in keyed and not _is_read_by_key(storage_of(data, group), name, value):
                 _refuse(f"the attribute {name!r}")
+            if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+                raise TypeError(
+                    f"PyG's own loaders cannot put {name!r} in a batch, as it does not hold "
+                    "numbers. Remove it, or use torch_pinion.pyg's loaders"
+                )
 
 
 def _is_read_by_key(storage: Any, name: str, value: Any) -> bool:

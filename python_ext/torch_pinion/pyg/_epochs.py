@@ -4,7 +4,9 @@ They do not call the loader's `set_epoch`. Lightning calls its sampler's. Accele
 loader from this one's parts, and calls the sampler's or the dataset's.
 """
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +46,31 @@ class Shuffled(Indices):
         generator = self._neighbors._sampler._generator()
         for part in torch.randperm(len(self), generator=generator, device="cpu").split(1 << 16):
             yield from part.tolist()
+
+
+class Pass:
+    """A loader's iterator, which starts again if the epoch is set before its first batch is taken.
+
+    When it resumes a run, Lightning makes the iterator first, and its workers start at once.
+    """
+
+    def __init__(self, start: Callable[[], Any], epoch: Callable[[], int | None]) -> None:
+        self._start, self._epoch = start, epoch
+        self._started_in = epoch()  # None after the first batch
+        self._batches = start()
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __next__(self) -> Any:
+        if self._started_in is not None and self._started_in != self._epoch():
+            self._batches = None  # ends its workers
+            self._batches = self._start()
+        self._started_in = None
+        return next(self._batches)
 
 
 def seeded_options(options: dict[str, Any], count: int, neighbors: NeighborSampler) -> Any:

@@ -112,6 +112,14 @@ class Features:
         for name, each in ids.items():
             if "num_nodes" in (own := storage_of(batch, name)) or "x" not in own:
                 own.num_nodes = len(each)
+            keys = own.get("key")
+            is_array = isinstance(keys, np.ndarray) and keys.dtype.kind in "OmM"  # of to_positions
+            if is_array and keys is storage_of(data, name).get("key"):
+                raise ValueError(
+                    f"{nodes[name].label} number {len(nodes[name])}, but their 'key' has the shape "
+                    f"{keys.shape}. A transform that adds or removes nodes may pass over an array; "
+                    "set 'key' again after it"
+                )
 
     def layout(self, data: Any) -> tuple[dict[str, Nodes], dict[Group, int]]:
         """The nodes in the order of the plain attributes, and the number of nodes and edges."""
@@ -163,14 +171,18 @@ def as_feature(array: np.ndarray) -> Any:
     return torch.from_numpy(array) if array.dtype.kind in "biufc" else array
 
 
+def values_in(data: Any) -> list[Any]:
+    """All attributes, unless they are in a store that is not Pinion's."""
+    if isinstance(data, Data | HeteroData):
+        return [value for storage in data.stores for value in storage.values()]
+    return list(data[0]._tables.values()) if isinstance(data[0], HashFeatureStore) else []
+
+
 def need_main_process(data: Any) -> bool:
     """Whether any feature is on a device or in a device cache, which workers cannot use."""
-    if isinstance(data, Data | HeteroData):
-        values = [value for storage in data.stores for value in storage.values()]
-    else:
-        values = list(data[0]._tables.values()) if isinstance(data[0], HashFeatureStore) else []
     return any(
-        isinstance(each, CachedHashTensor) or _device_of(each).type != "cpu" for each in values
+        isinstance(each, CachedHashTensor) or _device_of(each).type != "cpu"
+        for each in values_in(data)
     )
 
 

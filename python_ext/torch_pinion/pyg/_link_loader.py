@@ -12,6 +12,7 @@ from torch_geometric.sampler import NegativeSampling
 from .._keys.values import read_values
 from ..data._subgraph import ONLY_TYPE, EdgeType
 from ._filtered_negatives import FilteredNegatives, first_sightings
+from ._label_times import check_precision
 from ._loading import Loading, check_length
 from ._negatives import Negatives, node_arrivals
 from ._sampler import NeighborSampler
@@ -94,6 +95,8 @@ class LinkNeighborLoader(Loading, loader.LinkNeighborLoader):  # type: ignore[mi
             edge_label = read_values(edge_label, None, "cpu")
             check_length("edge_label", edge_label, count)
         times = self._read_times(edge_label_time, "edge_label_time", count)
+        if times is not None and self._neighbors.strictly_before:
+            check_precision(source, self._neighbors, kind, times, self._time_kind)
         self._excluded_types = _types_to_exclude(source, self._neighbors, exclude_label_edges)
         self._filtered: FilteredNegatives | None = None
         negatives = (

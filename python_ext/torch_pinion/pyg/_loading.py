@@ -5,6 +5,8 @@ Their inputs are held as positions, which PyG can put in batches. Samples hold t
 
 import copy
 import copyreg
+import functools
+import operator
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -14,11 +16,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from .. import _compat
 from .._keys.column import NUMBER
 from ..data._columns import read_times
 from ._callers import check_iterating
-from ._epochs import add_set_epoch, seeded_options
-from ._features import Features, need_main_process, without_edge_index
+from ._epochs import Pass, add_set_epoch, seeded_options
+from ._features import Features, need_main_process, values_in, without_edge_index
 from ._sampler import NeighborSampler
 from ._source import Source
 
@@ -33,6 +36,9 @@ class Loading:
     _base: Any  # PyG's loader
     _sampler_name: str  # its attribute
     _followed_epoch = 0
+    _in_workers: tuple[list[Any], list[int]] | None = None
+    _iterator: Any
+    persistent_workers: bool
     custom_cls: Any
     data: Any
     input_data: Any
@@ -94,14 +100,31 @@ class Loading:
             self.sampler.set_epoch(epoch)
 
     def __iter__(self) -> Any:
-        check_iterating(self._neighbors._nodes)
+        check_iterating(self, self._neighbors._nodes)
+        if self.persistent_workers:
+            self._drop_outdated_workers()
+        start = functools.partial(self._base.__iter__, self)
+        return start() if self._neighbors.seed is None else Pass(start, self._current_epoch)
+
+    def _current_epoch(self) -> int | None:
         # A trainer may have set only the epoch of a `DistributedSampler`.
         inner = getattr(getattr(self, "batch_sampler", None), "sampler", self.sampler)
         epoch = getattr(inner, "epoch", None)
         if isinstance(epoch, int) and epoch != self._followed_epoch:
             self._neighbors.set_epoch(epoch)
             self._followed_epoch = epoch
-        return self._base.__iter__(self)
+        own = self._neighbors._sampler._epoch
+        return None if own is None else own.get()
+
+    def _drop_outdated_workers(self) -> None:
+        """Persistent workers have copies of the settings and the attributes."""
+        used = [self._neighbors._sampler, self._neighbors.subgraph_type]
+        used += [getattr(self, "neg_sampling", None), self.transform]
+        used += values_in(self.data) if self.filter_per_worker else []
+        writes = [_compat.write_count(each) if isinstance(each, Tensor) else 0 for each in used]
+        old_used, old_writes = self._in_workers or ([], [])
+        if writes != old_writes or any(map(operator.is_not, used, old_used)):
+            self._iterator, self._in_workers = None, (used, writes)
 
     def _sample(self, inputs: Any) -> Any:
         raise NotImplementedError
@@ -128,7 +151,7 @@ class Loading:
 
 def _send(loader: Loading) -> tuple[Any, ...]:
     """A spawned worker gets only what it uses."""
-    unused = ["input_nodes", "edge_label_index", "_iterator"]
+    unused = ["input_nodes", "edge_label_index", "_iterator", "_in_workers"]
     unused += ["generator", "sampler", "batch_sampler"]  # PyTorch cannot send a generator
     unused += [] if loader.filter_per_worker else ["data", "_features", "transform"]
     state = vars(loader) | {"data": without_edge_index(loader.data)} | dict.fromkeys(unused)

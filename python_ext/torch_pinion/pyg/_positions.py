@@ -1,6 +1,8 @@
 """`to_positions`: a keyed graph in the form that PyG's transforms and utilities expect."""
 
+import contextlib
 import copy
+import datetime
 import re
 from typing import Any
 
@@ -10,10 +12,11 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from .._tables.cached import CachedHashTensor
-from ..data._columns import on_cpu
+from ..data._columns import on_cpu, read_times
 from ..data._subgraph import ONLY_TYPE
 from ._attributes import Group, attributes_of, storage_of
 from ._features import as_feature
+from ._negatives import as_times
 from ._nodes import Keyed, Nodes
 from ._source import Source, positions_of_ends
 
@@ -25,8 +28,8 @@ _SPLITS = re.compile("(train|val|valid|test|pred)_(idx|index)")
 def to_positions(data: Any, node_keys: Any = None) -> Any:
     """Returns a copy of a graph that names nodes by position, and has their ids in `key`.
 
-    Tables become plain tensors in the order of the keys, and columns become tensors or arrays.
-    Other tensors are shared with `data`, as they are by PyG's transforms.
+    Tables become plain tensors in the order of the keys, and so do columns, with times in
+    nanoseconds. Strings stay arrays. Other tensors are shared with `data`.
 
     Args:
         data: A `Data` or `HeteroData`.
@@ -49,7 +52,7 @@ def to_positions(data: Any, node_keys: Any = None) -> Any:
             keys = nodes[group].keys() if isinstance(group, str) else range(counts[group])
             value = table.get(keys, default=None if table.dtype.is_signed else 0)
         elif hasattr(value, "__array__") and not isinstance(value, Tensor):
-            value = as_feature(np.array(value))
+            value = _as_tensor_or_array(value)
         storage_of(result, group)[name] = value
 
     for kind in data.edge_types if source.typed else [ONLY_TYPE]:
@@ -66,6 +69,19 @@ def to_positions(data: Any, node_keys: Any = None) -> Any:
         if "x" not in storage:
             storage.num_nodes = len(own)
     return result
+
+
+def _as_tensor_or_array(column: Any) -> Any:
+    """Times become nanoseconds if all of them fit, as PyG's transforms pass over arrays."""
+    array = np.array(column)
+    first = array.flat[0] if array.size > 0 else None
+    if array.dtype.kind == "O" and isinstance(first, datetime.datetime):  # with a time zone
+        with contextlib.suppress(TypeError, ValueError):  # nulls, or other objects
+            array = as_times(*read_times(column, "times"))
+    if array.dtype.kind in "mM":
+        ticks = array.astype(f"{array.dtype.kind}8[ns]")
+        array = ticks.view(np.int64) if (ticks.astype(array.dtype) == array).all() else array
+    return as_feature(array)
 
 
 def _check_nodes(nodes: Nodes, attributes: Any) -> None:

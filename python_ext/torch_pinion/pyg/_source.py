@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, HeteroData
 
 from .._tables.hash_tensor import HashTensor
-from ..data._columns import NodeTimes, read_ends, read_times
+from ..data._columns import NodeTimes, as_columns, read_ends, read_times
 from ..data._subgraph import ONLY_TYPE, EdgeType
 from ._adjacency import entries, matrix_name
 from ._nodes import Keyed, Nodes
@@ -31,6 +31,7 @@ def is_of_edges(name: str, value: Any, length: int, nodes: int | None, edges: in
 
 
 def count_of_edges(ends: Any) -> int:
+    ends = as_columns(ends)
     return len(ends[0]) if isinstance(ends, list | tuple) else int(ends.shape[-1])
 
 
@@ -179,6 +180,14 @@ class Source:
         if bool(of_edges) == bool(of_nodes):
             found = "both nodes and edges" if of_edges else "neither nodes nor edges"
             raise ValueError(f"time_attr: {name!r} is an attribute of {found}")
+        for kind in of_edges:
+            reverse = kind[2], f"rev_{kind[1]}", kind[0]
+            if reverse in self.edges and reverse not in of_edges:
+                raise ValueError(
+                    f"time_attr: {kind} has {name!r} but its reverse has not, so samples would "
+                    f"have later edges. Give {reverse} the same times. ToUndirected copies only "
+                    "tensors, so call to_positions before it"
+                )
         return self.in_edge_order(name, of_edges), {
             each: _node_times(name, of_nodes[each], nodes[each]) for each in of_nodes
         }
