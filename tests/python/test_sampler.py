@@ -175,7 +175,7 @@ def test_later_edges_may_have_finer_times():
         ({"edge_index": [[0.5, 9], pd.Series([0, None])]}, ValueError, "targets must not be null"),
         ({"edge_index": [[0.5, 9], ["a", "b"]]}, TypeError, "strings"),
         ({"edge_index": [[2**63, 9], [-1, 0]]}, ValueError, "fit"),
-        ({"edge_index": pd.DataFrame(np.zeros((3, 2)))}, ValueError, "pair of columns"),
+        ({"edge_index": pd.DataFrame(np.zeros((3, 3)))}, ValueError, "pair of columns"),
     ],
 )
 def test_edges_that_are_refused_change_nothing(change, error, message):
