@@ -108,10 +108,11 @@ void append_uuid(py::handle uuid, std::string& text) {
   }
 }
 
-// pandas is optional, so its nulls are known by name.
+// pandas' nulls and NumPy's masked element are known by name, as pandas is optional.
 bool is_null(PyObject* object) {
   const std::string_view name = Py_TYPE(object)->tp_name;
-  return object == Py_None || name.ends_with("NAType") || name.ends_with("NaTType");
+  return object == Py_None || name.ends_with("NAType") || name.ends_with("NaTType") ||
+         name == "MaskedConstant";
 }
 
 Value read(PyObject* object, py::handle uuid_type, py::handle decimal_type, std::string& text) {

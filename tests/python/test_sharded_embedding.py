@@ -179,6 +179,9 @@ def errors_reach_every_rank_and_change_nothing(folder):
     with pytest.raises(ValueError, match="different rows"):
         ShardedHashEmbedding.from_pretrained([1], [[float(rank)]])
     assert module.eval()([[1]]).shape == (1, 2)
+    table = HashEmbedding.from_pretrained([2, 0, 1], [[2.0], [0.0], [1.0]]).table()
+    module = ShardedHashEmbedding.from_pretrained(table.keys(), table)
+    assert module([0, 1, 2]).tolist() == [[0], [1], [2]]
 
 
 def max_rows_is_the_total(folder):

@@ -124,13 +124,9 @@ def _read_others(
 ) -> list[Column]:
     """One column for each dtype among the objects at `positions`."""
     groups: dict[tuple[np.dtype[Any], Origin], dict[int, Any]] = defaultdict(dict)
-    columns, null = [], None
+    columns = []
     for position in positions.tolist():
-        if (key := element(position)) is np.ma.masked:
-            null = np.zeros(shape, bool) if null is None else null
-            null.flat[position] = True
-            continue
-        scalar, origin = _as_scalar(key, position)
+        scalar, origin = _as_scalar(element(position), position)
         if scalar is None:
             columns.append(Column(NUMBER, shape, []))
         else:
@@ -144,7 +140,7 @@ def _read_others(
             for run in column.runs
         ]
         columns.append(column._replace(runs=runs))
-    return columns if null is None else [*columns, Column(None, shape, [], borrow(null))]
+    return columns
 
 
 def _as_scalar(key: Any, position: int) -> tuple[np.generic | None, Origin]:

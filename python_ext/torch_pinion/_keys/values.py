@@ -15,7 +15,12 @@ from .key_types import BITS, Encoded
 
 
 def read_values(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
-    """Tensors, lists and plain arrays are read as by `torch.as_tensor`."""
+    """Tensors, lists and plain arrays are read as by `torch.as_tensor`.
+
+    A `HashTensor` gives its plain values, as callers index the result by position.
+    """
+    if isinstance(data, Tensor) and hasattr(type(data), "as_tensor"):
+        data = cast(Any, data).as_tensor()
     if not isinstance(data, Tensor | list | tuple | int | float | complex):
         data = _from_container(data, dtype)
     return torch.as_tensor(data, dtype=dtype, device=device)

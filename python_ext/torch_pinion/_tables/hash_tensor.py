@@ -60,8 +60,7 @@ class HashTensor(Wrapper):
         if _keys_of is not None:  # torch.compile can create a subclass only by its constructor
             return cast(HashTensor, Wrap.apply(value, _keys_of._table, cls, False))
         if value is not None:
-            plain = value.as_tensor() if isinstance(value, HashTensor) else value
-            value = read_values(plain, dtype, device)
+            value = read_values(value, dtype, device)
             device = value.device
         elif device is None:
             device = key.device if isinstance(key, Tensor) else torch.get_default_device()
@@ -209,7 +208,6 @@ class HashTensor(Wrapper):
         else:
             table = self._table
             rows = table.find(table.query(first), "only a key's row can be assigned to")
-        value = value.as_tensor() if isinstance(value, HashTensor) else value
         value = read_values(value, self.dtype, self.device)
         picks = element_indices(rows, self.shape[1:], rest) if rest else [rows]
         if rest:

@@ -14,7 +14,6 @@ from .._keys.column import NUMBER, first_true
 from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
 from .._keys.values import read_values
-from .._tables.hash_tensor import HashTensor
 from .._tables.table import Table, find_duplicate
 from .._tables.values import Number, checked_default
 from ._exchange import Peers, Route, Send
@@ -39,9 +38,7 @@ class ShardedHashTensor:
         self._peers = Peers(group)
         with self._peers.together():
             keys, key_type = as_keys(key)
-            values = read_values(
-                value.as_tensor() if isinstance(value, HashTensor) else value, None, None
-            )
+            values = read_values(value, None, None)
             if keys.items.dim() != 1 or values.shape[:1] != keys.items.shape:
                 raise ValueError(
                     "ShardedHashTensor: expected a vector of keys and a row for each, but the "

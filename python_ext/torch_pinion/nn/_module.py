@@ -109,7 +109,6 @@ class EmbeddingModule(torch.nn.Module):
         Like `torch.nn.Embedding`, it uses a tensor's own memory. With `freeze`, it neither trains
         nor grows.
         """
-        weight = weight.as_tensor() if isinstance(weight, HashTensor) else weight
         rows = read_values(weight, options.pop("dtype", None), options.pop("device", None))
         if rows.dim() != 2:
             raise ValueError(f"weight must be a matrix, not of shape {tuple(rows.shape)}")
