@@ -293,6 +293,20 @@ def test_rounding_never_puts_a_label_edge_in_its_own_sample(of_edge, of_label, i
         assert [batch.num_edges for batch in Loader(data, [-1], **options)] == [0]
 
 
+@pytest.mark.parametrize("limit", [{"strictly_before": True}, {"time_window": 1}])
+def test_a_time_limit_on_times_that_could_be_nodes_or_edges_is_refused(limit):
+    times = dict.fromkeys(("time", "node_time", "edge_time"), T([1, 9]))
+    data = pyg.data.Data(edge_index=T([[1, 0], [0, 1]]), num_nodes=2, **times)
+    options = {"edge_label_index": T([[0], [1]]), "edge_label_time": [2], **limit}
+    sampler = pinion.pyg.NeighborSampler(data, [-1], time_attr="time")
+    for given in ({"time_attr": "time"}, {"neighbor_sampler": sampler}):
+        with pytest.raises(ValueError, match="'node_time' or 'edge_time'"):
+            Loader(data, [-1], **options, **given)
+    for name, expected in (("node_time", [1]), ("edge_time", [0])):
+        (batch,) = Loader(data, [-1], time_attr=name, **options)
+        assert batch.e_id.tolist() == expected
+
+
 def test_an_unknown_type_to_exclude_is_refused():
     graph = Graph(random.Random(0), True, 9)
     with pytest.raises(ValueError, match="'sells', which is not one of"):

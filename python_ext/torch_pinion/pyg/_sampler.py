@@ -30,7 +30,7 @@ def _setting(name: str, read: Any = None) -> Any:
         return getattr(self._sampler, f"_{name}") if read is None else read(self._sampler)
 
     def put(self: "NeighborSampler", value: Any) -> None:
-        self._sampler = self._sampler._changed(name, value)
+        self._sampler = self._checked(self._sampler._changed(name, value))
 
     return property(get, put)
 
@@ -59,6 +59,7 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
     )
     time_attr, weight_attr, node_keys = map(_fixed, ("time_attr", "weight_attr", "node_keys"))
     keep_orig_edges = False
+    _has_ambiguous_times = False
     _without_edges: frozenset[EdgeType] = frozenset()
 
     def __init__(
@@ -114,9 +115,23 @@ class NeighborSampler(BaseSampler):  # type: ignore[misc]
             time_window=time_window,
             _more_node_types=source.node_types,
         )
+        if time_attr is not None and node_time:
+            self._has_ambiguous_times = source.may_be_edge_times(time_attr, self._nodes)
+        self._checked(self._sampler)
         for nodes in self._nodes.values():
             if nodes.count is None:
                 nodes.count = _count_of_positions(self._sampler._nodes(nodes.name))
+
+    def _checked(self, sampler: plain.NeighborSampler) -> plain.NeighborSampler:
+        """PyG takes ambiguous times for the nodes', which would defeat a limit on the edges'."""
+        if self._has_ambiguous_times and (
+            sampler._strictly_before or sampler._time_window is not None
+        ):
+            raise ValueError(
+                f"time_attr: {self._time_attr!r} could belong to the nodes or the edges, as there "
+                "are as many of each. Name it 'node_time' or 'edge_time'"
+            )
+        return sampler
 
     def _fanouts_of(self, given: Any, kinds: list[EdgeType]) -> Any:
         if isinstance(given, NumNeighbors) and isinstance(given.values, Mapping):

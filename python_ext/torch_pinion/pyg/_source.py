@@ -192,6 +192,15 @@ class Source:
             each: _node_times(name, of_nodes[each], nodes[each]) for each in of_nodes
         }
 
+    def may_be_edge_times(self, name: str, nodes: dict[str, Nodes]) -> bool:
+        """For node times: whether neither their number nor their name rules out the edges."""
+        return (
+            not self.typed
+            and nodes[""].count == self.edge_count(ONLY_TYPE)
+            and "node" not in name.lower()
+            and not isinstance(self.value("", name), Keyed)
+        )
+
     def canonical(self, kind: Any) -> Any:
         """An edge type in full, if it is one of PyG's short forms."""
         kind = tuple(kind) if isinstance(kind, list) else kind
