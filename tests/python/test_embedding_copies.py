@@ -79,7 +79,7 @@ def test_every_copy_keeps_each_ids_own_row(device, seed):
     optimizer = (pinion.optim.Adam if module.sparse else torch.optim.Adam)(module.parameters(), 0.1)
     average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.5)).eval()
     target, right = copy.deepcopy(module).eval(), own_rows(IDS)
-    kept, means, checkpoints = [], {}, []
+    kept, means_of, checkpoints = [], {average: {}, target: {}}, []
     names = [name for name in COPIES if name != "export" or seed == 1]
 
     def check(look_up, keys):
@@ -94,6 +94,8 @@ def test_every_copy_keeps_each_ids_own_row(device, seed):
             optimizer.step()
         elif action < 0.5:
             module.erase(ids)
+            for key in ids.tolist():  # the target keeps them until it follows
+                means_of[average].pop(key, None)
         elif action < 0.55:
             checkpoints.append((module.state_dict(), optimizer.state_dict()))
         elif action < 0.6 and checkpoints:
@@ -103,17 +105,19 @@ def test_every_copy_keeps_each_ids_own_row(device, seed):
             average.update_parameters(module)
             target.follow(module)
             target.weight.data.lerp_(module.weight.data, 0.5)
-            rows = zip(module.keys().tolist(), module.weight.detach().cpu().clone(), strict=True)
-            means = {key: (means.get(key, row) + row) / 2 for key, row in rows}
+            keys, rows = module.keys().tolist(), module.weight.detach().cpu().clone()
+            for each, means in means_of.items():
+                pairs = zip(keys, rows, strict=True)
+                means_of[each] = {key: (means.get(key, row) + row) / 2 for key, row in pairs}
         elif module.num_embeddings:
             take, open_again = COPIES[names[len(kept) % len(names)]]
             kept.append((take(module), open_again, module.keys().cpu()))
-        for each in (average, target):
+        for each, means in means_of.items():
             check(each, T(list(means), dtype=torch.long))
     check(module.eval(), module.keys().cpu())
     for value, open_again, keys in kept:
         check(open_again(value), keys)
-    for each in (average, target):
+    for each, means in means_of.items():
         torch.testing.assert_close(each(list(means)).cpu(), torch.stack(list(means.values())))
     assert len(kept) >= len(names)
 

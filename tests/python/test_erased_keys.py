@@ -82,6 +82,19 @@ def test_an_updated_average_saves_no_erased_id(device, keys, gone):
     check(torch_saved(module.state_dict()), keys[30:], keys[gone])
 
 
+@pytest.mark.parametrize("keys", [NUMBERS, STRINGS], ids=["numbers", "strings"])
+@pytest.mark.parametrize("updates", [0, 1])
+def test_erasing_reaches_an_average_at_once(device, keys, updates):
+    module = HashEmbedding(2, device=device)
+    module(keys)
+    average = torch.optim.swa_utils.AveragedModel(module, device="cpu").eval()
+    for _ in range(updates):
+        average.update_parameters(module)
+    module.erase(keys[5:9])
+    check(torch_saved(average.state_dict()), keys[9:], keys[5:9])
+    assert_same(average(keys), module.eval()(keys).cpu())
+
+
 @pytest.mark.setups("unregistered")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_erased_key(strict):

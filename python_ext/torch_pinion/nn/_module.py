@@ -154,7 +154,7 @@ class EmbeddingModule(torch.nn.Module):
 
         The last rows move into the gaps, with their gradients and optimizer state.
         """
-        return self._own_table().core.erase(self._read(ids).native)
+        return self._own_table().erase(self._read(ids).native)
 
     @_compat.never_traced
     def follow(self, other: EmbeddingModule) -> None:

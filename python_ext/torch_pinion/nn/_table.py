@@ -45,6 +45,7 @@ class Table:
         self.handle = self.core.handle()
         self.weight = weakref.ref(weight)
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        self.averages: weakref.WeakSet[Table] = weakref.WeakSet()  # they erase what this does
         self.shard: weakref.ref[Any] | None = None  # the sharded module, if this is one rank's part
         # On request, and not just because a tensor with its rows was sent to another process.
         self.is_shared = _in_shared_memory(weight)
@@ -80,6 +81,12 @@ class Table:
         self.note_rows_set()
         if was_shared:
             weight.share_memory_()
+
+    def erase(self, ids: _C.Column) -> Tensor:
+        present = self.core.erase(ids)
+        for average in list(self.averages):
+            average.core.erase(ids)
+        return present
 
     def follow(self, other: Table) -> None:
         self.core.follow(other.core)
