@@ -19,7 +19,8 @@ from fbgemm_peer import Fbgemm, start_fbgemm
 from report import compare, show
 from torch import Tensor
 
-SECTIONS = ["adagrad", "optimizers", "uniform", "strings", "tables", "eviction", "memory", "growth"]
+SECTIONS = ["row-wise", "sgd", "adagrad", "uniform", "strings", "tables"]
+SECTIONS += ["eviction", "memory", "growth"]
 BAG = 16
 TABLES = 26
 NARROW = 16
@@ -43,23 +44,29 @@ def as_list(ids: Tensor) -> Any:
 
 
 def make_cases(base: Workload) -> list[Case]:
-    row_wise = replace(base, optimizer="row-wise Adagrad")
+    base = replace(base, fused=True)
+    row_wise, sgd = replace(base, optimizer="row-wise Adagrad"), replace(base, optimizer="SGD")
     tables = replace(base, tables=TABLES, keys=base.keys // TABLES, ids=base.ids // 32)
     narrow = replace(tables, optimizer="row-wise Adagrad", width=NARROW)
     small = replace(narrow, ids=max(narrow.ids // 8, 1))
+    one_table = [
+        ("row-wise", "Row-wise", row_wise, 1.7),
+        ("row-wise", "Not fused", replace(row_wise, fused=False), 1.25),
+        ("sgd", "SGD", sgd, 3),
+        ("adagrad", "Adagrad", base, 4.5),
+    ]
     return [
-        Case("adagrad", "Adagrad, single ids", base, 3),
-        Case("adagrad", f"Adagrad, bags of {BAG}", replace(base, bag=BAG), 3),
-        Case("optimizers", "SGD, single ids", replace(base, optimizer="SGD"), 2),
-        Case("optimizers", f"SGD, bags of {BAG}", replace(base, optimizer="SGD", bag=BAG), 2),
-        Case("optimizers", "Row-wise, single ids", row_wise, 2),
-        Case("optimizers", f"Row-wise, bags of {BAG}", replace(row_wise, bag=BAG), 2),
-        Case("uniform", "Uniform ids", replace(base, skew=0), 1),
-        Case("strings", "Strings, Arrow column", base, 1, as_arrow),
-        Case("strings", "Strings, Python list", base, 1, as_list),
+        *(
+            Case(section, f"{name}, {ids}", replace(workload, bag=bag), faster)
+            for section, name, workload, faster in one_table
+            for ids, bag in (("single ids", 1), (f"bags of {BAG}", BAG))
+        ),
+        Case("uniform", "Uniform ids", replace(row_wise, skew=0), 1),
+        Case("strings", "Strings, Arrow column", row_wise, 1, as_arrow),
+        Case("strings", "Strings, Python list", row_wise, 1, as_list),
         Case("tables", f"{TABLES} tables, {tables.ids:,} ids each", tables, 1),
-        Case("tables", f"{TABLES} narrow, {narrow.ids:,} ids each", narrow, 1),
-        Case("tables", f"{TABLES} narrow, {small.ids:,} ids each", small, 1),
+        Case("tables", f"{TABLES} narrow, {narrow.ids:,} ids each", narrow, 1.5),
+        Case("tables", f"{TABLES} narrow, {small.ids:,} ids each", small, 1.5),
     ]
 
 
@@ -102,8 +109,8 @@ def measure_steps(base: Workload, args: argparse.Namespace) -> None:
     if args.chart:
         from chart import draw
 
-        # FBGEMM's slowest optimizer, its fastest, and the case in which Pinion does worst.
-        labels = f"Adagrad, bags of {BAG}", f"Row-wise, bags of {BAG}", cases[-1].label
+        # FBGEMM's fastest optimizer on one table and on many, and its slowest.
+        labels = f"Row-wise, bags of {BAG}", cases[-2].label, f"Adagrad, bags of {BAG}"
         panels = {label: times[label] for label in labels}
         title = f"A training step on {args.threads} CPU threads."
         draw(args.chart, f"{title} Shorter is faster.", panels, "ms")
@@ -128,8 +135,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("ids must be a positive multiple of 32")
     if args.keys < args.ids * (2 * args.batches if "eviction" in args.only else 1):
         parser.error("keys must be at least ids, and for eviction 2 * batches * ids")
-    if args.chart and not {"adagrad", "optimizers", "tables"} <= set(args.only):
-        parser.error("the chart needs the sections adagrad, optimizers and tables")
+    if args.chart and not {"row-wise", "adagrad", "tables"} <= set(args.only):
+        parser.error("the chart needs the sections row-wise, adagrad and tables")
     if args.fbgemm_python and not shutil.which(args.fbgemm_python):
         parser.error(f"there is no program {args.fbgemm_python}")
     return args
@@ -148,7 +155,10 @@ def main() -> None:
     base = Workload(args.keys, args.ids, args.batches)
     measure_steps(base, args)
     if "eviction" in args.only:
-        measure_eviction(base)
+        measure_eviction("Evicting a tenth, mean", base)
+        measure_eviction(
+            "The same, row-wise, fused", replace(base, optimizer="row-wise Adagrad", fused=True)
+        )
     if "memory" in args.only:
         for min_count, strings in itertools.product((1, 2), (False, True)):
             in_new_process(measure_stream, args.max_rows, args.stream, strings, min_count)

@@ -17,7 +17,7 @@ from embedding_workload import (
 from report import compare
 
 
-def measure_eviction(workload: Workload) -> None:
+def measure_eviction(label: str, workload: Workload) -> None:
     """The mean over as many evictions as rows, so that it includes the index's rebuilds."""
     keys, rows, gradient = random_ids(workload.keys), draw_rows(workload), draw_gradient(workload)
     bounded = pinion_trainer(workload, rows, gradient, keys, max_rows=workload.keys)
@@ -48,4 +48,4 @@ def measure_eviction(workload: Workload) -> None:
     if (evicted := table.stats()["evicted"]) != arrivals.numel():
         raise SystemExit(f"{arrivals.numel():,} new ids evicted {evicted:,} rows")
     for peer in list(turns)[1:]:
-        compare("Evicting a tenth, mean", means, peer, within=1.5)
+        compare(label, means, peer, within=1.5)

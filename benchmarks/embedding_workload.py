@@ -30,6 +30,7 @@ class Workload:
     optimizer: Optimizer = "Adagrad"
     skew: float = ZIPF  # 0 is uniform
     width: int = WIDTH
+    fused: bool = False  # Pinion's optimizer. FBGEMM's always is
 
 
 def draw_rows(workload: Workload) -> Tensor:

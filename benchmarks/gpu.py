@@ -5,19 +5,22 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch_pinion as pinion
 from embedding_trainers import STOCK, median_steps, pinion_trainer, stock_trainer
-from embedding_workload import WIDTH, Workload, draw_gradient, draw_rows, random_ids
+from embedding_workload import WIDTH, Workload, draw_gradient, draw_rows, random_ids, time_steps
 from peers import address_of, length_of
 from report import compare, race, show
 from torch import Tensor
 
 BAG = 16
 BATCHES = 8
+TABLES = 26
+BUCKET_BYTES = 64
 
 
 def check(error: int) -> None:
@@ -61,15 +64,45 @@ def measure_lookups(peers: ctypes.CDLL, args: argparse.Namespace) -> None:
     compare("Lookup, all hits", times, "bare reads", within=1.5)
 
 
+def needed_bytes(workload: Workload, rows: Tensor) -> int:
+    """What a row-wise step must read and write, if it reads each distinct row once in each half."""
+    distinct = sum(len(own.unique()) for own in rows.flatten(0, 1)) // workload.batches
+    ids, row = workload.tables * workload.ids, 4 * workload.width
+    results_and_gradients = 2 * ids // workload.bag * row
+    return 8 * ids + results_and_gradients + distinct * (BUCKET_BYTES + 3 * row + 2 * 4)
+
+
 def measure_steps(args: argparse.Namespace) -> None:
+    one = Workload(args.rows, args.ids, BATCHES, fused=True)
     for label, bag in (("Adagrad step, single ids", 1), (f"Adagrad step, bags of {BAG}", BAG)):
-        workload = Workload(args.rows, args.ids, BATCHES, bag=bag)
+        workload = replace(one, bag=bag)
         rows, gradient = draw_rows(workload), draw_gradient(workload).to(args.device)
         turns = {
             "Pinion": pinion_trainer(workload, rows, gradient).turn,
             STOCK: stock_trainer(workload, rows, gradient).turn,
         }
         compare(label, median_steps(turns, args.rounds), STOCK, faster=1)
+    one = replace(one, optimizer="row-wise Adagrad")
+    keys, ids = max(args.rows // TABLES, 1), max(args.ids // 32, 1)
+    measure_traffic("Row-wise step, one table", one, args)
+    measure_traffic(
+        f"Row-wise step, {TABLES} tables",
+        replace(one, tables=TABLES, keys=keys, ids=ids, width=16),
+        args,
+    )
+
+
+def measure_traffic(label: str, workload: Workload, args: argparse.Namespace) -> None:
+    """The peer is one copy on the device that reads and writes as many bytes as the step needs."""
+    rows, gradient = draw_rows(workload), draw_gradient(workload).to(args.device)
+    size = needed_bytes(workload, rows)
+    source, target = torch.zeros(2, size // 2, dtype=torch.uint8, device=args.device)
+    peer = f"moving {size / 1e6:.1f} MB"
+    turns = {
+        "Pinion": pinion_trainer(workload, rows, gradient).turn,
+        peer: lambda: time_steps(finished(target.copy_), [source] * BATCHES),
+    }
+    compare(label, median_steps(turns, args.rounds), peer, within=10)
 
 
 def measure_cache(args: argparse.Namespace) -> None:

@@ -21,6 +21,8 @@ class Counts(ctypes.Structure):
         ("device_bytes", c_uint64),
         ("pinned_bytes", c_uint64),
         ("events", c_uint64),
+        ("launches", c_uint64),
+        ("waits", c_uint64),
     )
 
 

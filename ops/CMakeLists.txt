@@ -14,7 +14,8 @@ add_ops_group(device
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
-  device/races.cpp device/register.cpp memory/launch_context.cpp memory/pinning.cpp)
+  device/races.cpp device/register.cpp memory/launch_context.cpp memory/packed_copies.cpp
+  memory/pinning.cpp)
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
   files/archive.cpp files/new_file.cpp files/pickle.cpp
@@ -25,12 +26,12 @@ add_ops_group(tables
   hash/updates.cpp
   memory/file_mapping.cpp memory/huge_pages.cpp memory/sharing.cpp)
 add_ops_group(embeddings
-  embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/gradients.cpp
-  embedding/history.cpp embedding/ids.cpp embedding/index.cpp embedding/kernels.cpp
-  embedding/loans.cpp embedding/modules.cpp embedding/nulls.cpp embedding/ops.cpp
-  embedding/optimizers.cpp embedding/recent_calls.cpp embedding/row_change.cpp embedding/saved.cpp
-  embedding/shards.cpp embedding/step.cpp embedding/table.cpp embedding/table_checkpoints.cpp
-  memory/growable.cpp memory/recycled.cpp)
+  embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/deferred.cpp
+  embedding/gradients.cpp embedding/history.cpp embedding/ids.cpp embedding/index.cpp
+  embedding/kernels.cpp embedding/loans.cpp embedding/lookups.cpp embedding/modules.cpp
+  embedding/nulls.cpp embedding/ops.cpp embedding/optimizers.cpp embedding/recent_calls.cpp
+  embedding/row_change.cpp embedding/saved.cpp embedding/shards.cpp embedding/step.cpp
+  embedding/table.cpp embedding/table_checkpoints.cpp memory/growable.cpp memory/recycled.cpp)
 add_ops_group(graphs_and_serving
   cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp
   graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp

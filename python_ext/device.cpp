@@ -45,7 +45,7 @@ void set_sparse_data(const at::Tensor& leaf, const at::Tensor& data) {
 void bind_device(py::module_& module) {
   module.attr("DRIVER_ABI") = py::make_tuple(PINION_ABI_MAJOR, PINION_ABI_MINOR);
   module.attr("VECTOR_PATH") =
-      hash::best_vector_path() == hash::VectorPath::kAvx2 ? "AVX2" : "portable";
+      std::array{"portable", "AVX2", "AVX-512"}.at(static_cast<size_t>(hash::best_vector_path()));
   bind_record(module, "Options", field("driver", &Options::driver),
               field("devices", &Options::devices),
               field("device_memory_limit", &Options::device_memory_limit),

@@ -2,6 +2,7 @@
 #include <string>
 #include <variant>
 
+#include "ops/embedding/lookups.h"
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/shards.h"
 #include "ops/embedding/step.h"
@@ -12,12 +13,27 @@ namespace pinion::python {
 namespace {
 
 // A tensor spares Python the making of a column.
-using AnyIds = std::variant<hash::Column, at::Tensor>;
+using AnyIds = std::variant<at::Tensor, hash::Column>;
 
 hash::Column column_of(AnyIds ids) {
   const auto* numbers = std::get_if<at::Tensor>(&ids);
   return numbers != nullptr ? hash::column_of(*numbers, hash::kNumberKind)
                             : std::get<hash::Column>(std::move(ids));
+}
+
+// A Feature, with its Mode's fields in that one's place. Python makes a tuple the fastest.
+using GivenFeature =
+    std::tuple<embedding::Table*, at::Tensor, AnyIds, std::optional<embedding::BagInput>, bool,
+               bool, bool, std::optional<hash::Column>, std::optional<std::string_view>>;
+
+embedding::Feature feature_of(GivenFeature& given) {
+  auto& [table, weight, ids, bags, training, growing, sparse, padding, name] = given;
+  return {table,
+          std::move(weight),
+          column_of(std::move(ids)),
+          std::move(bags),
+          {training, growing, sparse, std::move(padding)},
+          name};
 }
 
 }  // namespace
@@ -29,7 +45,8 @@ void bind_embeddings(py::module_& module) {
                 field("min_count", &Settings::min_count), field("max_rows", &Settings::max_rows));
   bind_record(module, "BagInput", field("offsets", &BagInput::offsets),
               field("include_last_offset", &BagInput::include_last_offset),
-              field("weights", &BagInput::weights), field("mean", &BagInput::mean));
+              field("weights", &BagInput::weights), field("mean", &BagInput::mean),
+              field("is_window", &BagInput::is_window));
   bind_argument(module, "RowColumn", field("tensor", &RowColumn::tensor),
                 field("fill", &RowColumn::fill));
   bind_argument(module, "EmbeddingHooks", field("check_change", &Hooks::check_change),
@@ -54,15 +71,6 @@ void bind_embeddings(py::module_& module) {
   py::class_<Table, std::shared_ptr<Table>>(module, "EmbeddingTable")
       .def(py::init(blocking(&Table::create)), "settings"_a, "weight"_a, "hooks"_a, "entries"_a)
       .def("handle", &Table::handle)
-      .def("forward",
-           blocking([](Table& table, const at::Tensor& weight, AnyIds ids,
-                       const std::optional<BagInput>& bags, bool training, bool growing,
-                       bool sparse, Padding padding, const std::optional<ShardCall>& shard_call) {
-             return table.forward(weight, column_of(std::move(ids)), bags,
-                                  {training, growing, sparse, std::move(padding)}, shard_call);
-           }),
-           "weight"_a, "ids"_a, "bags"_a, "training"_a, "growing"_a, "sparse"_a, "padding"_a,
-           "shard_call"_a)
       .def("find", blocking(&Table::find), "ids"_a, "padding"_a)
       .def("update", blocking(&Table::update), "ids"_a, "rows"_a, "padding"_a)
       .def("erase", blocking(&Table::erase), "ids"_a)
@@ -83,8 +91,29 @@ void bind_embeddings(py::module_& module) {
       .def("attach", blocking(&Table::attach), "state"_a, "columns"_a, "arrival"_a)
       .def("mark_checkpoint", blocking(&Table::mark_checkpoint))
       .def("checkpoint_rows", blocking(&Table::checkpoint_rows))
+      .def(
+          "fuse",
+          [](Table& table, const std::shared_ptr<OptimizerState>& optimizer) {
+            table.deferred().set_optimizer(optimizer);
+          },
+          "optimizer"_a.none())
+      .def("settle_gradient", blocking(&Table::settle_gradient), "is_sparse"_a)
+      .def("drop_gradient", [](Table& table) { table.deferred().take(); })
       .def("read_guard", blocking(&Table::read_guard), "urgent"_a = false);
   module
+      .def("look_up", blocking([](GivenFeature given, const std::optional<ShardCall>& shard_call) {
+             Found found = look_up(feature_of(given), shard_call);
+             return std::pair(std::move(found.result), found.retyped);
+           }),
+           "feature"_a, "shard_call"_a)
+      .def("look_up_together", blocking([](std::vector<GivenFeature> given) {
+             std::vector<Feature> features;
+             features.reserve(given.size());
+             std::ranges::transform(given, std::back_inserter(features), feature_of);
+             Found found = look_up_together(std::move(features));
+             return std::pair(std::move(found.result), found.retyped);
+           }),
+           "features"_a)
       .def("fields_of", blocking(py::overload_cast<const Keys&, const std::string&>(&fields_of)),
            "keys"_a, "kind"_a)
       .def("unpacked", blocking(&unpacked), "ids"_a)
@@ -108,9 +137,9 @@ void bind_embeddings(py::module_& module) {
            "like"_a, "count"_a);
 
   py::class_<StepOptions>(module, "StepOptions")
-      .def(py::init<int32_t, double, double, double, double, double, double>(), "rule"_a, "lr"_a,
-           "weight_decay"_a, "eps"_a = 0.0, "beta1"_a = 0.0, "beta2"_a = 0.0,
-           "initial_accumulator_value"_a = 0.0)
+      .def(py::init<int32_t, double, double, double, double, double, double, bool>(), "rule"_a,
+           "lr"_a, "weight_decay"_a, "eps"_a = 0.0, "beta1"_a = 0.0, "beta2"_a = 0.0,
+           "initial_accumulator_value"_a = 0.0, "fused"_a = false)
       .def("check", blocking(&StepOptions::check));
   bind_argument(module, "StepJob", field("weight", &StepJob::weight),
                 field("gradient", &StepJob::gradient), field("state", &StepJob::state),

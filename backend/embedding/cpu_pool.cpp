@@ -18,12 +18,13 @@ struct VectorOf {
   using Type [[gnu::vector_size(kLanes * sizeof(Real))]] = Real;
 };
 
-template <class Element>
+template <class Element, uint64_t kVectorBytes>
 class Pooler {
  public:
   using Real = RealOf<Element>;
 
-  explicit Pooler(const PinionEmbeddingPool& pool) : pool_(pool) {}
+  Pooler(const PinionEmbeddingPool& pool, uint64_t out_stride)
+      : pool_(pool), out_stride_(out_stride != 0 ? out_stride : pool.width) {}
 
   void copy_rows(uint64_t begin, uint64_t end) const {
     for (uint64_t position = begin; position < end; ++position) {
@@ -91,7 +92,7 @@ class Pooler {
   }
 
   [[nodiscard]] Element* out_row(uint64_t bag) const {
-    return static_cast<Element*>(pool_.out) + (bag * pool_.width);
+    return static_cast<Element*>(pool_.out) + (bag * out_stride_);
   }
 
   [[nodiscard]] Real* partial(uint64_t chunk, uint64_t first) const {
@@ -133,7 +134,7 @@ class Pooler {
     const auto* weights = static_cast<const Real*>(pool_.weights);
     by_blocks([&](auto size, uint64_t column) {
       // An array of vectors stays in registers, and one of numbers would not.
-      constexpr uint64_t kLanes = std::min<uint64_t>(size, 32 / sizeof(Real));
+      constexpr uint64_t kLanes = std::min<uint64_t>(size, kVectorBytes / sizeof(Real));
       // NOLINTNEXTLINE(readability-redundant-typename): Clang needs it before version 16.
       using Lanes = typename VectorOf<Real, kLanes>::Type;
       Lanes sums[size / kLanes] = {};
@@ -178,32 +179,65 @@ class Pooler {
   }
 
   PinionEmbeddingPool pool_;
+  uint64_t out_stride_;
 };
+
+// See sum_chunks().
+uint64_t items_of(const PinionEmbeddingPool& pool) {
+  return pool.bags + (pool.offsets != nullptr ? pool.offsets[pool.bags] : 0);
+}
+
+// Returns whether it has left a long bag to finish.
+bool pool_items(const PinionEmbeddingPool& pool, uint64_t out_stride, uint64_t begin, uint64_t end,
+                VectorPath path) {
+  bool met_long_bag = false;
+  with_cpu_element(pool.type, [&]<class Element>(Element) {
+    run_vectorised(path, [&](auto bytes) {
+      const Pooler<Element, decltype(bytes)::value> pooler(pool, out_stride);
+      if (pool.offsets == nullptr) {
+        pooler.copy_rows(begin, end);
+      } else {
+        met_long_bag = pooler.sum_chunks(begin, end);
+      }
+    });
+  });
+  return met_long_bag;
+}
+
+void finish_bags(const PinionEmbeddingPool& pool, uint64_t out_stride, uint64_t begin, uint64_t end,
+                 VectorPath path) {
+  with_cpu_element(pool.type, [&]<class Element>(Element) {
+    run_vectorised(path, [&](auto bytes) {
+      Pooler<Element, decltype(bytes)::value>(pool, out_stride).finish_long_bags(begin, end);
+    });
+  });
+}
 
 }  // namespace
 
-void cpu_pool(const PinionEmbeddingPool& pool, const PinionThreads& threads, VectorPath path) {
-  with_cpu_element(pool.type, [&]<class Element>(Element) {
-    const auto run = [&](uint64_t size, const auto& body) {
-      Partition(threads, size, grain_for(pool.width))
-          .run([&](int32_t, uint64_t begin, uint64_t end) {
-            hash::run_on(path, [&](auto) { body(Pooler<Element>(pool), begin, end); });
-          });
-    };
-    if (pool.offsets == nullptr) {
-      run(pool.bags, [](const auto& pooler, auto... range) { pooler.copy_rows(range...); });
-      return;
-    }
-    std::atomic<bool> has_long_bag = false;
-    run(pool.offsets[pool.bags] + pool.bags, [&](const auto& pooler, auto... range) {
-      if (pooler.sum_chunks(range...)) {
-        has_long_bag = true;
-      }
-    });
-    if (has_long_bag) {
-      run(pool.bags, [](const auto& pooler, auto... range) { pooler.finish_long_bags(range...); });
+void pool_alone(const PinionEmbeddingPool& pool, VectorPath path) {
+  if (pool_items(pool, 0, 0, items_of(pool), path)) {
+    finish_bags(pool, 0, 0, pool.bags, path);
+  }
+}
+
+void cpu_pool(std::span<const PinionEmbeddingPool> pools, uint64_t out_stride,
+              const PinionThreads& threads, VectorPath path) {
+  std::atomic<bool> has_long_bag = false;
+  SharedWork(threads, pools, kElementsPerThread, [](const PinionEmbeddingPool& pool) {
+    return SharedWork::Size{items_of(pool), row_cost(pool.width)};
+  }).run([&](const SharedWork::Piece& piece) {
+    if (pool_items(pools[piece.job], out_stride, piece.begin, piece.end, path)) {
+      has_long_bag = true;
     }
   });
+  if (has_long_bag) {
+    SharedWork(threads, pools, kElementsPerThread, [](const PinionEmbeddingPool& pool) {
+      return SharedWork::Size{pool.offsets != nullptr ? pool.bags : 0, row_cost(pool.width)};
+    }).run([&](const SharedWork::Piece& piece) {
+      finish_bags(pools[piece.job], out_stride, piece.begin, piece.end, path);
+    });
+  }
 }
 
 void cpu_scatter(const Scatter& scatter, const PinionThreads& threads) {

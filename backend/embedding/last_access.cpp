@@ -23,7 +23,7 @@ void LastAccess::compact(std::span<const int64_t> gaps, std::span<const int64_t>
 
 LastAccess::Step::Step(LastAccess& access, std::span<const int64_t> rows,
                        const PinionThreads& threads)
-    : access_(access), threads_(threads), now_(access.clock_ + 1) {
+    : access_(access), now_(access.clock_ + 1) {
   constexpr uint64_t kRowsPerThread = 4096;
   constexpr uint64_t kAhead = 32;
   const Partition parts(threads, rows.size(), kRowsPerThread);
@@ -110,7 +110,7 @@ void LastAccess::Step::list_victims() {
     }
   }
   HugeVector<uint64_t> spare(items.size());
-  const std::span sorted = sort_by_high_half(items, spare, last - oldest + 1, threads_);
+  const std::span sorted = sort_by_high_half(items, spare, last - oldest + 1);
   access_.victims_ = HugeVector<uint32_t>(sorted.rbegin(), sorted.rend());
   access_.listed_at_ = access_.clock_;
 }

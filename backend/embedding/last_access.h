@@ -64,7 +64,6 @@ class LastAccess {
     void list_victims();
 
     LastAccess& access_;
-    const PinionThreads& threads_;
     const int64_t now_;
     std::vector<std::vector<std::pair<int64_t, int64_t>>> earlier_;  // by thread: rows and steps
   };

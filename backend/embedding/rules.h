@@ -47,6 +47,7 @@ template <class Element, PinionStepRule kRule>
 struct Stepper {
   using Real = RealOf<Element>;
 
+  Stepper() = default;
   explicit Stepper(const PinionEmbeddingStep& step)
       : weight(static_cast<Element*>(step.weight)),
         squares(static_cast<Real*>(step.squares)),

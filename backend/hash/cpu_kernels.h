@@ -18,6 +18,9 @@ int64_t cpu_build(const PinionHashBuild& build, const PinionThreads& threads,
 void cpu_lookup(const PinionHashLookup& lookup, const PinionThreads& threads,
                 VectorPath path = best_vector_path());
 
+// Shares all their queries among the threads.
+void cpu_lookup_many(std::span<const PinionHashLookup> lookups, const PinionThreads& threads);
+
 // Calls `use` with the rows of each batch of queries, which starts at `first`, while they are still
 // cached. Each thread gets at least `grain` queries.
 using BatchUser = std::function<void(uint64_t first, std::span<const int64_t> rows)>;

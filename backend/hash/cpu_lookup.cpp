@@ -11,6 +11,7 @@
 
 #include "backend/hash/cpu_kernels.h"
 #include "backend/hash/probe.h"
+#include "backend/hash/shared_work.h"
 
 namespace pinion::hash {
 namespace {
@@ -266,6 +267,17 @@ void lookup_all(const PinionHashLookup& lookup, const PinionThreads& threads, ui
 void cpu_lookup(const PinionHashLookup& lookup, const PinionThreads& threads, VectorPath path) {
   const uint64_t lines = 1 + (lookup.out != nullptr ? lookup.row_bytes / kLineBytes : 0);
   lookup_all(lookup, threads, std::max<uint64_t>(kLinesPerThread / lines, 1), path, nullptr);
+}
+
+void cpu_lookup_many(std::span<const PinionHashLookup> lookups, const PinionThreads& threads) {
+  // In a training step the threads are awake, and so are worth less work.
+  SharedWork(threads, lookups, kLinesPerThread / 4, [](const PinionHashLookup& lookup) {
+    return SharedWork::Size{lookup.count};
+  }).run([&](const SharedWork::Piece& piece) {
+    run_on(best_vector_path(), [&]<class Matcher>(Matcher) {
+      lookup_part<Matcher>(lookups[piece.job], piece.begin, piece.end, nullptr);
+    });
+  });
 }
 
 void cpu_lookup_in_batches(const PinionHashLookup& lookup, const PinionThreads& threads,

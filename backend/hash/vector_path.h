@@ -11,13 +11,16 @@
 
 namespace pinion::hash {
 
-enum class VectorPath : uint8_t { kPortable, kAvx2 };
+// Only the embedding kernels have a use for AVX-512. All others then take the AVX2 path.
+enum class VectorPath : uint8_t { kPortable, kAvx2, kAvx512 };
 
 inline VectorPath best_vector_path() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
       __builtin_cpu_supports("bmi2")) {
-    return VectorPath::kAvx2;
+    const bool is_wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return is_wide ? VectorPath::kAvx512 : VectorPath::kAvx2;
   }
 #endif
   return VectorPath::kPortable;
@@ -58,7 +61,7 @@ template <class Kernel>
 template <class Kernel>
 void run_on([[maybe_unused]] VectorPath path, const Kernel& kernel) {
 #ifdef __x86_64__
-  if (path == VectorPath::kAvx2) {
+  if (path >= VectorPath::kAvx2) {
     run_avx2(kernel);
     return;
   }

@@ -75,6 +75,24 @@ void UseLock::lock(const std::function<void()>& while_waiting) {
   against_forks_.lock();  // taken last: a fork waiting for it would block the readers above
 }
 
+bool UseLock::try_lock() {
+  const std::thread::id self = std::this_thread::get_id();
+  {
+    const std::unique_lock entered = enter();
+    if (writer_ != self) {
+      if (depth_ > 0 ||
+          std::ranges::count(readers_, self, &Reader::thread) < std::ssize(readers_)) {
+        return false;
+      }
+      readers_.clear();
+      writer_ = self;
+    }
+    ++depth_;
+  }
+  against_forks_.lock();
+  return true;
+}
+
 void UseLock::unlock() {
   against_forks_.unlock();
   const std::scoped_lock entered(fork_safe_mutex());

@@ -36,6 +36,8 @@ class UseLock : public std::enable_shared_from_this<UseLock> {
   // A writer that waits for long calls `while_waiting` now and then, which may end stale guards,
   // and must not throw.
   void lock(const std::function<void()>& while_waiting = {});
+  // The same, if that needs no wait.
+  bool try_lock();
   void unlock();
 
  private:

@@ -3,9 +3,12 @@
 
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceType.h>
 #include <c10/core/StorageImpl.h>
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <utility>
@@ -62,6 +65,32 @@ inline at::TensorBase view_storage_like(c10::Storage storage, const at::TensorBa
     impl.set_wrapped_number(true);
   }
   return tensor;
+}
+
+// A view of a plain tensor's storage that autograd knows nothing of. It takes a fifth of the time
+// of an operator. `offset` is in elements of `dtype`, and the caller has checked the bounds.
+inline at::Tensor view_of(const at::Tensor& base, at::ScalarType dtype, c10::IntArrayRef sizes,
+                          c10::IntArrayRef strides, int64_t offset) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(base.storage()),
+      c10::DispatchKeySet(c10::computeDispatchKey(std::nullopt, std::nullopt, base.device())),
+      c10::scalarTypeToTypeMeta(dtype));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
+}
+
+// Whether only PyTorch's operators can write to the memory: it is from the CPU's own allocator, and
+// NumPy has no view of it.
+inline bool can_copy_on_write(const at::Tensor& tensor) {
+  const c10::DataPtr& data = tensor.storage().data_ptr();
+  return tensor.is_cpu() && tensor.storage().resizable() &&
+         (data.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter() ||
+          c10::impl::cow::is_cow_data_ptr(data));
+}
+
+// A copy that shares the memory until one of the two is written.
+inline at::Tensor copy_on_write(const at::Tensor& tensor) {
+  return at::_lazy_clone(tensor);
 }
 
 // Makes an existing tensor a view of `storage`. The caller has checked the bounds.

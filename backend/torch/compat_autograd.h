@@ -28,7 +28,24 @@ inline bool in_backward() {
   return backward_pass() != -1;
 }
 
-// These two are for code that runs in a backward pass.
+// The rest is for code that runs in a backward pass.
+
+// Whether this pass will add the leaf's gradient to its `grad`, with no hook to see that.
+// torch.autograd.grad() does not, and DistributedDataParallel has a hook.
+inline bool accumulates_unobserved(const at::Tensor& leaf) {
+  const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  if (!node || !node->pre_hooks().empty() || !node->post_hooks().empty() ||
+      !node->tensor_pre_hooks().empty() || node->tensor_post_acc_grad_hooks() != nullptr) {
+    return false;
+  }
+  const auto* chosen = torch::autograd::get_current_graph_task_exec_info();
+  if (chosen == nullptr || chosen->empty()) {
+    return true;
+  }
+  const auto found = chosen->find(node.get());
+  return found != chosen->end() && found->second.needed_;
+}
+
 inline bool backward_keeps_graph() {
   return torch::autograd::get_current_graph_task_keep_graph();
 }

@@ -111,8 +111,7 @@ Cache::Misses Cache::misses_of(std::span<const int64_t> rows, std::span<int64_t>
     }
   }
   std::vector<uint64_t> spare(pairs.size());
-  for (const uint64_t pair :
-       embedding::sort_by_high_half(pairs, spare, values_.stored.size(0), torch_threads())) {
+  for (const uint64_t pair : embedding::sort_by_high_half(pairs, spare, values_.stored.size(0))) {
     if (const auto row = static_cast<int64_t>(pair >> 32U);
         misses.rows.empty() || row != misses.rows.back()) {
       misses.rows.push_back(row);

@@ -2,7 +2,10 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/real.h>
 #include <torch/csrc/autograd/custom_function.h>
+
+#include <ranges>
 
 #include "backend/torch/compat_autograd.h"
 #include "ops/aten/rows.h"
@@ -30,12 +33,13 @@ at::Tensor spread_gradient(const at::Tensor& gradient, const at::Tensor& rows, c
         rows.new_zeros_symint({gradient.sym_size(0)}).index_add(0, bag, rows.ge(0).to(at::kLong));
     return spread.div(sizes.clamp_min(1).index_select(0, bag).unsqueeze(1));
   }
-  return bags.weights.defined() ? spread.mul(bags.weights.unsqueeze(1)).to(gradient.scalar_type())
-                                : spread;
+  return bags.weights.defined()
+             ? spread.mul(bags.weights.to(spread.device()).unsqueeze(1)).to(gradient.scalar_type())
+             : spread;
 }
 
 at::Tensor scatter_gradient(const at::Tensor& gradient, const at::Tensor& rows,
-                            std::vector<c10::SymInt> shape, bool sparse) {
+                            c10::SymDimVector shape, bool sparse) {
   const c10::SymInt row_count = std::exchange(shape[0], rows.sym_numel());
   const at::Tensor each = gradient.reshape_symint(shape);
   if (sparse) {
@@ -53,79 +57,184 @@ at::Tensor scatter_gradient(const at::Tensor& gradient, const at::Tensor& rows,
 
 // It is not saved with save_for_backward(), as checkpointing would repeat the lookup for it.
 struct SavedLookup {
-  Gathered gathered;  // without `out`
-  Bags bags;
-  at::Tensor handle;
-  std::vector<c10::SymInt> shape;
-  at::Device device = at::kCPU;
-  bool sparse = false;
+  Source source;  // without `values`
+  c10::SymDimVector shape;
+  at::Device device;
+  at::ScalarType dtype;
 };
 
-// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only counts references.
-struct Capsule : SavedLookup, torch::CustomClassHolder {};
+struct Capsule : torch::CustomClassHolder {
+  std::vector<SavedLookup> lookups;
+};
+
+// The lookup's part of the result's gradient.
+at::Tensor columns_of(const SavedLookup& lookup, const at::Tensor& gradient) {
+  if (!lookup.source.column) {
+    return gradient;
+  }
+  const int64_t first = *lookup.source.column;
+  const int64_t width = lookup.shape[1].expect_int();
+  if (!compat::is_plain(gradient) || gradient.requires_grad() || gradient.is_conj() ||
+      gradient.is_neg() || gradient.scalar_type() != lookup.dtype) {
+    const at::Tensor part = gradient.narrow(1, first, width);
+    return (part.is_complex() && !c10::isComplexType(lookup.dtype) ? at::real(part) : part)
+        .to(lookup.dtype);
+  }
+  return compat::view_of(gradient, lookup.dtype, {gradient.size(0), width}, gradient.strides(),
+                         gradient.storage_offset() + (first * gradient.stride(1)));
+}
 
 at::Tensor traced_gradient(const SavedLookup& lookup, const at::Tensor& gradient) {
   static const auto follow = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow("pinion::embedding_follow", "")
                                  .typed<at::Tensor(const at::Tensor&, const at::Tensor&,
                                                    const at::Tensor&, const at::Tensor&, bool)>();
-  const at::Tensor& rows = lookup.gathered.rows;
+  const Source& source = lookup.source;
   return scatter_gradient(
-      spread_gradient(gradient, rows, lookup.bags),
-      follow.call(lookup.handle, rows, lookup.gathered.moment, gradient, lookup.sparse),
-      lookup.shape, false);
+      spread_gradient(gradient, source.rows, source.bags),
+      follow.call(source.handle, source.rows, source.moment, gradient, source.sparse), lookup.shape,
+      false);
 }
 
-at::Tensor gradient_of(const SavedLookup& lookup, at::Tensor gradient) {
-  const auto& [gathered, bags, handle, old_shape, device, sparse] = lookup;
-  if (handle.defined() && gathered.rows.defined() && compat::is_wrapper(gathered.rows)) {
-    return traced_gradient(lookup, gradient);
+// Keeps a gradient for the optimizer's step. Whoever else has it may write to it before then.
+class Deferral {
+ public:
+  explicit Deferral(const at::Tensor& gradient) {
+    constexpr size_t kLeastLent = size_t{256} << 10U;  // copying less takes no time worth saving
+    const at::Tensor rows = with_contiguous_rows(gradient);
+    is_lent_ = rows.nbytes() >= kLeastLent && compat::can_copy_on_write(rows);
+    gradient_ = is_lent_ ? rows.tensor_data() : rows.clone(at::MemoryFormat::Contiguous);
+    writes_ = compat::write_count(gradient_);
   }
-  const std::shared_ptr<Table> table = handle.defined() ? Table::of(handle) : nullptr;
-  const bool is_alias = !gathered.rows.defined();
-  const at::Tensor old_rows =
-      is_alias ? at::arange(old_shape[0], at::kLong) : gathered.rows.reshape(-1);
+
+  void add(std::shared_ptr<Table> table, const SavedLookup& lookup) {
+    lookups_.emplace_back(std::move(table), &lookup);
+  }
+
+  // At the end of the backward pass. By then, only a gradient that the caller gave is still shared.
+  void finish() {
+    TORCH_CHECK(compat::write_count(gradient_) == writes_,
+                "the gradient of an embedding's result was modified in place during the backward "
+                "pass, and a fused optimizer still needs it. Hooks and autograd functions must not "
+                "write to the gradients that they are given");
+    if (is_lent_ && compat::storage_has_other_users(gradient_)) {
+      static std::mutex one_at_a_time;  // it changes the storage, which threads may share
+      const std::scoped_lock lock(one_at_a_time);
+      gradient_ = compat::can_copy_on_write(gradient_) ? compat::copy_on_write(gradient_)
+                                                       : gradient_.clone();
+    }
+    for (const auto& [table, lookup] : lookups_) {
+      table->limit_deferred();
+    }
+    for (const auto& [table, lookup] : lookups_) {
+      const Source& source = lookup->source;
+      const Moment since = moment_in(source.moment);
+      table->deferred().add(
+          {{{columns_of(*lookup, gradient_), source.rows, since.rows, source.bags},
+            since,
+            source.sparse}});
+    }
+  }
+
+ private:
+  at::Tensor gradient_;
+  bool is_lent_;
+  int64_t writes_;
+  std::vector<std::pair<std::shared_ptr<Table>, const SavedLookup*>> lookups_;
+};
+
+// Returns the gradient, unless the kernels are to make it of what this adds to `summed`.
+at::Tensor gradient_of(const SavedLookup& lookup, Table* table, at::Tensor gradient,
+                       std::vector<LookupGradient>& summed, c10::SymDimVector& shape) {
+  const Source& source = lookup.source;
+  const bool is_alias = !source.rows.defined();
+  const at::Tensor old_rows = is_alias                 ? at::arange(shape[0], at::kLong)
+                              : source.rows.dim() == 1 ? source.rows
+                                                       : source.rows.reshape(-1);
   at::Tensor rows = old_rows;
-  std::vector<c10::SymInt> shape = old_shape;
   if (table != nullptr) {
-    std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_in(gathered.moment));
+    std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_in(source.moment));
   }
-  if (is_alias && rows.is_same(old_rows) && shape == old_shape) {
+  if (is_alias && rows.is_same(old_rows) && shape == lookup.shape) {
     return gradient;
   }
-  gradient = gradient.to_dense().to(device);  // pinned values may have been read by a GPU
+  const at::Device device = lookup.device;
+  if (gradient.layout() != at::kStrided || gradient.device() != device) {
+    gradient = gradient.to_dense().to(device);  // pinned values may have been read by a GPU
+  }
   const bool is_differentiated = at::GradMode::is_enabled() && gradient.requires_grad();
   // The kernels make a GPU wait, which a HashTensor's dense gradient need not.
   if (is_differentiated || compat::is_wrapper(gradient) ||
-      (!sparse && !gathered.moment.defined()) || (bags.mean && !gathered.divisors.defined())) {
-    return scatter_gradient(spread_gradient(gradient, old_rows.to(device), bags), rows.to(device),
-                            shape, sparse);
+      (!source.sparse && !source.moment.defined())) {
+    return scatter_gradient(spread_gradient(gradient, old_rows.to(device), source.bags),
+                            rows.to(device), shape, source.sparse);
   }
   const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(shape);
-  const at::Tensor matrix =
-      gradient.reshape({bags.count(rows.numel()), c10::multiply_integers(size.slice(1))});
-  const RowGradient sum = sum_gradients(matrix, rows, size[0], bags, gathered.divisors);
-  return sparse ? as_sparse(sum, size) : as_dense(sum, size[0]);
+  const std::array matrix{source.bags.count(rows.numel()), c10::multiply_integers(size.slice(1))};
+  summed.push_back({gradient.sizes() == matrix ? gradient : gradient.reshape(matrix), rows, size[0],
+                    source.bags, old_rows});
+  return {};
 }
 
 class LookupRows : public torch::autograd::Function<LookupRows> {
  public:
-  // Only the values are differentiable, so the other tensors stay inside `gather`.
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*values*/,
-                            const std::function<at::Tensor(c10::IValue&)>& gather) {
-    return gather(context->saved_data["lookup"]);
+  // Only the values are differentiable, so the other tensors stay inside `finish`.
+  static at::Tensor forward(AutogradContext* context, at::TensorList /*values*/,
+                            const std::function<at::Tensor(c10::IValue&)>& finish) {
+    return finish(context->saved_data["lookups"]);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     TORCH_CHECK(!context->saved_data.empty(),
                 "Trying to backward through a lookup a second time, "
                 "but its rows have been freed. Give the first backward() retain_graph=True");
-    const auto saved = context->saved_data["lookup"].toCapsule();
-    const auto& lookup = static_cast<const Capsule&>(*saved);
-    if (!compat::backward_keeps_graph() && lookup.gathered.rows.defined()) {
+    const auto saved = context->saved_data["lookups"].toCapsule();
+    const std::vector<SavedLookup>& lookups = static_cast<const Capsule&>(*saved).lookups;
+    if (!compat::backward_keeps_graph() && lookups[0].source.rows.defined()) {
       context->saved_data.clear();
     }
-    return {gradient_of(lookup, gradients[0]), at::Tensor()};
+    at::Tensor gradient = gradients[0];
+    const bool is_plain = compat::is_plain(gradient) && !at::GradMode::is_enabled();
+    if (is_plain && lookups[0].source.column) {
+      gradient = with_contiguous_rows(gradient);
+    }
+    variable_list results(lookups.size() + 1);
+    std::shared_ptr<Deferral> deferral;
+    std::vector<LookupGradient> summed;
+    std::vector<std::pair<size_t, c10::SymDimVector>> shapes;  // of those, with their numbers
+    for (size_t i = 0; i < lookups.size(); ++i) {
+      const Source& source = lookups[i].source;
+      if (lookups.size() > 1 && !context->needs_input_grad(i)) {
+        continue;
+      }
+      if (source.handle.defined() && source.rows.defined() && compat::is_wrapper(source.rows)) {
+        results[i] = traced_gradient(lookups[i], gradient);
+        continue;
+      }
+      std::shared_ptr<Table> table = source.handle.defined() ? Table::of(source.handle) : nullptr;
+      if (source.may_defer && is_plain && table != nullptr && table->defers()) {
+        deferral = deferral != nullptr ? deferral : std::make_shared<Deferral>(gradient);
+        deferral->add(std::move(table), lookups[i]);
+        continue;
+      }
+      c10::SymDimVector shape = lookups[i].shape;
+      results[i] =
+          gradient_of(lookups[i], table.get(), columns_of(lookups[i], gradient), summed, shape);
+      if (!results[i].defined()) {
+        shapes.emplace_back(i, std::move(shape));
+      }
+    }
+    if (!summed.empty()) {
+      for (auto next = shapes.begin(); const RowGradient& sum : sum_gradients(std::move(summed))) {
+        const auto& [i, shape] = *next++;
+        const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(shape);
+        results[i] = lookups[i].source.sparse ? as_sparse(sum, size) : as_dense(sum, size[0]);
+      }
+    }
+    if (deferral != nullptr) {
+      compat::after_backward([deferral, saved] { deferral->finish(); });
+    }
+    return results;
   }
 };
 
@@ -136,7 +245,7 @@ at::Tensor tensor_of(const Moment& moment) {
 }
 
 Moment moment_in(const at::Tensor& tensor) {
-  const at::Tensor on_host = tensor.cpu();
+  const at::Tensor on_host = tensor.is_cpu() ? tensor : tensor.cpu();
   const std::span numbers = span_of(on_host);
   return {numbers[0], numbers[1], numbers[2]};
 }
@@ -145,57 +254,31 @@ bool needs_gradient(const at::Tensor& tensor) {
   return (at::GradMode::is_enabled() && tensor.requires_grad()) || compat::has_tangent(tensor);
 }
 
-Gathered with_gradient(const at::Tensor& values, const Bags& bags, bool sparse,
-                       const at::Tensor& handle, const std::function<Gathered()>& gather) {
-  const auto run = [&] {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return gather();
-  };
-  if (!needs_gradient(values)) {
-    return run();
+at::Tensor with_gradient(at::Tensor result, std::vector<Source> sources) {
+  const auto saved = c10::make_intrusive<Capsule>();
+  std::vector<at::Tensor> inputs;
+  // Of separate lookups, autograd would add the last one's gradient first.
+  for (Source& source : std::views::reverse(sources)) {
+    if (needs_gradient(source.values)) {
+      const at::Tensor& values = inputs.emplace_back(std::move(source.values));
+      saved->lookups.reserve(sources.size());
+      saved->lookups.push_back({std::move(source), c10::SymDimVector(values.sym_sizes()),
+                                values.device(), values.scalar_type()});
+    }
   }
-  const auto lookup = c10::make_intrusive<Capsule>();
-  lookup->bags = bags;
-  lookup->handle = handle;
-  lookup->shape = values.sym_sizes().vec();
-  lookup->device = values.device();
-  lookup->sparse = sparse;
-  const at::Tensor out = LookupRows::apply(values, std::function([&](c10::IValue& saved) {
-                                             lookup->gathered = run();
-                                             saved = c10::IValue::make_capsule(lookup);
-                                             return std::exchange(lookup->gathered.out, {});
-                                           }));
-  Gathered result = lookup->gathered;
-  result.out = out;
-  return result;
+  if (inputs.empty()) {
+    return result;
+  }
+  return LookupRows::apply(at::TensorList(inputs), std::function([&](c10::IValue& place) {
+                             place = c10::IValue::make_capsule(saved);
+                             return std::move(result);
+                           }));
 }
 
-at::Tensor pool_with_gradient(const at::Tensor& weight, const at::Tensor& rows, const Bags& bags,
-                              bool sparse, const at::Tensor& handle, const Moment& now) {
-  const auto pooled = [&](const Bags& own) {
-    return with_gradient(weight, own, sparse, handle,
-                         [&] {
-                           const auto [out, divisors] = pool(weight, rows, own);
-                           return Gathered{out, rows, divisors, tensor_of(now)};
-                         })
-        .out;
-  };
-  const bool learns_weights = bags.weights.defined() && bags.weights.requires_grad();
-  return learns_weights ? weighted_sums(pooled({}), rows.to(weight.device()), bags) : pooled(bags);
-}
-
-at::Tensor alias_with_gradient(const at::Tensor& weight, const at::Tensor& handle,
-                               const Moment& now) {
-  at::Tensor alias = weight.detach();
-  return with_gradient(weight, {}, false, handle,
-                       [&] { return Gathered{.out = alias, .moment = tensor_of(now)}; })
-      .out;
-}
-
-at::Tensor weighted_sums(const at::Tensor& found, const at::Tensor& rows, const Bags& bags) {
-  const at::Tensor weighted = found.mul(bags.weights.unsqueeze(1));
+at::Tensor weighted_sums(const at::Tensor& found, const Bags& bags) {
+  const at::Tensor weighted = found.mul(bags.weights.to(found.device()).unsqueeze(1));
   return weighted.new_zeros_symint({bags.offsets.sym_size(0) - 1, found.sym_size(1)})
-      .index_add(0, bag_of_each(rows, bags.offsets), weighted)
+      .index_add(0, bag_of_each(found, bags.offsets), weighted)
       .to(found.scalar_type());
 }
 

@@ -3,18 +3,26 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
+#include <optional>
+#include <vector>
 
+#include "ops/embedding/bags.h"
 #include "ops/embedding/history.h"
-#include "ops/embedding/kernels.h"
 
 namespace pinion::embedding {
 
-struct Gathered {
-  at::Tensor out;
-  at::Tensor rows{};      // -1 for a miss; undefined if `out` is all rows in order
-  at::Tensor divisors{};  // of a mean, if they are at hand
-  at::Tensor moment{};    // of the table whose rows they are
+// Where a lookup's result, or some of its columns, came from.
+struct Source {
+  at::Tensor values;
+  at::Tensor rows{};  // -1 for a miss; undefined if the result is all rows in order
+  Bags bags{};
+  bool sparse = false;
+  // With the handle of a Table, each row's gradient goes to where its id is by then, and is dropped
+  // if the id has left.
+  at::Tensor handle{};
+  at::Tensor moment{};              // of that table. Without one, a dense gradient uses no kernels
+  bool may_defer = false;           // whether the values are that table's own weight
+  std::optional<int64_t> column{};  // the first, if the result has other columns too
 };
 
 // A Moment as a tensor, which a compiled graph can carry.
@@ -24,19 +32,10 @@ Moment moment_in(const at::Tensor& tensor);
 
 bool needs_gradient(const at::Tensor& tensor);
 
-// Runs `gather` below autograd, and gives its result a gradient. With the `handle` of a Table, each
-// row's gradient goes to where its id is by then, and is dropped if the id has left.
-Gathered with_gradient(const at::Tensor& values, const Bags& bags, bool sparse,
-                       const at::Tensor& handle, const std::function<Gathered()>& gather);
-
-// pool(), with a gradient for the weight and for the bags' weights.
-at::Tensor pool_with_gradient(const at::Tensor& weight, const at::Tensor& rows, const Bags& bags,
-                              bool sparse, const at::Tensor& handle = {}, const Moment& now = {});
-
-at::Tensor alias_with_gradient(const at::Tensor& weight, const at::Tensor& handle,
-                               const Moment& now);
+// Gives a gradient to a result that was computed below autograd.
+at::Tensor with_gradient(at::Tensor result, std::vector<Source> sources);
 
 // The sum of each bag of a matrix that has a row for each position, by PyTorch's operators.
-at::Tensor weighted_sums(const at::Tensor& found, const at::Tensor& rows, const Bags& bags);
+at::Tensor weighted_sums(const at::Tensor& found, const Bags& bags);
 
 }  // namespace pinion::embedding

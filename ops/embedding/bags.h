@@ -14,15 +14,23 @@ struct BagInput {
   bool include_last_offset;
   std::optional<at::Tensor> weights;
   bool mean;
+  // Whether the offsets are a part of longer ones, so that the first of them stands for 0.
+  bool is_window = false;
 };
 
-// Checks only shapes and dtypes, so that a compiler can trace it. The weights keep their gradient.
-Bags make_bags(const BagInput& input, c10::SymIntArrayRef id_shape, const at::Tensor& weight);
+// Checks only shapes and dtypes, as a compiler can. Returns the number of bags.
+c10::SymInt count_bags(const BagInput& input, c10::SymIntArrayRef id_shape);
 
-// Throws c10::ValueError unless the offsets cut all of the positions into bags.
-void check_offsets(const Bags& bags, int64_t positions);
+// By operators that a compiler can trace. The weights keep their gradient.
+Bags traced_bags(const BagInput& input, c10::SymIntArrayRef id_shape, const at::Tensor& weight);
 
-// The bag of each of the rows, by operators that a compiler can trace.
-at::Tensor bag_of_each(const at::Tensor& rows, const at::Tensor& offsets);
+// Copies, as the caller may reuse its tensors before the backward pass. The offsets are on the CPU,
+// and the weights stay where they are. Throws c10::ValueError unless the offsets cut all of the
+// positions into bags.
+Bags checked_bags(const BagInput& input, at::IntArrayRef id_shape, const at::Tensor& weight);
+
+// The bag of each position along the first dimension, by operators that a compiler can trace. A
+// position outside all bags gets the nearest.
+at::Tensor bag_of_each(const at::Tensor& positions, const at::Tensor& offsets);
 
 }  // namespace pinion::embedding

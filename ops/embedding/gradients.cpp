@@ -1,7 +1,6 @@
 #include "ops/embedding/gradients.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/searchsorted.h>
 
 #include <algorithm>
 #include <span>
@@ -10,76 +9,14 @@
 #include "backend/torch/compat.h"
 #include "backend/torch/threads.h"
 #include "ops/aten/rows.h"
+#include "ops/embedding/vectors.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/relabel.h"
+#include "ops/memory/packed_copies.h"
 #include "ops/memory/recycled.h"
 
 namespace pinion::embedding {
 namespace {
-
-// As in Grouping.
-struct Groups {
-  at::Tensor distinct;
-  at::Tensor offsets;
-  at::Tensor positions;
-  at::Tensor bags;
-};
-
-Groups group_on_cpu(const at::Tensor& rows, int64_t row_count, const Bags& bags) {
-  const int64_t count = rows.numel();
-  hash::Table::check_capacity(std::max(count, row_count));
-  const auto indices = [](int64_t size) { return recycled_empty({size}, at::kLong); };
-  const at::Tensor bag_offsets = bags.offsets.defined() ? bags.offsets.cpu() : at::Tensor();
-  const at::Tensor scratch = indices(2 * count);
-  const Groups groups{.distinct = indices(count + 1),
-                      .offsets = indices(count + 1),
-                      .positions = bags.weights.defined() ? indices(count) : at::Tensor(),
-                      .bags = indices(count)};
-  const auto data = [](const at::Tensor& tensor) {
-    return tensor.defined() ? tensor.mutable_data_ptr<int64_t>() : nullptr;
-  };
-  const auto distinct = static_cast<int64_t>(cpu_group(
-      {.rows = {rows.const_data_ptr<int64_t>(), static_cast<size_t>(count)},
-       .row_count = static_cast<uint64_t>(row_count),
-       .bag_offsets = bag_offsets.defined() ? std::span(data(bag_offsets), bag_offsets.numel())
-                                            : std::span<int64_t>(),
-       .scratch = static_cast<uint64_t*>(scratch.mutable_data_ptr()),
-       .distinct = data(groups.distinct),
-       .offsets = data(groups.offsets),
-       .positions = data(groups.positions),
-       .bags = data(groups.bags)},
-      torch_threads()));
-  const int64_t kept = data(groups.offsets)[distinct];
-  return {
-      .distinct = groups.distinct.narrow(0, 0, distinct),
-      .offsets = groups.offsets.narrow(0, 0, distinct + 1),
-      .positions = groups.positions.defined() ? groups.positions.narrow(0, 0, kept) : at::Tensor(),
-      .bags = groups.bags.narrow(0, 0, kept)};
-}
-
-// Negative rows sort before the first offset, and so are in no bag.
-Groups group_on_gpu(const at::Tensor& rows, const Bags& bags) {
-  const int64_t count = rows.numel();
-  const auto [sorted, positions] = rows.sort(std::optional(true), 0);
-  const at::Tensor padded = rows.new_full({count + 2}, -1);
-  padded.narrow(0, 1, count).copy_(sorted);
-  const at::Tensor offsets = padded.slice(0, 1).ne(padded.slice(0, 0, -1)).nonzero().view(-1);
-  if (offsets.numel() == 0) {
-    return {
-        .distinct = offsets, .offsets = rows.new_zeros({1}), .positions = offsets, .bags = offsets};
-  }
-  return {
-      .distinct = sorted.index_select(0, offsets.slice(0, 0, -1)),
-      .offsets = offsets,
-      .positions = positions,
-      .bags = bags.offsets.defined()
-                  ? at::searchsorted(bags.offsets.to(rows.device()), positions, false, true).sub_(1)
-                  : positions};
-}
-
-at::Tensor picked(const at::Tensor& vector, const at::Tensor& positions) {
-  return vector.to(positions.device()).index_select(0, positions);
-}
 
 // Whether the rows only increase.
 bool check_rows(const at::Tensor& rows, int64_t row_count) {
@@ -120,23 +57,91 @@ RowGradient whole_rows(const at::Tensor& sparse) {
 
 }  // namespace
 
-RowGradient sum_gradients(const at::Tensor& gradient, const at::Tensor& rows, int64_t row_count,
-                          const Bags& bags, const at::Tensor& divisors) {
-  const at::Tensor own_rows = rows.to(hash::working_device(gradient.device()));
-  const Groups groups =
-      own_rows.is_cpu() ? group_on_cpu(own_rows, row_count, bags) : group_on_gpu(own_rows, bags);
-  Bags by_row{.offsets = groups.offsets};
-  if (bags.weights.defined()) {
-    by_row.weights = picked(bags.weights, groups.positions);
-  } else if (bags.mean) {
-    by_row.weights = picked(divisors.reciprocal(), groups.bags);
+at::Tensor with_contiguous_rows(const at::Tensor& matrix) {
+  if (matrix.stride(1) == 1) {
+    return matrix;
   }
   // The gradient of a sum repeats one row, or one element.
-  const at::Tensor table = gradient.stride(0) == 0 && gradient.numel() > 0
-                               ? gradient[0].contiguous().expand(gradient.sizes())
-                           : gradient.stride(1) == 1 ? gradient
-                                                     : gradient.contiguous();
-  return {.rows = groups.distinct, .values = pool(table, groups.bags, by_row).out};
+  const bool repeats = matrix.stride(0) == 0 && matrix.numel() > 0;
+  return repeats ? matrix[0].contiguous().expand(matrix.sizes()) : matrix.contiguous();
+}
+
+std::vector<GroupedGradient> group_gradients(std::vector<LookupGradient> lookups) {
+  std::vector<at::Tensor*> needed;
+  for (auto& [of_result, rows, row_count, bags, pooled_rows] : lookups) {
+    hash::Table::check_capacity(std::max(rows.numel(), row_count));
+    pooled_rows = !bags.mean ? at::Tensor() : pooled_rows.defined() ? pooled_rows : rows;
+    needed.insert(needed.end(), {&rows, &bags.offsets, &bags.weights, &pooled_rows});
+  }
+  download_together(needed);
+  const auto numbers = [](const at::Tensor& vector) {
+    return vector.defined() ? std::span(vector.const_data_ptr<int64_t>(), vector.numel())
+                            : std::span<const int64_t>();
+  };
+  std::vector<Grouping> groupings;
+  groupings.reserve(lookups.size());
+  int64_t scratch_words = 0;
+  int64_t result_words = 0;
+  for (auto& [of_result, rows, row_count, bags, pooled_rows] : lookups) {
+    const at::ScalarType real = real_dtype(of_result.scalar_type());
+    bags.weights = bags.weights.defined() ? bags.weights.to(real).contiguous() : bags.weights;
+    const Grouping& grouping = groupings.emplace_back(
+        Grouping{.rows = numbers(rows),
+                 .row_count = static_cast<uint64_t>(row_count),
+                 .bag_offsets = numbers(bags.offsets),
+                 .weights = bags.weights.defined() ? bags.weights.const_data_ptr() : nullptr,
+                 .counted = numbers(pooled_rows).data(),
+                 .has_doubles = real == at::kDouble});
+    scratch_words += static_cast<int64_t>(grouping.scratch_size());
+    result_words += (grouping.has_factors() ? 4 : 3) * (rows.numel() + 1);
+  }
+  const at::Tensor scratch = recycled_empty({scratch_words}, at::kLong);
+  const at::Tensor results = recycled_empty({result_words}, at::kLong);
+  auto* next_scratch = static_cast<uint64_t*>(scratch.mutable_data_ptr());
+  int64_t* const first = results.mutable_data_ptr<int64_t>();
+  for (int64_t* next = first; Grouping& grouping : groupings) {
+    const auto take = [&] { return std::exchange(next, next + grouping.rows.size() + 1); };
+    grouping.scratch = std::exchange(next_scratch, next_scratch + grouping.scratch_size());
+    grouping.distinct = take();
+    grouping.offsets = take();
+    grouping.bags = take();
+    grouping.factors = grouping.has_factors() ? take() : nullptr;
+  }
+  cpu_group(groupings, torch_threads());
+
+  const auto vector_at = [&](const void* start, int64_t size, at::ScalarType dtype = at::kLong) {
+    const auto per_word = static_cast<int64_t>(sizeof(int64_t) / c10::elementSize(dtype));
+    return start == nullptr
+               ? at::Tensor()
+               : compat::view_of(results, dtype, {size}, {1},
+                                 (static_cast<const int64_t*>(start) - first) * per_word);
+  };
+  std::vector<GroupedGradient> grouped;
+  grouped.reserve(lookups.size());
+  for (const Grouping& grouping : groupings) {
+    const auto groups = static_cast<int64_t>(grouping.groups);
+    const int64_t kept = grouping.offsets[groups];
+    grouped.push_back({.rows = vector_at(grouping.distinct, groups),
+                       .sums = {.table = with_contiguous_rows(lookups[grouped.size()].of_result),
+                                .rows = vector_at(grouping.bags, kept),
+                                .bags = {.offsets = vector_at(grouping.offsets, groups + 1),
+                                         .weights = vector_at(
+                                             grouping.factors, kept,
+                                             grouping.has_doubles ? at::kDouble : at::kFloat)}}});
+  }
+  return grouped;
+}
+
+std::vector<RowGradient> sum_gradients(std::vector<LookupGradient> lookups) {
+  std::vector<RowGradient> gradients;
+  std::vector<PoolJob> jobs;
+  for (auto& [rows, sums] : group_gradients(std::move(lookups))) {
+    sums.out = recycled_empty({rows.numel(), sums.table.size(1)}, sums.table.options());
+    gradients.push_back({rows, sums.out});
+    jobs.push_back(std::move(sums));
+  }
+  pool(std::move(jobs));
+  return gradients;
 }
 
 RowGradient rows_of_gradient(const at::Tensor& gradient) {
@@ -152,14 +157,17 @@ RowGradient rows_of_gradient(const at::Tensor& gradient) {
     return given;
   }
   const at::Tensor matrix = given.values.reshape({given.rows.numel(), row_elements(sparse)});
-  const RowGradient sum = sum_gradients(matrix, given.rows, sparse.size(0), {}, {});
+  const RowGradient sum = sum_gradients({{matrix, given.rows, sparse.size(0)}})[0];
   return {.rows = sum.rows, .values = sum.values.view(gathered_shape(sparse, sum.rows))};
 }
 
 at::Tensor as_sparse(const RowGradient& gradient, at::IntArrayRef size) {
   const auto& [rows, values] = gradient;
-  // A view of the rows would make autograd copy the whole gradient.
-  const at::Tensor indices = values.new_empty({1, rows.numel()}, at::kLong).copy_(rows);
+  // The rows are a part of a larger buffer, which the gradient should not keep.
+  at::Tensor indices = compat::view_of(values.is_cpu() ? tensor_of(span_of(rows)) : rows, at::kLong,
+                                       {1, rows.numel()}, {rows.numel(), 1},
+                                       values.is_cpu() ? 0 : rows.storage_offset());
+  upload_together({&indices}, values.device());
   at::DimVector shape(size);
   shape[0] = rows.numel();
   return compat::sparse_of(indices, size.size() == 2 ? values : values.view(shape), size, true);

@@ -132,15 +132,14 @@ at::Tensor Ids::succeed(const Ids& old) {
   return old_rows;
 }
 
-Ids::Admission::Admission(Ids& ids, const hash::Column& column, Admits admits,
+Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
                           const std::optional<at::Tensor>& counts)
-    : rows(ids.find(column)),
-      host_rows(rows.cpu()),
-      misses(std::ranges::count(span_of(host_rows), -1)),
+    : rows(std::move(found)),
+      misses(std::ranges::count(span_of(rows), -1)),
       row_count(ids.rows()),
       ids_(ids) {
   if (ids.limits_.max_rows) {
-    step_.emplace(ids.last_access_, span_of(host_rows), torch_threads());
+    step_.emplace(ids.last_access_, span_of(rows), torch_threads());
   }
   if (misses == 0 || admits == Admits::kNone) {
     return;
@@ -149,7 +148,7 @@ Ids::Admission::Admission(Ids& ids, const hash::Column& column, Admits admits,
   const bool* is_null = null.defined() ? null.const_data_ptr<bool>() : nullptr;
   const at::Tensor missed = at::empty({misses + 1}, at::kLong);
   int64_t* next = span_of(missed).data();
-  for (int64_t position = 0; const int64_t row : span_of(host_rows)) {
+  for (int64_t position = 0; const int64_t row : span_of(rows)) {
     *next = position;
     next += row < 0 && (is_null == nullptr || !is_null[position]) ? 1 : 0;
     ++position;
@@ -212,9 +211,8 @@ void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, 
   std::ranges::transform(totals, new_rows.begin(),
                          [&](int64_t total) { return total >= least ? take_row() : -1; });
   for (const int64_t* id = occurrences.data(); const int64_t position : span_of(missed)) {
-    misses -= (span_of(host_rows)[position] = new_rows[*id++]) >= 0 ? 1 : 0;
+    misses -= (span_of(rows)[position] = new_rows[*id++]) >= 0 ? 1 : 0;
   }
-  rows = host_rows;
   admitted_ = {distinct, tensor_of(new_rows)};
   if (seen_places_.defined()) {
     std::vector<int64_t> left;  // the most recently seen first

@@ -51,6 +51,7 @@ class Ids {
   // Number keys are not copied.
   [[nodiscard]] IdRecords records() const;
 
+  [[nodiscard]] hash::Query query_of(const hash::Column& ids) const;
   // A vector of rows, with -1 for a null or an id that has none. It is on the CPU or the device.
   [[nodiscard]] at::Tensor find(const hash::Column& ids) const;
   void move_to(at::Device device);
@@ -63,17 +64,18 @@ class Ids {
    public:
     enum class Admits : uint8_t { kNone, kByCount, kAll };
 
-    // Throws c10::ValueError if the call needs too many rows. `counts` has the occurrences that
-    // each id stands for.
-    Admission(Ids& ids, const hash::Column& column, Admits admits,
+    // Throws c10::ValueError if the call needs too many rows. `found` is find()'s result, on the
+    // CPU, and is changed in place. `counts` has the occurrences that each id stands for.
+    Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
               const std::optional<at::Tensor>& counts);
+
+    [[nodiscard]] bool changes() const { return admitted_ || step_; }
 
     // Calls `change_rows`, which must not throw, unless it throws before any id has changed.
     void commit(const std::function<void()>& change_rows);
 
     // As find() will give them afterwards.
     at::Tensor rows;
-    at::Tensor host_rows;
     int64_t misses;
     int64_t row_count;  // afterwards
     Moves evictions;
@@ -114,7 +116,6 @@ class Ids {
   };
 
  private:
-  [[nodiscard]] hash::Query query_of(const hash::Column& ids) const;
   [[nodiscard]] bool takes_any_type() const;
   [[nodiscard]] int64_t max_rows() const { return limits_.max_rows.value_or(kMaxRows); }
 

@@ -90,11 +90,18 @@ bool Index::fits(const Keys& added) const {
 }
 
 at::Tensor Index::find(const hash::Query& query) const {
-  const Keys keys = table_.device().is_cpu() ? query.keys.to(at::kCPU) : query.keys;
-  const auto valid = query.valid.defined() ? std::optional(query.valid) : std::nullopt;
-  const at::Tensor rows = hash::Lookup(table_, keys, valid).find().view(-1);
-  if (keys.text) {
-    std::ranges::for_each(span_of(rows), [](int64_t& row) { row = row < 0 ? -1 : row / 2; });
+  return find_all(std::array{this}, {query})[0];
+}
+
+std::vector<at::Tensor> Index::find_all(std::span<const Index* const> indices,
+                                        std::vector<hash::Query> queries) {
+  std::vector<const hash::Table*> tables(indices.size());
+  std::ranges::transform(indices, tables.begin(), [](const Index* each) { return &each->table_; });
+  std::vector<at::Tensor> rows = hash::Lookup::find_all(tables, std::move(queries));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (tables[i]->keys().text) {
+      std::ranges::for_each(span_of(rows[i]), [](int64_t& row) { row = row < 0 ? -1 : row / 2; });
+    }
   }
   return rows;
 }

@@ -8,6 +8,7 @@
 #include <pinion/keys.h>
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,6 +45,9 @@ class Index {
 
   // A vector of rows, with -1 for a key that has none. It is where the buckets are.
   [[nodiscard]] at::Tensor find(const hash::Query& query) const;
+  // The same for a query of each index.
+  static std::vector<at::Tensor> find_all(std::span<const Index* const> indices,
+                                          std::vector<hash::Query> queries);
   [[nodiscard]] Keys keys(const at::Tensor& rows) const;
   // Those of all rows. Numbers are not copied.
   [[nodiscard]] Keys keys() const;

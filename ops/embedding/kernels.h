@@ -6,6 +6,7 @@
 #include <pinion/embedding_extension.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "backend/embedding/cpu_kernels.h"
@@ -24,19 +25,23 @@ struct Bags {
   [[nodiscard]] int64_t count(int64_t positions) const {
     return offsets.defined() ? offsets.size(0) - 1 : positions;
   }
+  [[nodiscard]] bool learns_weights() const { return weights.defined() && weights.requires_grad(); }
 };
 
-struct Pooled {
-  at::Tensor out;
-  at::Tensor divisors;  // of a mean
+struct PoolJob {
+  at::Tensor table;  // a matrix, of any dtype and strides
+  at::Tensor rows;
+  Bags bags;
+  at::Tensor out{};  // on the table's device. It may be some columns of a matrix, of any dtype
 };
 
-// The table is a matrix, of any dtype and strides.
-Pooled pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags);
+// Jobs with one device and dtype share a launch, or one parallel region. Autograd sees none of it.
+void pool(std::vector<PoolJob> jobs);
+at::Tensor pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bags);
 
-// Allocates as much as pool() will. Memory that is freed just before a call is there for it.
-std::vector<at::Tensor> reserve_for_pool(const at::Tensor& table, int64_t positions,
-                                         const Bags& bags);
+// Allocates as much as pool() will, besides `out`. Memory that is freed just before a call is there
+// for it.
+void reserve_for_pool(const PoolJob& job, std::vector<at::Tensor>& reserved);
 
 // See PinionEmbeddingStep. The tensors' first dimension is the rows.
 struct RowStep {
@@ -46,10 +51,13 @@ struct RowStep {
   at::Tensor rows;
   at::Tensor gradient;
   PinionEmbeddingStep numbers;  // only the rule, the doubles and the seed are read
-  at::Tensor places{};          // as for cpu_step()
+  PoolJob sums{};               // gives the gradient, if that is undefined. It has no `out`
+  at::Tensor places{};          // as in CpuStep
+  bool is_done = false;         // tells which steps were taken, if one fails
 };
 
-void step_rows(const RowStep& step);
+// Steps with one device, dtype and rule share their launches, or one parallel region.
+void step_rows(std::span<RowStep> steps);
 
 // Writes each key's initial values to a row of the contiguous matrix `out`. `words` are on the CPU.
 void initialize_rows(const at::Tensor& out, const at::Tensor& words, int64_t seed,

@@ -5,6 +5,8 @@
 
 #include <unordered_map>
 
+#include "ops/embedding/lookups.h"
+
 namespace pinion::embedding {
 namespace {
 
@@ -182,10 +184,9 @@ void HashEmbeddingBase::load(torch::serialize::InputArchive& archive) {
 }
 
 at::Tensor HashEmbeddingBase::look_up(const Keys& ids, const embedding::BagInput* bags) {
-  return own_table()
-      .forward(weight, own_table().column_of(ids),
-               bags != nullptr ? std::optional(*bags) : std::nullopt, mode())
-      .first;
+  return embedding::look_up({&own_table(), weight, own_table().column_of(ids),
+                             bags != nullptr ? std::optional(*bags) : std::nullopt, mode()})
+      .result;
 }
 
 at::Tensor HashEmbeddingImpl::forward(const Keys& ids) {

@@ -47,16 +47,18 @@ Routed route(const hash::Query& ids, const std::string& kind, int64_t ranks) {
 
 int64_t check_bags(const BagInput& input, const std::vector<int64_t>& shape,
                    const at::Tensor& weight) {
-  const int64_t count = c10::multiply_integers(shape);
-  const Bags bags = make_bags(input, c10::fromIntArrayRefSlow(shape), weight);
-  check_offsets(bags, count);
-  return bags.count(count);
+  return checked_bags(input, shape, weight).offsets.numel() - 1;
 }
 
 at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
                          const std::optional<BagInput>& input) {
-  const Bags bags = input ? make_bags(*input, picks.sym_sizes(), received) : Bags();
-  return pool_with_gradient(received, picks.view(-1), bags, false);
+  const Bags bags = input ? checked_bags(*input, picks.sizes(), received) : Bags();
+  const at::Tensor rows = picks.view(-1);
+  const Bags own = bags.learns_weights() ? Bags() : bags;
+  const at::Tensor out = with_gradient(
+      pool(received, rows, own),
+      {{.values = received, .rows = rows, .bags = own, .moment = tensor_of(Moment())}});
+  return bags.learns_weights() ? weighted_sums(out, bags) : out;
 }
 
 }  // namespace pinion::embedding

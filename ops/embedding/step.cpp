@@ -28,16 +28,13 @@ size_t state_count(PinionStepRule rule) {
   return rule == PINION_STEP_ADAM ? 2 : rule == PINION_STEP_SGD ? 0 : 1;
 }
 
-RowStep prepare_step(const StepJob& job, const at::Tensor& given) {
+// It has no gradient yet.
+RowStep prepare_step(const StepJob& job) {
   const StepOptions& options = job.options;
   options.check();
   TORCH_CHECK_TYPE(compat::is_plain(job.weight),
                    "Pinion's optimizers step plain dense tensors, and this parameter is not one");
   const at::Tensor weight = as_real_rows(job.weight);
-  TORCH_CHECK_VALUE(given.sizes() == job.weight.sizes() && given.device() == job.weight.device(),
-                    "a gradient of shape ", given.sizes(), " on ", given.device(),
-                    " does not fit a parameter of shape ", job.weight.sizes(), " on ",
-                    job.weight.device());
   TORCH_CHECK_VALUE(job.state.size() == state_count(options.rule),
                     "the state is another optimizer's");
   job.attach(Arrival::kWhole);
@@ -54,7 +51,6 @@ RowStep prepare_step(const StepJob& job, const at::Tensor& given) {
       state.set_data(state.to(state_options));
     }
   }
-  const RowGradient gradient = rows_of_gradient(given);
   PinionEmbeddingStep numbers{};
   numbers.rule = options.rule;
   numbers.learning_rate = options.lr;
@@ -71,10 +67,86 @@ RowStep prepare_step(const StepJob& job, const at::Tensor& given) {
   return {.weight = weight,
           .squares = job.state.empty() ? at::Tensor() : job.state.back(),
           .averages = job.state.size() < 2 ? at::Tensor() : job.state.front(),
-          .rows = gradient.rows,
-          .gradient = as_real_rows(gradient.values.to(job.weight.scalar_type())),
+          .rows = {},
+          .gradient = {},
           .numbers = numbers};
 }
+
+RowStep prepare_step(const StepJob& job, const at::Tensor& given) {
+  RowStep step = prepare_step(job);
+  TORCH_CHECK_VALUE(given.sizes() == job.weight.sizes() && given.device() == job.weight.device(),
+                    "a gradient of shape ", given.sizes(), " on ", given.device(),
+                    " does not fit a parameter of shape ", job.weight.sizes(), " on ",
+                    job.weight.device());
+  const RowGradient gradient = rows_of_gradient(given);
+  step.rows = gradient.rows;
+  step.gradient = as_real_rows(gradient.values.to(job.weight.scalar_type()));
+  return step;
+}
+
+// The steps of one call. The destructor counts those that were taken, and gives the others' tables
+// their deferred gradients back.
+class Steps {
+ public:
+  explicit Steps(size_t most) {
+    steps_.reserve(most);
+    owners_.reserve(most);
+  }
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): the lists that get them back have held them before.
+  ~Steps() {
+    for (size_t i = 0; i < owners_.size(); ++i) {
+      auto& [job, deferred] = owners_[i];
+      if (i < steps_.size() && steps_[i].is_done) {
+        job->table != nullptr ? job->table->mark_written() : compat::mark_written(job->weight);
+        ++*job->steps.mutable_data_ptr<int64_t>();
+        job->table != nullptr && job->options.fused ? job->weight.mutable_grad().reset() : void();
+      } else if (!deferred.empty()) {
+        job->table->deferred().add(std::move(deferred));
+      }
+    }
+  }
+
+  Steps(const Steps&) = delete;
+  Steps& operator=(const Steps&) = delete;
+
+  void add(const StepJob& job) {
+    if (job.table != nullptr) {
+      DeferredGradients& deferred = job.table->deferred();
+      deferred.set_optimizer(job.options.fused ? job.attached : nullptr);
+      if (!job.options.fused || job.weight.grad().defined()) {
+        job.table->settle_gradient(job.options.fused);
+      }
+      if (std::vector<DeferredGradient> own = deferred.take(); !own.empty()) {
+        lookups_.push_back(job.table->followed(owners_.emplace_back(&job, std::move(own)).second));
+        steps_.push_back(prepare_step(job));
+        return;
+      }
+    }
+    if (const at::Tensor gradient = job.gradient.value_or(job.weight.grad()); gradient.defined()) {
+      owners_.emplace_back(&job, std::vector<DeferredGradient>());
+      steps_.push_back(prepare_step(job, gradient));
+    }
+  }
+
+  void run() {
+    if (!lookups_.empty()) {
+      std::vector<GroupedGradient> grouped = group_gradients(merged(std::move(lookups_)));
+      for (auto next = grouped.begin(); RowStep& step : steps_) {
+        if (!step.gradient.defined()) {
+          step.rows = std::move(next->rows);
+          step.sums = std::move(next++->sums);
+        }
+      }
+    }
+    step_rows(steps_);
+  }
+
+ private:
+  std::vector<RowStep> steps_;
+  std::vector<std::pair<const StepJob*, std::vector<DeferredGradient>>> owners_;  // of each step
+  std::vector<std::vector<LookupGradient>> lookups_;  // of each step that has no gradient
+};
 
 }  // namespace
 
@@ -123,18 +195,11 @@ void step(const std::vector<StepJob>& jobs) {
     }
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  std::vector<std::pair<const StepJob*, RowStep>> steps;
-  steps.reserve(jobs.size());
+  Steps steps(jobs.size());
   for (const StepJob& job : jobs) {
-    if (const at::Tensor gradient = job.gradient.value_or(job.weight.grad()); gradient.defined()) {
-      steps.emplace_back(&job, prepare_step(job, gradient));
-    }
+    steps.add(job);
   }
-  for (const auto& [job, rows] : steps) {
-    step_rows(rows);
-    job->table != nullptr ? job->table->mark_written() : compat::mark_written(job->weight);
-    ++*job->steps.mutable_data_ptr<int64_t>();
-  }
+  steps.run();
 }
 
 }  // namespace pinion::embedding

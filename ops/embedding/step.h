@@ -22,6 +22,8 @@ struct StepOptions {
   double beta1;
   double beta2;
   double initial_accumulator_value;
+  // For an embedding's weight: whether backward passes defer its gradient, and a step uses that up.
+  bool fused = false;
 
   // Throws c10::ValueError.
   PINION_INTERNAL void check() const;

@@ -1,4 +1,4 @@
-// A table's lookups, and the changes of its ids and rows.
+// The changes of a table's ids and rows.
 #include "ops/embedding/table.h"
 
 #include <ATen/ops/empty.h>
@@ -82,6 +82,11 @@ std::unique_lock<UseLock> Table::exclusive() {
   TORCH_CHECK(!compat::in_backward(), "cannot change an embedding during a backward pass");
   lock_->lock(hooks_.while_waiting);
   std::unique_lock lock(*lock_, std::adopt_lock);
+  settle_loans();
+  return lock;
+}
+
+void Table::settle_loans() {
   if (const Entries written = loans_.settle(weight_.lock()); !written.empty()) {
     try {
       load_locked(written, false);
@@ -91,7 +96,6 @@ std::unique_lock<UseLock> Table::exclusive() {
           error.what_without_backtrace(), ". Load a whole one with load_state_dict()");
     }
   }
-  return lock;
 }
 
 void Table::check_weight(const at::Tensor& weight) const {
@@ -145,106 +149,34 @@ void Table::mark_written() {
   ++own_writes_;
 }
 
-void Table::admit(const at::Tensor& weight, Ids::Admission& admission,
-                  const std::function<void()>& before_commit) {
-  const int64_t evicted = std::ssize(admission.evictions.dropped);
-  const int64_t admitted = admission.row_count - ids_.rows() + evicted;
-  const at::Tensor old_rows = evicted > 0 ? rows_to_keep(weight) : at::Tensor();
-  std::optional<RowChange> change;
-  if (admitted > 0) {
-    check_change(weight, evicted > 0);
-    change.emplace(columns(weight), admission.row_count, admission.evictions,
-                   [&](const at::Tensor& rows, int64_t first) {
-                     initialize_rows(rows, admission.words.narrow(0, first, rows.size(0)), seed_,
-                                     initializer_);
-                   });
+Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids,
+                            at::Tensor found, Admits admits,
+                            const std::optional<at::Tensor>& counts)
+    : admission(table.ids_, ids, std::move(found), admits, counts),
+      table_(table),
+      weight_(weight),
+      evicted_(std::ssize(admission.evictions.dropped)),
+      admitted_(admission.row_count - table.ids_.rows() + evicted_),
+      old_rows_(evicted_ > 0 ? table.rows_to_keep(weight) : at::Tensor()) {
+  if (admitted_ > 0) {
+    table.check_change(weight, evicted_ > 0);
+    change_.emplace(table.columns(weight), admission.row_count, admission.evictions,
+                    [&](const at::Tensor& rows, int64_t first) {
+                      initialize_rows(rows, admission.words.narrow(0, first, rows.size(0)),
+                                      table.seed_, table.initializer_);
+                    });
   }
-  before_commit();
+}
+
+void Table::Admitting::commit() {
   admission.commit([&] {
-    if (change) {
-      change->commit();
-      note_change(weight, evicted > 0, old_rows);
+    if (change_) {
+      change_->commit();
+      table_.note_change(weight_, evicted_ > 0, old_rows_);
     }
   });
-  admitted_ += admitted;
-  evicted_ += evicted;
-}
-
-// Activation checkpointing makes a call again during the backward pass.
-at::Tensor Table::repeat(const hash::Column& ids) {
-  at::Tensor rows = ids_.find(ids).cpu();
-  const bool is_exact = settings_.min_count > 1 || settings_.max_rows
-                            ? recent_calls_.restore(rows, ids_.history())
-                            : ids_.history().has_only_grown(last_trained_) ||
-                                  std::ranges::count(span_of(rows), -1) == 0;
-  TORCH_CHECK(
-      is_exact,
-      "activation checkpointing cannot repeat this lookup, as one of its ids has been evicted or "
-      "moved since, or as it is not among the last ",
-      RecentCalls::kRemembered,
-      " training calls. Look the ids up outside the checkpointed function");
-  return rows;
-}
-
-std::pair<at::Tensor, bool> Table::forward(const at::Tensor& weight, hash::Column ids,
-                                           const std::optional<BagInput>& input, const Mode& mode,
-                                           const std::optional<ShardCall>& request) {
-  const int64_t count = c10::multiply_integers(ids.shape);
-  hash::Table::check_capacity(count);
-  Bags bags;
-  if (input) {
-    bags = make_bags(*input, c10::fromIntArrayRefSlow(ids.shape), weight);
-    check_offsets(bags, count);
-  }
-  const bool learns = mode.training && weight.requires_grad();
-  const bool repeats = compat::in_backward();
-  const bool trains = learns && !repeats;
-  const std::unique_lock lock = trains ? exclusive() : std::unique_lock<UseLock>();
-  const auto held = trains ? nullptr : read_guard();
-  check_ids(ids, weight);
-  const hash::KeyType type = ids_.index().type();
-  at::Tensor rows;
-  ids.null = nulls_of(ids, mode.padding);
-  if (trains) {
-    const PlainTensors plain;
-    Ids::Admission admission(ids_, ids, mode.growing ? Admits::kByCount : Admits::kNone,
-                             request ? request->occurrences : std::nullopt);
-    admit(weight, admission, [&] {
-      const bool changes = admission.words.defined() || settings_.max_rows;
-      const auto reserved =
-          changes ? reserve_for_pool(weight, count, bags) : std::vector<at::Tensor>();
-      request ? request->agree(admission.host_rows) : void();
-    });
-    if (settings_.min_count > 1 || settings_.max_rows) {
-      recent_calls_.add(admission.host_rows, ids_.history());
-    }
-    last_trained_ = ids_.history().now();
-    rows = admission.rows;
-    misses_.add(admission.misses);
-  } else {
-    const PlainTensors plain;
-    rows = learns ? repeat(ids) : ids_.find(ids);
-    request ? request->agree(rows) : void();
-    repeats ? void() : misses_.add(rows);
-  }
-  lookups_ += repeats ? 0 : count;
-  at::Tensor out =
-      pool_with_gradient(weight, rows, bags, mode.sparse, handle_, ids_.history().now());
-  if (!input && ids.shape.size() != 1) {
-    ids.shape.push_back(settings_.width);
-    out = out.view(ids.shape);
-  }
-  return {out, ids_.index().type() != type};
-}
-
-Gathered Table::evaluate(const at::Tensor& weight, const hash::Column& ids, const Bags& bags) {
-  const auto held = read_guard();
-  check_ids(ids, weight);
-  const at::Tensor rows = ids_.find(ids);
-  lookups_ += rows.numel();
-  misses_.add(rows);
-  return {
-      .out = pool(weight, rows, bags).out, .rows = rows, .moment = tensor_of(ids_.history().now())};
+  table_.admitted_ += admitted_;
+  table_.evicted_ += evicted_;
 }
 
 at::Tensor Table::find(hash::Column ids, const std::optional<hash::Column>& padding) {
@@ -264,9 +196,10 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
                     shape, ", not ", rows.sizes());
   const PlainTensors plain;
   ids.null = nulls_of(ids, padding);
-  Ids::Admission admission(ids_, ids, Admits::kAll, std::nullopt);
+  Admitting admitting(*this, own, ids, ids_.find(ids).cpu(), Admits::kAll, std::nullopt);
+  const at::Tensor& own_rows = admitting.admission.rows;
   ska::flat_hash_map<int64_t, int64_t> last_positions;
-  for (int64_t position = 0; const int64_t row : span_of(admission.host_rows)) {
+  for (int64_t position = 0; const int64_t row : span_of(own_rows)) {
     last_positions[row] = position++;
   }
   last_positions.erase(-1);
@@ -275,10 +208,10 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
                          &std::pair<int64_t, int64_t>::second);
   const at::Tensor values =
       read_rows(rows.reshape({-1, settings_.width}), positions).to(own.options());
-  admit(own, admission, [] {});
+  admitting.commit();
   for (const auto& [tensor, fill] : columns(own)) {
     if (!fill) {  // the weight, and the optimizers' copies of it
-      write_rows(tensor, admission.host_rows.take(positions), values.to(tensor.options()));
+      write_rows(tensor, own_rows.take(positions), values.to(tensor.options()));
     }
   }
   mark_written();
@@ -359,8 +292,12 @@ hash::Column Table::column_of(const Keys& ids) {
 std::pair<at::Tensor, uint64_t> Table::rows(bool differentiable) {
   const auto held = read_guard();
   const at::Tensor own = weight();
-  return {differentiable ? alias_with_gradient(own, handle_, ids_.history().now()) : own.detach(),
-          ids_.digest()};
+  std::vector<Source> sources;
+  if (differentiable) {
+    sources.push_back(
+        {.values = own, .handle = handle_, .moment = tensor_of(ids_.history().now())});
+  }
+  return {with_gradient(own.detach(), std::move(sources)), ids_.digest()};
 }
 
 std::pair<at::Tensor, int64_t> Table::follow_rows(const at::Tensor& rows, const Moment& since) {

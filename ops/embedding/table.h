@@ -21,7 +21,7 @@
 #include "backend/runtime/use_lock.h"
 #include "backend/torch/compat.h"
 #include "ops/embedding/autograd.h"
-#include "ops/embedding/bags.h"
+#include "ops/embedding/deferred.h"
 #include "ops/embedding/ids.h"
 #include "ops/embedding/loans.h"
 #include "ops/embedding/miss_counter.h"
@@ -38,14 +38,6 @@ struct Settings {
   std::optional<int64_t> max_rows;
 };
 
-// What differs between the modules that share a table.
-struct Mode {
-  bool training;
-  bool growing;
-  bool sparse;
-  std::optional<hash::Column> padding;
-};
-
 struct Hooks {
   // Called before ids come or go, except by loading, and may throw to refuse that. With
   // `reassigns`, some row loses its id.
@@ -54,13 +46,6 @@ struct Hooks {
   std::function<void(at::Tensor weight)> check_load;
   // As for UseLock::lock().
   std::function<void()> while_waiting;
-};
-
-// What a shard's lookup for other ranks adds to a call.
-struct ShardCall {
-  std::optional<at::Tensor> occurrences;  // of each id, on the CPU; 1 by default
-  // Gets the rows once all that may fail is done, and before any change. It may throw.
-  std::function<void(at::Tensor rows)> agree;
 };
 
 // One optimizer's columns of a table. They follow the rows for as long as this lives.
@@ -94,14 +79,7 @@ class Table {
   // Null if it no longer exists.
   static std::shared_ptr<Table> of(const at::Tensor& handle);
 
-  // Lookups take the weight again, as it may be a stand-in, such as functional_call() makes.
-
-  // Returns a row for each id, or for each bag; and whether the type of the keys has changed.
-  PINION_INTERNAL std::pair<at::Tensor, bool> forward(
-      const at::Tensor& weight, hash::Column ids, const std::optional<BagInput>& input,
-      const Mode& mode, const std::optional<ShardCall>& request = std::nullopt);
-  // For compiled graphs. The result has no gradient.
-  Gathered evaluate(const at::Tensor& weight, const hash::Column& ids, const Bags& bags);
+  // Lookups are in lookups.h.
 
   // Each id's row, or -1.
   PINION_INTERNAL at::Tensor find(hash::Column ids, const std::optional<hash::Column>& padding);
@@ -154,25 +132,59 @@ class Table {
   PINION_INTERNAL void mark_checkpoint();
   [[nodiscard]] PINION_INTERNAL int64_t checkpoint_rows() const;
 
+  DeferredGradients& deferred() { return deferred_; }
+  // For a backward pass: whether it is to leave the weight's gradient in deferred().
+  [[nodiscard]] bool defers() const;
+  // Sums the deferred gradients into one, if there are many.
+  void limit_deferred();
+  // Adds them to the weight's `grad`. They are sparse if their modules are, or with `is_sparse`.
+  PINION_INTERNAL void settle_gradient(bool is_sparse);
+  // Them, for the present rows, dtype and device. The caller has a read guard.
+  [[nodiscard]] std::vector<LookupGradient> followed(
+      std::span<const DeferredGradient> gradients) const;
+
   // No row is added, moved or reassigned until this is released, except by this thread. A caller
   // that has guards of other tables must be `urgent`.
   PINION_INTERNAL std::shared_ptr<UseLock::ReadGuard> read_guard(bool urgent = false);
 
  private:
+  friend class Lookups;
+
+  // The ids and rows that one call admits. Nothing shows before commit().
+  class Admitting {
+   public:
+    // The arguments are Ids::Admission's.
+    Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids, at::Tensor found,
+              Ids::Admission::Admits admits, const std::optional<at::Tensor>& counts);
+
+    void commit();
+
+    Ids::Admission admission;
+
+   private:
+    Table& table_;
+    const at::Tensor& weight_;
+    const int64_t evicted_;
+    const int64_t admitted_;
+    at::Tensor old_rows_;
+    std::optional<RowChange> change_;
+  };
+
   Table(const Settings& settings, const at::Tensor& weight, Hooks hooks);
 
   [[nodiscard]] Limits limits() const { return {settings_.min_count, settings_.max_rows}; }
   [[nodiscard]] at::Tensor weight() const;
   [[nodiscard]] Saved saved() const { return {ids_.records(), seed_, initializer_}; }
   std::unique_lock<UseLock> exclusive();
+  // Loads a state_dict of this table's that has been written in place. The caller has the lock.
+  void settle_loans();
   void check_weight(const at::Tensor& weight) const;
   void check_ids(const hash::Column& ids, const at::Tensor& weight) const;
   // The weight, its gradient and the optimizers' state.
   std::vector<RowColumn> columns(const at::Tensor& weight);
   void check_change(const at::Tensor& weight, bool reassigns) const;
-  void admit(const at::Tensor& weight, Ids::Admission& admission,
-             const std::function<void()>& before_commit);
-  at::Tensor repeat(const hash::Column& ids);
+  // Calls `use` with the sum of the deferred gradients, which are gone unless that throws.
+  void with_deferred(const std::function<void(RowGradient sum, bool sparse)>& use);
   // The weight as it is, if an exported program may come to need that.
   [[nodiscard]] at::Tensor rows_to_keep(const at::Tensor& weight) const;
   void note_change(const at::Tensor& weight, bool reassigned, const at::Tensor& old_rows) noexcept;
@@ -188,6 +200,7 @@ class Table {
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> own_writes_ = 0;
   MissCounter misses_;
+  DeferredGradients deferred_;
 
   // fork_safe_mutex() guards these two among readers.
   std::vector<std::weak_ptr<OptimizerState>> states_;

@@ -84,6 +84,33 @@ void launch_lookup(const Table& table, const at::Tensor& values, at::Device devi
   check_mapped({table.lines(), values});
 }
 
+void launch_finds(std::span<const Table* const> tables, at::Device device,
+                  std::span<PinionHashLookup> lookups) {
+  LaunchContext launch(device);
+  std::vector<const PinionHashLookup*> requests;
+  bool has_strings = false;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    add_addresses(lookups[i], *tables[i], launch);
+    has_strings |= tables[i]->keys().text.has_value();
+    if (!device.is_cpu() && lookups[i].count > 0) {
+      requests.push_back(&lookups[i]);
+    }
+  }
+  if (device.is_cpu()) {
+    cpu_lookup_many(lookups, torch_threads());
+    return;
+  }
+  const Stream& stream = launch.stream();
+  const PinionEmbeddingFinds finds{sizeof(finds), requests.data(), requests.size()};
+  if (requests.empty() || has_strings ||
+      !stream.offer("embedding find_many", stream.driver().embedding_extension().find_many,
+                    &finds)) {
+    for (const PinionHashLookup* lookup : requests) {
+      look_up(launch.runtime(), stream, *lookup);
+    }
+  }
+}
+
 PinionHashLookup with_table(const Table& table, PinionHashLookup lookup) {
   LaunchContext launch(at::kCPU);
   add_addresses(lookup, table, launch);

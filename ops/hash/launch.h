@@ -5,6 +5,7 @@
 #include <pinion/hash_extension.h>
 
 #include <cstdint>
+#include <span>
 
 #include "ops/hash/table.h"
 
@@ -25,6 +26,10 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
 // in `lookup` are on `device`, which is the table's device or a GPU that reads the table in place.
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,
                    PinionHashLookup lookup);
+
+// Lookups that only find rows, each in its own table on `device`, by one launch if the driver can.
+void launch_finds(std::span<const Table* const> tables, at::Device device,
+                  std::span<PinionHashLookup> lookups);
 
 // Adds the addresses of a table on the CPU, for a caller that runs the kernel itself.
 PinionHashLookup with_table(const Table& table, PinionHashLookup lookup);

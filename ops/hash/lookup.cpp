@@ -2,32 +2,91 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <array>
 #include <cstring>
 #include <limits>
 
+#include "backend/torch/compat.h"
 #include "ops/aten/rows.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/texts.h"
 #include "ops/memory/huge_pages.h"
+#include "ops/memory/packed_copies.h"
+#include "ops/memory/recycled.h"
 
 namespace pinion::hash {
 
-Lookup::Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid)
-    : table_(std::move(table)), query_(table_.checked(query, Table::Use::kRead)) {
-  const at::Device device = query_.items.is_cpu() ? table_.device() : query_.items.device();
+Lookup::Lookup(const Query& query, const Table& table)
+    : table_(table), query_(table_.checked(query.keys, Table::Use::kRead)) {
   auto [words, exact] = table_.words(query_);
-  if (valid) {
-    TORCH_CHECK(valid->scalar_type() == at::kBool && valid->sizes() == words.sizes(),
+  if (query.valid.defined()) {
+    TORCH_CHECK(query.valid.scalar_type() == at::kBool && query.valid.sizes() == words.sizes(),
                 "`valid` must be a bool mask in the query's shape");
-    exact = both(exact, valid->to(words.device()));
+    exact = both(exact, query.valid.to(words.device()));
   }
-  words_ = words.device() == device ? words : words.to(device);
-  if (exact.defined()) {
-    valid_ = exact.to(device).contiguous();
-  }
+  words_ = std::move(words);
+  valid_ = exact.defined() ? exact.contiguous() : exact;
   if (query_.text) {
-    texts_ = query_.to(device);
+    texts_ = query_;
   }
+}
+
+Lookup::Lookup(const Table& table, const Keys& query, const std::optional<at::Tensor>& valid)
+    : Lookup({query, valid.value_or(at::Tensor())}, table) {
+  const at::Device device = query_.items.is_cpu() ? table_.device() : query_.items.device();
+  for (at::Tensor* tensor : {&words_, &valid_}) {
+    if (tensor->defined() && tensor->device() != device) {
+      *tensor = tensor->to(device);
+    }
+  }
+  if (texts_) {
+    texts_ = texts_->to(device);
+  }
+}
+
+std::vector<at::Tensor> Lookup::find_all(std::span<const Table* const> tables,
+                                         std::vector<Query> queries) {
+  std::array<std::vector<size_t>, 2> by_place;  // the CPU, and the device
+  std::vector<at::Tensor*> moved;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    auto& [keys, valid] = queries[i];
+    by_place.at(tables[i]->device().is_cpu() ? 0 : 1).push_back(i);
+    if (tables[i]->device().is_cpu()) {
+      moved.insert(moved.end(), {&keys.items, &valid});
+      keys.text ? moved.push_back(&*keys.text) : void();
+    }
+  }
+  download_together(moved);
+  std::vector<at::Tensor> rows(tables.size());
+  for (const std::vector<size_t>& chosen : by_place) {
+    if (chosen.empty()) {
+      continue;
+    }
+    const at::Device device = tables[chosen[0]]->device();
+    std::vector<Lookup> lookups;
+    lookups.reserve(chosen.size());
+    moved.clear();
+    int64_t count = 0;
+    for (const size_t i : chosen) {
+      Lookup& lookup = lookups.emplace_back(Lookup(queries[i], *tables[i]));
+      moved.insert(moved.end(), {&lookup.words_, &lookup.valid_});
+      count += lookup.words_.numel();
+    }
+    upload_together(moved, device);
+    const at::Tensor all = recycled_empty({count}, at::device(device).dtype(at::kLong));
+    std::vector<const Table*> own_tables;
+    std::vector<PinionHashLookup> requests;
+    requests.reserve(chosen.size());
+    for (int64_t first = 0; const Lookup& lookup : lookups) {
+      const int64_t own = lookup.words_.numel();
+      rows[chosen[requests.size()]] = compat::view_of(all, at::kLong, {own}, {1}, first);
+      requests.emplace_back(lookup.request()).rows = all.mutable_data_ptr<int64_t>() + first;
+      own_tables.push_back(&lookup.table_);
+      first += own;
+    }
+    launch_finds(own_tables, device, requests);
+  }
+  return rows;
 }
 
 PinionHashLookup Lookup::request() const {

@@ -7,8 +7,11 @@
 
 #include <optional>
 #include <shared_mutex>
+#include <span>
+#include <vector>
 
 #include "backend/runtime/table_locks.h"
+#include "ops/hash/columns.h"
 #include "ops/hash/table.h"
 
 namespace pinion::hash {
@@ -16,7 +19,14 @@ namespace pinion::hash {
 class Lookup {
  public:
   // Holds the memory gate, so no table's memory moves. Queries miss where `valid` is false.
-  Lookup(Table table, const Keys& query, const std::optional<at::Tensor>& valid = std::nullopt);
+  Lookup(const Table& table, const Keys& query,
+         const std::optional<at::Tensor>& valid = std::nullopt);
+
+  // The rows of each query in its table, as vectors. The tables are not mapped files, and those
+  // that are not on the CPU are on one device. Nothing waits for that, unless a query is on it and
+  // its table is not.
+  static std::vector<at::Tensor> find_all(std::span<const Table* const> tables,
+                                          std::vector<Query> queries);
 
   // The device of the kernel and the results: the table's, or a GPU that reads a pinned table.
   [[nodiscard]] at::Device device() const { return words_.device(); }
@@ -43,6 +53,9 @@ class Lookup {
               const at::Tensor& rows) const;
 
  private:
+  // Leaves the words where the query is.
+  Lookup(const Query& query, const Table& table);
+
   [[nodiscard]] PinionHashLookup request() const;
 
   std::shared_lock<Gate> reading_{memory_gate()};

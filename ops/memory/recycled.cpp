@@ -72,7 +72,11 @@ std::unique_ptr<Blocks> take_block(size_t bytes) {
   }
   // A gradient's size varies a little from step to step.
   const auto padded = static_cast<int64_t>(bytes + (bytes / 8));
-  own->push_back({.bytes = empty_on_huge_pages({padded}, at::kByte)});
+  try {
+    own->push_back({.bytes = empty_on_huge_pages({padded}, at::kByte)});
+  } catch (const c10::Error& error) {  // the CPU's allocator throws no special class
+    TORCH_CHECK_WITH(OutOfMemoryError, false, error.what_without_backtrace());
+  }
   return own;
 }
 

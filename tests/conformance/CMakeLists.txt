@@ -5,7 +5,8 @@ add_executable(pinion-conformance
   opening_rules.cpp memory_rules.cpp copy_rules.cpp stream_rules.cpp timing_rules.cpp
   registration_rules.cpp fill_rules.cpp row_rules.cpp strided_rules.cpp cast_rules.cpp
   hash_rules.cpp lookup_rules.cpp large_hash_rules.cpp pool_rules.cpp step_rules.cpp
-  expand_rules.cpp large_embedding_rules.cpp operator_rules.cpp allocator_rules.cpp)
+  expand_rules.cpp initialize_rules.cpp batch_rules.cpp large_embedding_rules.cpp
+  operator_rules.cpp allocator_rules.cpp)
 target_link_libraries(pinion-conformance PRIVATE pinion_runtime GTest::gtest)
 install(TARGETS pinion-conformance RUNTIME DESTINATION bin)
 

@@ -269,10 +269,42 @@ TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
     FIELD(112, beta2, double);
     FIELD(120, rounding_seed, uint32_t);
   }
+  {
+    using S = PinionEmbeddingInitialize;
+    FIELD(8, type, int32_t);
+    FIELD(12, uniform, uint32_t);
+    FIELD(16, width, uint64_t);
+    FIELD(24, seed, uint64_t);
+    FIELD(32, scale, float);
+    FIELD(36, shift, float);
+    FIELD(40, keys, const uint64_t*);
+    FIELD(48, count, uint64_t);
+    FIELD(56, out, void*);
+  }
+  {
+    using S = PinionEmbeddingFinds;
+    FIELD(8, requests, const PinionHashLookup* const*);
+    FIELD(16, count, uint64_t);
+  }
+  {
+    using S = PinionEmbeddingPools;
+    FIELD(8, requests, const PinionEmbeddingPool* const*);
+    FIELD(16, count, uint64_t);
+    FIELD(24, out_stride, uint64_t);
+  }
+  {
+    using S = PinionEmbeddingSteps;
+    FIELD(8, requests, const PinionEmbeddingStep* const*);
+    FIELD(16, count, uint64_t);
+  }
   using S = PinionEmbeddingExtension;
   CALL(8, pool, Stream, const PinionEmbeddingPool*);
   CALL(16, step, Stream, const PinionEmbeddingStep*);
   CALL(24, expand, Stream, const PinionEmbeddingExpand*);
+  CALL(32, initialize, Stream, const PinionEmbeddingInitialize*);
+  CALL(40, find_many, Stream, const PinionEmbeddingFinds*);
+  CALL(48, pool_many, Stream, const PinionEmbeddingPools*);
+  CALL(56, step_many, Stream, const PinionEmbeddingSteps*);
 }
 
 TEST(Abi, TheOtherExtensionsKeepTheirLayout) {

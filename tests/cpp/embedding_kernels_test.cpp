@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <list>
 #include <map>
 #include <numeric>
 #include <random>
@@ -34,72 +35,131 @@ Numbers skewed_rows(size_t count, int64_t row_count, uint32_t seed) {
   return rows;
 }
 
-TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCount) {
+// A grouping and its memory.
+struct Groups {
+  Groups(const Numbers& rows, uint64_t row_count, const Numbers& bag_offsets)
+      : grouping{rows, row_count, bag_offsets},
+        scratch((3 * rows.size()) + bag_offsets.size()),
+        distinct(rows.size() + 1),
+        offsets(distinct),
+        bags(distinct),
+        factors(distinct.size()) {
+    grouping.scratch = scratch.data();
+    grouping.distinct = distinct.data();
+    grouping.offsets = offsets.data();
+    grouping.bags = bags.data();
+    grouping.factors = factors.data();
+  }
+
+  Grouping grouping;
+  std::vector<uint64_t> scratch;
+  Numbers distinct;
+  Numbers offsets;
+  Numbers bags;
+  std::vector<float> factors;
+};
+
+TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCountAndWhenFused) {
   static constexpr uint64_t kRows = 3000;
-  static constexpr uint64_t kWidth = 21;
   const Numbers rows = skewed_rows(25000, kRows, 1);
   const Numbers bag_offsets{0, 0, 5, 700, 701, 24000, 25000, 25000};
   const uint64_t bags = bag_offsets.size() - 1;
-  const auto run = [&](const PinionThreads& threads, VectorPath path) {
+  const auto run = [&](uint64_t width, const PinionThreads& threads, VectorPath path, bool fused) {
     std::vector<uint64_t> keys(kRows);
     std::iota(keys.begin(), keys.end(), 0);
-    std::vector<float> weight(kRows * kWidth);
-    cpu_initialize({keys, 1, {}, PINION_TYPE_FLOAT32, kWidth, weight.data()}, threads, path);
-    std::vector<float> scratch(scratch_rows(rows.size()) * kWidth);
-    const auto pooled = [&](const std::vector<float>& table, const Numbers& indices,
-                            const Numbers& offsets, uint64_t count) {
-      std::vector<float> out(count * kWidth);
-      cpu_pool({0, PINION_TYPE_FLOAT32, kWidth, table.data(), table.size() / kWidth, kWidth,
-                indices.data(), indices.size(), offsets.data(), nullptr, nullptr, scratch.data(),
-                out.data(), count},
-               threads, path);
-      return out;
+    std::vector<float> weight(kRows * width);
+    cpu_initialize({keys, 1, {}, PINION_TYPE_FLOAT32, width, weight.data()}, threads, path);
+    std::vector<float> scratch(scratch_rows(rows.size()) * width);
+    const auto pool_of = [&](const std::vector<float>& table, const Numbers& indices,
+                             const Numbers& offsets, std::vector<float>& out) {
+      return PinionEmbeddingPool{
+          0,       PINION_TYPE_FLOAT32, width,          table.data(),      table.size() / width,
+          width,   indices.data(),      indices.size(), offsets.data(),    nullptr,
+          nullptr, scratch.data(),      out.data(),     out.size() / width};
     };
-    std::vector<uint64_t> items(2 * rows.size());
-    Numbers distinct(rows.size() + 1);
-    Numbers offsets(rows.size() + 1);
-    Numbers sources(rows.size());
-    const uint64_t count = cpu_group({rows, kRows, bag_offsets, items.data(), distinct.data(),
-                                      offsets.data(), nullptr, sources.data()},
-                                     threads);
-    const std::vector<float> gradient =
-        pooled(pooled(weight, rows, bag_offsets, bags), sources, offsets, count);
+    std::vector<float> pooled(bags * width);
+    cpu_pool(std::array{pool_of(weight, rows, bag_offsets, pooled)}, 0, threads, path);
+    Groups groups(rows, kRows, bag_offsets);
+    cpu_group({&groups.grouping, 1}, threads);
+    std::vector<float> gradient(groups.grouping.groups * width);
+    const PinionEmbeddingPool sums = pool_of(pooled, groups.bags, groups.offsets, gradient);
+    cpu_pool({&sums, fused ? 0U : 1U}, 0, threads, path);
     std::vector<float> squares(kRows);
-    cpu_step({0, PINION_TYPE_FLOAT32, PINION_STEP_ROW_WISE_ADAGRAD, kWidth, weight.data(), kRows,
-              squares.data(), nullptr, distinct.data(), gradient.data(), count, 0.1, 0.9, 1e-10, 0,
-              0, 0},
-             threads, path);
-    return std::pair(gradient, weight);
+    const PinionEmbeddingStep step{0,
+                                   PINION_TYPE_FLOAT32,
+                                   PINION_STEP_ROW_WISE_ADAGRAD,
+                                   width,
+                                   weight.data(),
+                                   kRows,
+                                   squares.data(),
+                                   nullptr,
+                                   groups.distinct.data(),
+                                   gradient.data(),
+                                   sums.bags,
+                                   0.1,
+                                   0.9,
+                                   1e-10,
+                                   0,
+                                   0,
+                                   0};
+    cpu_step(std::array{CpuStep{step, fused ? sums : PinionEmbeddingPool()}}, threads, path);
+    return std::pair(squares, weight);
   };
-  EXPECT_TRUE(run(kFiveThreads, best_vector_path()) == run(kCallingThread, VectorPath::kPortable));
+  for (const uint64_t width : {16, 85}) {
+    const auto expected = run(width, kCallingThread, VectorPath::kPortable, false);
+    for (const VectorPath path :
+         {std::min(VectorPath::kAvx2, best_vector_path()), best_vector_path()}) {
+      EXPECT_TRUE(run(width, kFiveThreads, path, false) == expected);
+      EXPECT_TRUE(run(width, kFiveThreads, path, true) == expected);
+    }
+  }
 }
 
-TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrder) {
-  for (const auto& [count, row_count] :
-       {std::pair(0, 5), {9, 0}, {50, 1}, {30000, 70000}, {200, INT32_MAX}}) {
-    const Numbers rows = skewed_rows(count, row_count, count);
-    std::map<int64_t, Numbers> expected;
-    for (int64_t position = 0; position < count; ++position) {
-      if (rows[position] >= 0 && rows[position] < row_count) {
-        expected[rows[position]].push_back(position);
+TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrderForManyTablesAtOnce) {
+  const std::vector<std::pair<int, int>> sizes{{0, 5}, {9, 0},           {50, 1},   {30000, 70000},
+                                               {0, 0}, {200, INT32_MAX}, {9000, 2}, {7000, 300}};
+  std::list<Numbers> inputs;
+  std::list<std::vector<float>> weights;
+  std::list<Groups> all;
+  std::vector<Grouping> groupings;
+  for (const auto& [count, row_count] : sizes) {
+    for (const int kind : {0, 1, 2}) {  // sums, weights and means
+      const Numbers& rows = inputs.emplace_back(skewed_rows(count, row_count, count));
+      const Numbers& bag_offsets = inputs.emplace_back(Numbers{0, 0, count / 2, count});
+      std::vector<float>& own = weights.emplace_back(count);
+      std::iota(own.begin(), own.end(), 0);
+      Grouping& grouping =
+          groupings.emplace_back(all.emplace_back(rows, row_count, bag_offsets).grouping);
+      grouping.weights = kind == 1 ? own.data() : nullptr;
+      grouping.counted = kind == 2 ? rows.data() : nullptr;
+    }
+  }
+  cpu_group(groupings, kFiveThreads);
+  for (const Grouping& grouping : groupings) {
+    using Terms = std::vector<std::pair<int64_t, float>>;
+    const std::span rows = grouping.rows;
+    const auto counts = [](int64_t row) { return row >= 0; };
+    const std::array<int64_t, 3> counted{
+        0, std::ranges::count_if(rows.first(rows.size() / 2), counts),
+        std::ranges::count_if(rows.subspan(rows.size() / 2), counts)};
+    std::map<int64_t, Terms> expected;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const int64_t bag = i < rows.size() / 2 ? 1 : 2;
+      if (static_cast<uint64_t>(rows[i]) < grouping.row_count) {
+        expected[rows[i]].emplace_back(bag, grouping.weights != nullptr ? static_cast<float>(i)
+                                            : grouping.counted != nullptr
+                                                ? 1 / static_cast<float>(counted.at(bag))
+                                                : 0);
       }
     }
-    std::vector<uint64_t> items(2 * rows.size());
-    std::vector<Numbers> out(4, Numbers(count + 1));
-    const Numbers bag_offsets{0, 0, count / 2, count};
-    const uint64_t groups =
-        cpu_group({rows, static_cast<uint64_t>(row_count), bag_offsets, items.data(), out[0].data(),
-                   out[1].data(), out[2].data(), out[3].data()},
-                  kFiveThreads);
-    std::map<int64_t, Numbers> found;
-    for (uint64_t group = 0; group < groups; ++group) {
-      for (int64_t i = out[1][group]; i < out[1][group + 1]; ++i) {
-        found[out[0][group]].push_back(out[2][i]);
-        ASSERT_EQ(out[3][i], out[2][i] < count / 2 ? 1 : 2);
+    std::vector<std::pair<const int64_t, Terms>> found;
+    for (uint64_t group = 0; group < grouping.groups; ++group) {
+      Terms& terms = found.emplace_back(grouping.distinct[group], Terms()).second;
+      for (int64_t i = grouping.offsets[group]; i < grouping.offsets[group + 1]; ++i) {
+        terms.emplace_back(grouping.bags[i], static_cast<const float*>(grouping.factors)[i]);
       }
     }
-    EXPECT_EQ(groups, expected.size());
-    EXPECT_TRUE(found == expected);
+    EXPECT_TRUE(std::ranges::equal(found, expected)) << rows.size() << " positions";
   }
 }
 

@@ -10,7 +10,7 @@ add_library(test_driver_cuda MODULE)
 pinion_add_cuda_driver_sources(test_driver_cuda)
 target_link_libraries(test_driver_cuda PRIVATE test_cuda_runtime)
 # As on the GPU, kernels read memory in whatever type moves it best.
-target_compile_options(test_driver_cuda PRIVATE -fno-strict-aliasing)
+target_compile_options(test_driver_cuda PRIVATE -fno-strict-aliasing -ffp-contract=off)
 
 function(add_cuda_program name)
   add_executable(${name} ${ARGN})

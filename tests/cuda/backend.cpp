@@ -198,9 +198,10 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& from, bool non_blocking) {
   const c10::Device device = from.is_cuda() ? from.device() : self.device();
   const c10::DeviceGuard guard(device);
   check(queue(stream_of(device), [to = as_cpu(self), source = as_cpu(from)] { to.copy_(source); }));
-  if (non_blocking && from.is_cpu() && is_pinned(from.data_ptr())) {
+  const at::Tensor& host = from.is_cpu() ? from : self;
+  if (non_blocking && host.is_cpu() && is_pinned(host.data_ptr())) {
     at::getHostAllocator(at::kCUDA)->record_event(
-        from.data_ptr(), from.storage().data_ptr().get_context(), Guard().getStream(device));
+        host.data_ptr(), host.storage().data_ptr().get_context(), Guard().getStream(device));
   } else if (from.device() != self.device()) {
     check(cudaStreamSynchronize(stream_of(device)));
   }

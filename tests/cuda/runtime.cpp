@@ -32,6 +32,7 @@ namespace {
 const pid_t kProcess = getpid();
 std::atomic<cudaError_t> failure = cudaSuccess;
 std::atomic<uint64_t> waits = 0;
+std::atomic<uint64_t> queued = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 std::atomic<uint64_t> orderings = 0;
 thread_local int uncounted = 0;
@@ -125,6 +126,7 @@ void forget_contexts() {
 }
 
 void push(cudaStream_t stream, std::function<void()> work) {
+  ++queued;
   auto task = [work = std::move(work)] {
     const DeviceAccess access;
     work();
@@ -161,6 +163,10 @@ cudaError_t queue_parallel(cudaStream_t stream, uint64_t count,
 
 void fail_with(cudaError_t error) {
   failure = error;
+}
+
+uint64_t launches() {
+  return queued;
 }
 
 uint64_t host_waits() {

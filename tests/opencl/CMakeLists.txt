@@ -32,6 +32,11 @@ target_compile_definitions(opencl_test PRIVATE
 # The driver must find the functions of disguise.cpp before OpenCL's.
 set_target_properties(opencl_test PROPERTIES ENABLE_EXPORTS ON)
 
+add_library(test_opencl_counter MODULE counter.cpp)
+target_link_libraries(test_opencl_counter PRIVATE OpenCL::OpenCL ${CMAKE_DL_LIBS})
+target_link_options(test_opencl_counter PRIVATE LINKER:--no-as-needed)
+target_compile_definitions(test_opencl_counter PRIVATE CL_TARGET_OPENCL_VERSION=120)
+
 # A build that demands the driver also demands what its tests need.
 if(PINION_WITH_OPENCL STREQUAL AUTO)
   set(if_missing SKIP)

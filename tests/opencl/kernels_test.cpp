@@ -247,7 +247,7 @@ TEST_P(UnderOclgrind, PoolsToTheCpusBits) {
                                .scratch = scratch.data(),
                                .out = out.data(),
                                .bags = bags};
-      embedding::cpu_pool(pool, kCallingThread);
+      embedding::cpu_pool({&pool, 1}, 0, kCallingThread);
       pool.table = upload(table);
       pool.rows = upload(rows);
       pool.offsets = has_bags ? upload(offsets) : nullptr;
@@ -259,6 +259,41 @@ TEST_P(UnderOclgrind, PoolsToTheCpusBits) {
       EXPECT_EQ(download(static_cast<uint8_t*>(pool.out), out.size()), out);
     }
   }
+}
+
+TEST_P(UnderOclgrind, InitializesToTheCpusBitsOrDeclines) {
+  constexpr uint64_t kWidth = 21;
+  const Words keys{0, 7, UINT64_MAX};
+  for (const uint32_t uniform : {0, 1}) {
+    std::vector<float> rows(keys.size() * kWidth);
+    embedding::cpu_initialize(
+        {keys, 5, {uniform != 0, 0.5, 2}, PINION_TYPE_FLOAT32, kWidth, rows.data()},
+        kCallingThread);
+    auto* out = allocate<float>(rows.size());
+    const PinionEmbeddingInitialize request{
+        sizeof(request), PINION_TYPE_FLOAT32, uniform, kWidth, 5, 0.5, 2,
+        upload(keys),    keys.size(),         out};
+    const PinionStatus status = embeddings().initialize(0, nullptr, &request);
+    EXPECT_TRUE(status == PINION_UNSUPPORTED || download(out, rows.size()) == rows);
+  }
+}
+
+TEST_P(UnderOclgrind, FindsInTwoTablesAtOnce) {
+  const std::array<Words, 2> keys{Words{5, 0, 9}, Words{9, 4}};
+  std::array<PinionHashLookup, 2> lookups{};
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const uint64_t buckets = hash::bucket_count_for(keys.at(i).size());
+    std::vector<hash::Bucket> lines(1 + buckets);
+    hash::cpu_build(
+        {sizeof(PinionHashBuild), lines.data(), buckets, 1, keys.at(i).data(), keys.at(i).size()},
+        kCallingThread);
+    lookups.at(i) = lookup_of(upload(lines), keys.at(i).size(), {9, 0, 3});
+  }
+  const std::array<const PinionHashLookup*, 2> requests{lookups.data(), &lookups[1]};
+  const PinionEmbeddingFinds finds{sizeof(finds), requests.data(), requests.size()};
+  ok(embeddings().find_many(0, nullptr, &finds));
+  EXPECT_EQ(download(lookups[0].rows, 3), Rows({2, 1, -1}));
+  EXPECT_EQ(download(lookups[1].rows, 3), Rows({0, -1, -1}));
 }
 
 TEST_P(UnderOclgrind, StepsToTheCpusBits) {
@@ -296,7 +331,7 @@ TEST_P(UnderOclgrind, StepsToTheCpusBits) {
       step.averages = averages.data();
       step.rows = rows.data();
       step.gradient = gradient.data();
-      embedding::cpu_step(step, kCallingThread);
+      embedding::cpu_step(std::array{embedding::CpuStep{step}}, kCallingThread);
       EXPECT_EQ(new_weight, weight) << "rule " << rule;
       EXPECT_EQ(new_squares, squares) << "rule " << rule;
     }

@@ -1,4 +1,5 @@
 /* What a vendor's kernel in C would do. FIND names each build of it. */
+#include <pinion/embedding_initializer.h>
 #include <pinion/hash_layout.h>
 
 /* NOLINTNEXTLINE(misc-use-internal-linkage): layout_test.cpp declares it. */

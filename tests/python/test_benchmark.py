@@ -83,7 +83,7 @@ def test_the_gpu_benchmark_prints_every_row_over_the_stand_in():
     options = ["--driver", built_library("test_driver_cuda"), "--device=pinion"]
     options += ["--peers", built_library("test_gpu_peers")]
     sizes = ["--keys=900", "--queries=500", "--rows=300", "--ids=64", "--mib=1"]
-    assert len(verdicts_of("gpu.py", *options, *sizes)) == 7
+    assert len(verdicts_of("gpu.py", *options, *sizes)) == 9
 
 
 def test_the_allocator_benchmark_prints_every_row():

@@ -31,7 +31,9 @@ def test_info_shows_versions_drivers_and_the_machine():
     assert rows["Lock limit"].startswith(f"{kib / 1024:g} MiB")
     assert "used" in rows["Huge pages"]
     with open("/proc/cpuinfo") as processors:
-        assert rows["Vector path"] == ("AVX2" if " avx2 " in processors.read() else "portable")
+        flags = set(processors.read().split())
+    wide = "AVX-512" if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags else "AVX2"
+    assert rows["Vector path"] == (wide if "avx2" in flags else "portable")
     assert rows["CMake prefix"] == pinion.cmake_prefix_path
 
 

@@ -1,5 +1,5 @@
-/* The optional driver extension that pools embedding rows, sums their gradients, steps them, and
- * expands quantised rows.
+/* The optional driver extension that initializes and pools embedding rows, sums their gradients,
+ * steps them, and expands quantised rows.
  *
  * `type` is FLOAT32, FLOAT16 or BFLOAT16. Arithmetic is in float, and is rounded to `type` once at
  * the end. Pointers are device addresses, aligned only to their elements. The structs themselves
@@ -9,6 +9,7 @@
 #define PINION_EMBEDDING_EXTENSION_H
 
 #include "driver.h"
+#include "hash_extension.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -109,6 +110,53 @@ typedef struct PinionEmbeddingExpand {
   void* out;           /* receives `count` adjacent rows */
 } PinionEmbeddingExpand;
 
+/* Writes the rows of new ids. Since version 1.2. An element is scale * x + shift, with the product
+ * rounded to float, and with the x that embedding_initializer.h gives. Results must be the same to
+ * the last bit on every device, so a device whose float arithmetic is not IEEE 754's declines. */
+typedef struct PinionEmbeddingInitialize {
+  size_t struct_size;
+  PinionType type;  /* of `out` */
+  uint32_t uniform; /* whether x is uniform in [0, 1), and not standard normal */
+  uint64_t width;   /* never 0 */
+  uint64_t seed;
+  float scale;
+  float shift;
+
+  const uint64_t* keys;
+  uint64_t count; /* never 0 */
+  void* out;      /* receives `count` adjacent rows */
+} PinionEmbeddingInitialize;
+
+/* Batches, with which one launch serves many tables. Since version 1.2.
+ *
+ * `requests` is a host array of `count` host addresses, and `count` is never 0. The requests may
+ * run in any order or at once: none reads what another writes. A batch is done or declined whole.
+ */
+
+/* Each has `rows` and a `count` above 0, and has neither `out` nor strings. */
+typedef struct PinionEmbeddingFinds {
+  size_t struct_size;
+  const PinionHashLookup* const* requests;
+  uint64_t count;
+} PinionEmbeddingFinds;
+
+/* All have one type, and each has scratch of its own. */
+typedef struct PinionEmbeddingPools {
+  size_t struct_size;
+  const PinionEmbeddingPool* const* requests;
+  uint64_t count;
+  /* Unless this is 0, it is the number of elements from one row of each `out` to the next. The
+   * results can thus stand side by side in one matrix. */
+  uint64_t out_stride;
+} PinionEmbeddingPools;
+
+/* All have one type and one rule. */
+typedef struct PinionEmbeddingSteps {
+  size_t struct_size;
+  const PinionEmbeddingStep* const* requests;
+  uint64_t count;
+} PinionEmbeddingSteps;
+
 typedef struct PinionEmbeddingExtension {
   size_t struct_size;
 
@@ -118,6 +166,17 @@ typedef struct PinionEmbeddingExtension {
   PinionStatus (*pool)(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool);
   PinionStatus (*step)(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step);
   PinionStatus (*expand)(int32_t device, PinionStream* stream, const PinionEmbeddingExpand* expand);
+  PinionStatus (*initialize)(int32_t device, PinionStream* stream,
+                             const PinionEmbeddingInitialize* initialize);
+
+  /* These may be NULL or decline too. Pinion then makes a call for each request: of the hash
+   * extension's lookup(), of pool() or of step(). */
+  PinionStatus (*find_many)(int32_t device, PinionStream* stream,
+                            const PinionEmbeddingFinds* finds);
+  PinionStatus (*pool_many)(int32_t device, PinionStream* stream,
+                            const PinionEmbeddingPools* pools);
+  PinionStatus (*step_many)(int32_t device, PinionStream* stream,
+                            const PinionEmbeddingSteps* steps);
 } PinionEmbeddingExtension;
 
 #ifdef __cplusplus

@@ -20,6 +20,9 @@ typedef struct PinionSimCounts {
   uint64_t device_bytes;
   uint64_t pinned_bytes; /* allocated or registered */
   uint64_t events;
+  /* Since version 1.2. */
+  uint64_t launches; /* kernels and copies */
+  uint64_t waits;    /* of the host: for a stream, for an event, or in a call without a stream */
 } PinionSimCounts;
 
 typedef struct PinionSimExtension {

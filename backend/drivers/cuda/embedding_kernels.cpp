@@ -1,7 +1,12 @@
-// Pooling, optimizer steps and quantised rows. Neighbouring threads take neighbouring columns of a
-// row, so that their accesses coalesce, and no kernel uses atomics, so that results repeat.
+// The embedding extension. Neighbouring threads take neighbouring columns of a row, so that their
+// accesses coalesce, and no kernel uses atomics, so that results repeat.
 #include <pinion/embedding_extension.h>
+#include <pinion/embedding_initializer.h>
 
+#include <span>
+
+#include "backend/drivers/cuda/batch.h"
+#include "backend/drivers/cuda/find.h"
 #include "backend/drivers/cuda/functions.h"
 #include "backend/drivers/cuda/kernel_parts.h"
 #include "backend/embedding/quantized_rows.h"
@@ -14,7 +19,9 @@ using embedding::kChunk;
 using embedding::narrow;
 using embedding::widen;
 
-// One thread's columns of a row: four, if they can be one access.
+constexpr uint32_t kWide = 4;
+
+// One thread's columns of a row: kWide, if they can be one access.
 template <class Element, uint32_t kCount>
 struct alignas(sizeof(Element) * kCount) Columns {
   Element elements[kCount];
@@ -22,7 +29,7 @@ struct alignas(sizeof(Element) * kCount) Columns {
 
 // Numbers the threads of each row from a power of two, which spares each of them a division.
 struct RowThreads {
-  explicit RowThreads(uint64_t count) : used(count) {
+  explicit RowThreads(uint64_t count = 0) : used(count) {
     while ((uint64_t{1} << shift) < count) {
       ++shift;
     }
@@ -46,7 +53,8 @@ struct PoolRows {
   using Sums = Columns<float, kCount>;
 
   PinionEmbeddingPool pool;
-  RowThreads threads;
+  RowThreads threads{0};
+  uint64_t out_stride;
 
   PINION_HOST_DEVICE void operator()(uint64_t item) const {
     if (const uint64_t thread = threads.thread_of(item); thread < threads.used) {
@@ -71,12 +79,20 @@ struct PoolRows {
   [[nodiscard]] PINION_HOST_DEVICE Sums sum(uint64_t begin, uint64_t end, uint64_t column) const {
     const auto* weights = static_cast<const float*>(pool.weights);
     Sums sums{};
-    for (uint64_t position = begin; position < end; ++position) {
-      if (embedding::has_row(pool, position)) {
-        const Stored row = load(position, column);
-        const float weight = weights != nullptr ? weights[position] : 1;
+    // Several rows are loaded before the first is added, so that their latencies overlap.
+    constexpr uint32_t kInFlight = 4;
+    for (uint64_t first = begin; first < end; first += kInFlight) {
+      Stored rows[kInFlight] = {};
+      float factors[kInFlight] = {};
+      for (uint32_t k = 0; k < kInFlight; ++k) {
+        if (first + k < end && embedding::has_row(pool, first + k)) {
+          rows[k] = load(first + k, column);
+          factors[k] = weights != nullptr ? weights[first + k] : 1;
+        }
+      }
+      for (uint32_t k = 0; k < kInFlight; ++k) {
         for (uint32_t i = 0; i < kCount; ++i) {
-          sums.elements[i] += weight * widen(row.elements[i]);
+          sums.elements[i] += factors[k] * widen(rows[k].elements[i]);
         }
       }
     }
@@ -105,7 +121,7 @@ struct PoolRows {
 
   PINION_HOST_DEVICE void write_bag(uint64_t bag, uint64_t column) const {
     auto& out =
-        *reinterpret_cast<Stored*>(static_cast<Element*>(pool.out) + (bag * pool.width) + column);
+        *reinterpret_cast<Stored*>(static_cast<Element*>(pool.out) + (bag * out_stride) + column);
     if (pool.offsets == nullptr) {
       out = embedding::has_row(pool, bag) ? load(bag, column) : Stored();
       return;
@@ -135,15 +151,29 @@ struct PoolRows {
   }
 };
 
+// Launches the pools whose threads take kCount columns.
 template <class Element, uint32_t kCount>
-void launch_pool(cudaStream_t queue, const PinionEmbeddingPool& pool) {
-  const RowThreads threads(pool.width / kCount);
-  if (pool.offsets != nullptr && pool.count > kChunk) {
-    launch(queue, threads.items(embedding::scratch_rows(pool.count)),
-           PoolRows<Element, kCount, PoolStage::kLongChunks>{pool, threads});
-  }
-  launch(queue, threads.items(pool.bags),
-         PoolRows<Element, kCount, PoolStage::kBags>{pool, threads});
+void launch_pools(cudaStream_t queue, const PinionEmbeddingPools& pools) {
+  const auto for_each_pool = [&](auto batch, const auto& rows_of) {
+    for (const PinionEmbeddingPool* pool : std::span(pools.requests, pools.count)) {
+      const uint64_t out_stride = pools.out_stride != 0 ? pools.out_stride : pool->width;
+      const uint64_t starts = ((bits_of(pool->table) | bits_of(pool->out)) / sizeof(Element)) |
+                              (bits_of(pool->scratch) / sizeof(float)) | pool->row_stride |
+                              pool->width | out_stride;
+      if ((starts % kWide == 0 ? kWide : 1) == kCount) {
+        const RowThreads threads(pool->width / kCount);
+        batch.add(threads.items(rows_of(*pool)), {*pool, threads, out_stride});
+      }
+    }
+    batch.launch();
+  };
+  for_each_pool(Batch<PoolRows<Element, kCount, PoolStage::kLongChunks>>(queue),
+                [](const PinionEmbeddingPool& pool) {
+                  const bool may_be_long = pool.offsets != nullptr && pool.count > kChunk;
+                  return may_be_long ? embedding::scratch_rows(pool.count) : 0;
+                });
+  for_each_pool(Batch<PoolRows<Element, kCount, PoolStage::kBags>>(queue),
+                [](const PinionEmbeddingPool& pool) { return pool.bags; });
 }
 
 // A warp takes a row.
@@ -205,36 +235,79 @@ PinionStatus for_element(int32_t device, PinionStream* stream, PinionType type, 
   });
 }
 
-PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
-  return for_element(device, stream, pool->type, [&](cudaStream_t queue, auto element) {
-    constexpr uint32_t kWide = 4;
-    const uint64_t starts = ((bits_of(pool->table) | bits_of(pool->out)) / sizeof(element)) |
-                            (bits_of(pool->scratch) / sizeof(float)) | pool->row_stride |
-                            pool->width;
-    if (starts % kWide == 0) {
-      launch_pool<decltype(element), kWide>(queue, *pool);
-    } else {
-      launch_pool<decltype(element), 1>(queue, *pool);
-    }
+PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddingPools* pools) {
+  const PinionType type = pools->requests[0]->type;
+  return for_element(device, stream, type, [&](cudaStream_t queue, auto element) {
+    launch_pools<decltype(element), kWide>(queue, *pools);
+    launch_pools<decltype(element), 1>(queue, *pools);
   });
 }
 
+PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
+  const PinionEmbeddingPools pools{sizeof(pools), &pool, 1, 0};
+  return pool_many(device, stream, &pools);
+}
+
 template <class Element>
-void launch_step(cudaStream_t queue, const PinionEmbeddingStep& step) {
-  const bool known = embedding::with_rule(step.rule, [&](auto rule) {
+void launch_steps(cudaStream_t queue, const PinionEmbeddingSteps& steps) {
+  const bool known = embedding::with_rule(steps.requests[0]->rule, [&](auto rule) {
     using Kernel = StepRow<Element, decltype(rule)::value>;
-    const Kernel kernel{decltype(Kernel::stepper)(step), step.rows,
-                        static_cast<const Element*>(step.gradient), step.width};
-    check(launch_warps(queue, step.count, kernel), "launching a kernel");
+    Batch<Kernel, true> batch(queue);
+    for (const PinionEmbeddingStep* step : std::span(steps.requests, steps.count)) {
+      batch.add(step->count, {decltype(Kernel::stepper)(*step), step->rows,
+                              static_cast<const Element*>(step->gradient), step->width});
+    }
+    batch.launch();
   });
   if (!known) {
     throw Failure(PINION_UNSUPPORTED, "no embedding kernel has this rule");
   }
 }
 
+PinionStatus step_many(int32_t device, PinionStream* stream, const PinionEmbeddingSteps* steps) {
+  const PinionType type = steps->requests[0]->type;
+  return for_element(device, stream, type, [&](cudaStream_t queue, auto element) {
+    launch_steps<decltype(element)>(queue, *steps);
+  });
+}
+
 PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step) {
-  return for_element(device, stream, step->type, [&](cudaStream_t queue, auto element) {
-    launch_step<decltype(element)>(queue, *step);
+  const PinionEmbeddingSteps steps{sizeof(steps), &step, 1};
+  return step_many(device, stream, &steps);
+}
+
+PinionStatus find_many(int32_t device, PinionStream* stream, const PinionEmbeddingFinds* finds) {
+  return on_stream(device, stream, [&](cudaStream_t queue) {
+    Batch<FindRow> batch(queue);
+    for (const PinionHashLookup* lookup : std::span(finds->requests, finds->count)) {
+      batch.add(lookup->count, {*lookup});
+    }
+    batch.launch();
+  });
+}
+
+template <class Element>
+struct InitializeRows {
+  PinionEmbeddingInitialize request;
+  RowThreads threads;
+
+  PINION_HOST_DEVICE void operator()(uint64_t item) const {
+    const uint64_t row = threads.row_of(item);
+    if (const uint64_t column = threads.thread_of(item); column < threads.used) {
+      const uint64_t stream = pinion_row_stream(request.keys[row], request.seed);
+      const float x = pinion_initial_number(stream, column, request.uniform);
+      static_cast<Element*>(request.out)[(row * request.width) + column] =
+          narrow<Element>((request.scale * x) + request.shift);
+    }
+  }
+};
+
+PinionStatus initialize_rows(int32_t device, PinionStream* stream,
+                             const PinionEmbeddingInitialize* request) {
+  return for_element(device, stream, request->type, [&](cudaStream_t queue, auto element) {
+    const RowThreads threads(request->width);
+    launch(queue, threads.items(request->count),
+           InitializeRows<decltype(element)>{*request, threads});
   });
 }
 
@@ -274,7 +347,6 @@ PinionStatus expand_rows(int32_t device, PinionStream* stream,
     if (expand->bits != 8 && expand->bits != 4) {
       throw Failure(PINION_UNSUPPORTED, "no embedding kernel takes this number of bits");
     }
-    constexpr uint32_t kWide = 4;
     if (((bits_of(expand->out) / sizeof(element)) | expand->width) % kWide == 0) {
       const RowThreads threads(expand->width / kWide);
       launch(queue, threads.items(expand->count),
@@ -294,7 +366,11 @@ const PinionEmbeddingExtension& embedding_extension() {
       .struct_size = sizeof(PinionEmbeddingExtension),
       .pool = pool_rows,
       .step = step_rows,
-      .expand = expand_rows};
+      .expand = expand_rows,
+      .initialize = initialize_rows,
+      .find_many = find_many,
+      .pool_many = pool_many,
+      .step_many = step_many};
   return kExtension;
 }
 

@@ -72,4 +72,12 @@ PINION_HOST_DEVICE inline int64_t find_row_quickly(const PinionHashLookup& looku
                        [](const hash::Bucket& bucket) { return load_unordered(bucket); });
 }
 
+struct FindRow {
+  PinionHashLookup lookup;
+
+  PINION_HOST_DEVICE void operator()(uint64_t i) const {
+    lookup.rows[i] = find_row_quickly(lookup, i);
+  }
+};
+
 }  // namespace pinion::drivers::cuda

@@ -124,14 +124,6 @@ struct FinishHeader {
   }
 };
 
-struct FindRow {
-  PinionHashLookup lookup;
-
-  PINION_HOST_DEVICE void operator()(uint64_t i) const {
-    lookup.rows[i] = find_row_quickly(lookup, i);
-  }
-};
-
 // Each lane of a warp finds one query's row. Then all lanes copy those rows together.
 struct GatherRows {
   // Enough warps to fill the largest GPUs. A smaller batch gives each warp fewer queries.

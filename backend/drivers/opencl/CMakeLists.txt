@@ -4,7 +4,8 @@ add_library(pinion_driver_opencl MODULE
   driver.cpp embedding.cpp hash.cpp kernel.cpp memory.cpp moves.cpp platform.cpp status.cpp
   streams.cpp strided.cpp table_order.cpp)
 pinion_embed_opencl(pinion_driver_opencl
-  embedding.cl halves.cl hash_changes.cl hash_lookup.cl lanes.cl moves.cl prelude.cl strided.cl
+  batch.cl embedding.cl halves.cl hash_changes.cl hash_lookup.cl lanes.cl moves.cl prelude.cl
+  strided.cl "${PROJECT_SOURCE_DIR}/backend/abi/pinion/embedding_initializer.h"
   "${PROJECT_SOURCE_DIR}/backend/abi/pinion/hash_layout.h")
 add_subdirectory(operators)
 

@@ -1,15 +1,23 @@
-// Pooling, optimizer steps and quantised rows. Follows lanes.cl and halves.cl. Sums are in the
-// CPU's order and use no atomics, so they are reproducible. The driver defines CHUNK and CPU_BLOCK.
+// The embedding extension. Follows lanes.cl, halves.cl, batch.cl, pinion/hash_layout.h and
+// pinion/embedding_initializer.h. Sums are in the CPU's order and use no atomics, so they are
+// reproducible. The driver defines CHUNK and CPU_BLOCK.
 
-#pragma OPENCL FP_CONTRACT OFF
-
-// The scalar fields of a PinionEmbeddingPool.
+// A PinionEmbeddingPool.
 typedef struct {
   ulong width;
   ulong row_count;
   ulong row_stride;
+  ulong out_stride;
   ulong bags;
   long type;
+  ulong shift;
+  Place table;
+  Place rows;
+  Place offsets;
+  Place weights;
+  Place scratch;
+  Place divisors;
+  Place out;
 } Pool;
 
 // A work-item sums up to BLOCK adjacent columns: one on a GPU, and some vectors' worth on a CPU.
@@ -22,9 +30,9 @@ typedef struct {
   uint count;  // 0 if this work-item has no columns
 } Block;
 
-static Block block_of(Pool pool, uint shift, ulong item) {
-  const ulong column = (item & ((1UL << shift) - 1)) * BLOCK;
-  const Block block = {item >> shift, column, min(sub_sat(pool.width, column), (ulong)BLOCK)};
+static Block block_of(Pool pool, ulong item) {
+  const ulong column = (item & ((1UL << pool.shift) - 1)) * BLOCK;
+  const Block block = {item >> pool.shift, column, min(sub_sat(pool.width, column), (ulong)BLOCK)};
   return block;
 }
 
@@ -54,40 +62,27 @@ static ulong scratch_row(ulong chunk_start, ulong bag_start) {
   return (2 * (chunk_start / CHUNK)) + (chunk_start == bag_start ? 1 : 0);
 }
 
-// The last bag that starts at or before `position`, or else the first.
-static ulong bag_at(const global ulong* offsets, ulong bags, ulong position) {
-  ulong bag = 0;
-  for (ulong after = bags; after - bag > 1;) {
-    const ulong middle = (bag + after) / 2;
-    if (offsets[middle] <= position) {
-      bag = middle;
-    } else {
-      after = middle;
-    }
-  }
-  return bag;
-}
-
 // Sums each chunk of a long bag into its scratch row. Each window of CHUNK positions has two rows.
 // The odd row is for a bag that starts in the window, and so contains its last position. The even
 // row is for a bag that started earlier and contains its first position.
-kernel void sum_chunks(Pool pool, uint shift, BUFFER(table), BUFFER(rows), BUFFER(offsets),
-                       BUFFER(weights), BUFFER(scratch), ulong scratch_rows) {
-  const global ulong* offsets = AT(ulong, offsets);
-  FOR_EACH(item, scratch_rows << shift) {
-    const Block block = block_of(pool, shift, item);
+kernel void sum_chunks(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Pool, pool, item, any);
+    const global ulong* offsets = PLACED(ulong, pool.offsets);
+    const Block block = block_of(pool, item);
     const ulong window = block.row / 2 * CHUNK;
-    const ulong bag = bag_at(offsets, pool.bags, window + (block.row % 2 * (CHUNK - 1)));
+    const ulong bag = owner_of(offsets, pool.bags, window + (block.row % 2 * (CHUNK - 1)));
     const ulong first = offsets[bag];
     const ulong last = offsets[bag + 1];
     const ulong chunk = window + (first % CHUNK);
     if (block.count > 0 && last - first > CHUNK && chunk >= first && chunk < last &&
         scratch_row(chunk, first) == block.row) {
       float sums[BLOCK];
-      sum_rows(sums, pool, block, AT(uchar, table), AT(ulong, rows),
-               AT(float, weights), chunk, min(chunk + CHUNK, last));
+      sum_rows(sums, pool, block, PLACED(uchar, pool.table), PLACED(ulong, pool.rows),
+               PLACED(float, pool.weights), chunk, min(chunk + CHUNK, last));
+      global float* scratch = PLACED(float, pool.scratch);
       FOR_EACH_COLUMN(i, block) {
-        AT(float, scratch)[(block.row * pool.width) + block.column + i] = sums[i];
+        scratch[(block.row * pool.width) + block.column + i] = sums[i];
       }
     }
   }
@@ -101,48 +96,94 @@ static float mean_divisor(Pool pool, const global ulong* rows, ulong begin, ulon
   return max(count, 1UL);
 }
 
-kernel void sum_bags(Pool pool, uint shift, BUFFER(table), BUFFER(rows), BUFFER(offsets),
-                     BUFFER(weights), BUFFER(scratch), BUFFER(divisors), BUFFER(out)) {
-  FOR_EACH(item, pool.bags << shift) {
-    const Block block = block_of(pool, shift, item);
+kernel void sum_bags(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Pool, pool, item, any);
+    const Block block = block_of(pool, item);
     if (block.count == 0) {
       continue;
     }
-    const ulong first = AT(ulong, offsets)[block.row];
-    const ulong last = AT(ulong, offsets)[block.row + 1];
-    const float divisor = IS_NULL(divisors) ? 1 : mean_divisor(pool, AT(ulong, rows), first, last);
-    if (!IS_NULL(divisors) && block.column == 0) {
-      AT(float, divisors)[block.row] = divisor;
+    const global ulong* rows = PLACED(ulong, pool.rows);
+    const global ulong* bounds = PLACED(ulong, pool.offsets) + block.row;
+    const ulong first = bounds[0];
+    const ulong last = bounds[1];
+    global float* divisors = PLACED(float, pool.divisors);
+    const float divisor = divisors == 0 ? 1 : mean_divisor(pool, rows, first, last);
+    if (divisors != 0 && block.column == 0) {
+      divisors[block.row] = divisor;
     }
     const bool is_long = last - first > CHUNK;
     float sums[BLOCK];
-    sum_rows(sums, pool, block, AT(uchar, table), AT(ulong, rows),
-             AT(float, weights), first, is_long ? first : last);
+    sum_rows(sums, pool, block, PLACED(uchar, pool.table), rows, PLACED(float, pool.weights), first,
+             is_long ? first : last);
     for (ulong chunk = first; is_long && chunk < last; chunk += CHUNK) {
-      const ulong start = (scratch_row(chunk, first) * pool.width) + block.column;
+      const global float* part = PLACED(float, pool.scratch) + (scratch_row(chunk, first) * pool.width);
       FOR_EACH_COLUMN(i, block) {
-        sums[i] += AT(float, scratch)[start + i];
+        sums[i] += part[block.column + i];
       }
     }
+    global uchar* out = PLACED(uchar, pool.out);
     // Some devices do not divide exactly, even by 1.
     FOR_EACH_COLUMN(i, block) {
-      store_float(AT(uchar, out), pool.type, (block.row * pool.width) + block.column + i,
+      store_float(out, pool.type, (block.row * pool.out_stride) + block.column + i,
                   divisor != 1 ? sums[i] / divisor : sums[i]);
     }
   }
 }
 
-// A pool without offsets. Here `row_stride` is in bytes.
-kernel void copy_rows(BUFFER(table), ulong row_count, ulong row_stride, BUFFER(rows), ulong count,
-                      BUFFER(out), Lanes lanes, uint unit) {
+// A pool without offsets. Here the strides are in bytes.
+typedef struct {
+  ulong row_count;
+  ulong row_stride;
+  ulong out_stride;
+  Lanes lanes;
+  ulong unit;
+  Place table;
+  Place rows;
+  Place out;
+} Copy;
+
+kernel void copy_rows(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Copy, copy, item, any);
+    const Share share = share_of(copy.lanes, item);
+    const ulong row = PLACED(ulong, copy.rows)[share.row];
+    global uchar* to = PLACED(uchar, copy.out) + (share.row * copy.out_stride);
+    if (row < copy.row_count) {
+      copy_share(to, PLACED(uchar, copy.table) + (row * copy.row_stride), share, copy.unit);
+    } else {
+      fill_share(to, (uchar16)0, share, copy.unit);
+    }
+  }
+}
+
+// A PinionHashLookup that only finds numbers.
+typedef struct {
+  ulong bucket_count;
+  ulong row_count;
+  Place table;
+  Place queries;
+  Place valid;
+  Place rows;
+} Find;
+
+kernel void find_rows(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Find, find, i, any);
+    const global uchar* valid = PLACED(uchar, find.valid);
+    PLACED(long, find.rows)[i] = valid != 0 && valid[i] == 0 ? -1 : pinion_hash_find(
+        PLACED(uchar, find.table), find.bucket_count, find.row_count, PLACED(ulong, find.queries)[i]);
+  }
+}
+
+kernel void initialize_rows(int type, uint uniform, ulong seed, float scale, float shift, Lanes lanes,
+                            BUFFER(keys), ulong count, BUFFER(out)) {
   FOR_EACH(item, count << lanes.shift) {
     const Share share = share_of(lanes, item);
-    const ulong row = AT(ulong, rows)[share.row];
-    global uchar* to = AT(uchar, out) + (share.row * lanes.length * unit);
-    if (row < row_count) {
-      copy_share(to, AT(uchar, table) + (row * row_stride), share, unit);
-    } else {
-      fill_share(to, (uchar16)0, share, unit);
+    const ulong stream = pinion_row_stream(AT(ulong, keys)[share.row], seed);
+    FOR_EACH_IN(column, share) {
+      store_float(AT(uchar, out), type, (share.row * lanes.length) + column,
+                  (scale * pinion_initial_number(stream, column, uniform)) + shift);
     }
   }
 }
@@ -150,7 +191,7 @@ kernel void copy_rows(BUFFER(table), ulong row_count, ulong row_stride, BUFFER(r
 // The PinionStepRules of embedding_extension.h.
 enum { SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM };
 
-// The scalar fields of a PinionEmbeddingStep. share1 is 1 - beta1, and share2 is 1 - beta2.
+// A PinionEmbeddingStep. share1 is 1 - beta1, and share2 is 1 - beta2.
 typedef struct {
   int type;
   int rule;
@@ -160,6 +201,12 @@ typedef struct {
   float share1;
   float share2;
   uint rounding_seed;
+  Lanes lanes;
+  Place gradient;
+  Place rows;
+  Place weight;
+  Place squares;
+  Place averages;
 } Step;
 
 // A float that `type` holds exactly, chosen as embedding_extension.h says.
@@ -175,14 +222,16 @@ static float round_stochastically(float number, int type, ulong element, uint se
 }
 
 // Row-wise Adagrad's first pass. It keeps eight partial sums, as the CPU does.
-kernel void add_mean_squares(int type, ulong width, BUFFER(gradient), BUFFER(rows), ulong count,
-                             BUFFER(squares)) {
-  FOR_EACH(i, count) {
+kernel void add_mean_squares(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Step, step, i, any);
+    const global uchar* gradient = PLACED(uchar, step.gradient);
+    const ulong width = step.lanes.length;
     float parts[8] = {0, 0, 0, 0, 0, 0, 0, 0};
     ulong column = 0;
     for (; column + 8 <= width; column += 8) {
       for (uint part = 0; part < 8; ++part) {
-        const float g = load_float(AT(uchar, gradient), type, (i * width) + column + part);
+        const float g = load_float(gradient, step.type, (i * width) + column + part);
         parts[part] += g * g;
       }
     }
@@ -191,41 +240,42 @@ kernel void add_mean_squares(int type, ulong width, BUFFER(gradient), BUFFER(row
       sum += parts[part];
     }
     for (; column < width; ++column) {
-      const float g = load_float(AT(uchar, gradient), type, (i * width) + column);
+      const float g = load_float(gradient, step.type, (i * width) + column);
       sum += g * g;
     }
-    AT(float, squares)[IS_NULL(rows) ? i : AT(ulong, rows)[i]] += sum / (float)width;
+    const global ulong* rows = PLACED(ulong, step.rows);
+    PLACED(float, step.squares)[rows == 0 ? i : rows[i]] += sum / (float)width;
   }
 }
 
-kernel void step_rows(Step settings, Lanes lanes, BUFFER(gradient), BUFFER(rows), ulong count,
-                      BUFFER(weight), BUFFER(squares), BUFFER(averages)) {
-  global float* squares = AT(float, squares);
-  global float* averages = AT(float, averages);
-  FOR_EACH(item, count << lanes.shift) {
-    const Share share = share_of(lanes, item);
-    const ulong row = IS_NULL(rows) ? share.row : AT(ulong, rows)[share.row];
-    const float scale =
-        settings.rule == ROW_WISE_ADAGRAD ? 1 / (sqrt(squares[row]) + settings.eps) : 1;
+kernel void step_rows(BATCH) {
+  FOR_EACH(any, starts[job_count]) {
+    TAKE_JOB(Step, step, item, any);
+    const global uchar* gradient = PLACED(uchar, step.gradient);
+    const global ulong* rows = PLACED(ulong, step.rows);
+    global uchar* weight = PLACED(uchar, step.weight);
+    global float* squares = PLACED(float, step.squares);
+    global float* averages = PLACED(float, step.averages);
+    const Share share = share_of(step.lanes, item);
+    const ulong row = rows == 0 ? share.row : rows[share.row];
+    const float scale = step.rule == ROW_WISE_ADAGRAD ? 1 / (sqrt(squares[row]) + step.eps) : 1;
     FOR_EACH_IN(column, share) {
-      const ulong at = (row * lanes.length) + column;
-      const float g = load_float(
-          AT(uchar, gradient), settings.type, (share.row * lanes.length) + column);
+      const ulong at = (row * step.lanes.length) + column;
+      const float g = load_float(gradient, step.type, (share.row * step.lanes.length) + column);
       float direction = scale * g;
-      if (settings.rule == ADAGRAD) {
+      if (step.rule == ADAGRAD) {
         squares[at] += g * g;
-        direction = g / (sqrt(squares[at]) + settings.eps);
-      } else if (settings.rule == ADAM) {
-        const float average = averages[at] += settings.share1 * (g - averages[at]);
-        const float square = squares[at] += settings.share2 * ((g * g) - squares[at]);
-        direction = average / (sqrt(square) + settings.eps);
+        direction = g / (sqrt(squares[at]) + step.eps);
+      } else if (step.rule == ADAM) {
+        const float average = averages[at] += step.share1 * (g - averages[at]);
+        const float square = squares[at] += step.share2 * ((g * g) - squares[at]);
+        direction = average / (sqrt(square) + step.eps);
       }
-      const float old = load_float(AT(uchar, weight), settings.type, at);
-      float result = (settings.decay * old) - (settings.rate * direction);
-      if (settings.rounding_seed != 0 && settings.type != FLOAT32) {
-        result = round_stochastically(result, settings.type, at, settings.rounding_seed);
+      float result = (step.decay * load_float(weight, step.type, at)) - (step.rate * direction);
+      if (step.rounding_seed != 0 && step.type != FLOAT32) {
+        result = round_stochastically(result, step.type, at, step.rounding_seed);
       }
-      store_float(AT(uchar, weight), settings.type, at, result);
+      store_float(weight, step.type, at, result);
     }
   }
 }

@@ -1,13 +1,18 @@
 // The embedding extension.
 #include <bit>
+#include <cmath>
 #include <string>
 
+#include "batch.cl.h"
+#include "batch.h"
 #include "embedding.cl.h"
+#include "embedding_initializer.h.h"
 #include "functions.h"
 #include "halves.cl.h"
-#include "kernel.h"
+#include "hash_layout.h.h"
 #include "lanes.cl.h"
 #include "lanes.h"
+#include "table_order.h"
 
 namespace pinion::drivers::opencl {
 namespace {
@@ -20,22 +25,43 @@ constexpr uint64_t kCpuBlock = 128;
 
 Program& embedding_program() {
   static auto& program =
-      *new Program("embedding", {embedded::lanes_cl, embedded::halves_cl, embedded::embedding_cl},
+      *new Program("embedding",
+                   {"#pragma OPENCL FP_CONTRACT OFF\n", embedded::lanes_cl, embedded::halves_cl,
+                    embedded::batch_cl, embedded::hash_layout_h, embedded::embedding_initializer_h,
+                    embedded::embedding_cl},
                    std::string("-DCHUNK=").append(std::to_string(PINION_POOL_CHUNK)) +
                        " -DCPU_BLOCK=" + std::to_string(kCpuBlock));
   return program;
 }
 
-// These two are embedding.cl's Pool and Step.
-struct PoolNumbers {
+// These are embedding.cl's Pool, Copy, Find and Step. `places` are in the order that those have.
+struct PoolJob {
   uint64_t width;
   uint64_t row_count;
   uint64_t row_stride;
+  uint64_t out_stride;
   uint64_t bags;
   int64_t type;
+  uint64_t shift;
+  uint64_t places[7];
 };
 
-struct StepNumbers {
+struct CopyJob {
+  uint64_t row_count;
+  uint64_t row_stride;
+  uint64_t out_stride;
+  Lanes lanes;
+  uint64_t unit;
+  uint64_t places[3];
+};
+
+struct FindJob {
+  uint64_t bucket_count;
+  uint64_t row_count;
+  uint64_t places[4];
+};
+
+struct StepJob {
   PinionType type;
   PinionStepRule rule;
   float rate;
@@ -44,6 +70,8 @@ struct StepNumbers {
   float share1;
   float share2;
   uint32_t rounding_seed;
+  Lanes lanes;
+  uint64_t places[5];
 };
 
 void check_rows(PinionType type, uint64_t width) {
@@ -55,73 +83,145 @@ void check_rows(PinionType type, uint64_t width) {
   }
 }
 
-void launch_row_copies(const Queue& queue, const PinionEmbeddingPool& pool) {
-  static Kernel& kernel = embedding_program().kernel("copy_rows");
-  const uint64_t element_bytes = pool.type == PINION_TYPE_FLOAT32 ? 4 : 2;
-  const uint64_t row_bytes = pool.width * element_bytes;
-  const uint64_t row_stride = pool.row_stride * element_bytes;
-  const uint32_t unit =
-      widest_unit(bits_of(pool.table) | bits_of(pool.out) | row_bytes | row_stride);
-  const Lanes lanes = lanes_for(queue.device, row_bytes / unit);
-  kernel.launch(queue, lanes.grid(pool.bags), unless_empty(pool.table, pool.row_count),
-                pool.row_count, row_stride, pool.rows, pool.bags, pool.out, lanes, unit);
-}
-
-void launch_sums(const Queue& queue, const PinionEmbeddingPool& pool) {
-  static Kernel& sum_chunks = embedding_program().kernel("sum_chunks");
-  static Kernel& sum_bags = embedding_program().kernel("sum_bags");
-  const PoolNumbers numbers{pool.width, pool.row_count, pool.row_stride, pool.bags, pool.type};
-  const uint64_t block = queue.device.is_cpu ? kCpuBlock : 1;
-  const auto shift =
-      static_cast<uint32_t>(std::countr_zero(std::bit_ceil((pool.width + block - 1) / block)));
-  const void* table = unless_empty(pool.table, pool.row_count);
-  const void* rows = unless_empty(pool.rows, pool.count);
-  const void* weights = unless_empty(pool.weights, pool.count);
-  const void* scratch = pool.count > PINION_POOL_CHUNK ? pool.scratch : nullptr;
-  if (scratch != nullptr) {
-    const uint64_t scratch_rows = 2 * ((pool.count / PINION_POOL_CHUNK) + 1);
-    sum_chunks.launch(queue, items(scratch_rows << shift), numbers, shift, table, rows,
-                      pool.offsets, weights, scratch, scratch_rows);
-  }
-  sum_bags.launch(queue, items(pool.bags << shift), numbers, shift, table, rows, pool.offsets,
-                  weights, scratch, pool.divisors, pool.out);
-}
-
-PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
+PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddingPools* batch) {
   return on_stream(device, stream, [&](const Queue& queue) {
-    check_rows(pool->type, pool->width);
-    if (pool->offsets == nullptr) {
-      launch_row_copies(queue, *pool);
-    } else {
-      launch_sums(queue, *pool);
+    static Kernel& copy_rows = embedding_program().kernel("copy_rows");
+    static Kernel& sum_chunks = embedding_program().kernel("sum_chunks");
+    static Kernel& sum_bags = embedding_program().kernel("sum_bags");
+    const std::span pools(batch->requests, batch->count);
+    for (const PinionEmbeddingPool* pool : pools) {
+      check_rows(pool->type, pool->width);
+    }
+    const auto out_stride = [&](const PinionEmbeddingPool& pool) {
+      return batch->out_stride != 0 ? batch->out_stride : pool.width;
+    };
+    launch_batch(queue, copy_rows, pools, [&](const PinionEmbeddingPool& pool, Places& place) {
+      if (pool.offsets != nullptr) {
+        return std::pair(uint64_t{0}, CopyJob());
+      }
+      const uint64_t bytes = pool.type == PINION_TYPE_FLOAT32 ? 4 : 2;
+      const uint32_t unit =
+          widest_unit(bits_of(pool.table) | bits_of(pool.out) |
+                      ((pool.width | pool.row_stride | out_stride(pool)) * bytes));
+      const Lanes lanes = lanes_for(queue.device, pool.width * bytes / unit);
+      return std::pair(pool.bags << lanes.shift,
+                       CopyJob{pool.row_count,
+                               pool.row_stride * bytes,
+                               out_stride(pool) * bytes,
+                               lanes,
+                               unit,
+                               {place(unless_empty(pool.table, pool.row_count)), place(pool.rows),
+                                place(pool.out)}});
+    });
+    for (Kernel* kernel : {&sum_chunks, &sum_bags}) {
+      launch_batch(queue, *kernel, pools, [&](const PinionEmbeddingPool& pool, Places& place) {
+        const bool may_be_long = pool.count > PINION_POOL_CHUNK;
+        if (pool.offsets == nullptr || (kernel == &sum_chunks && !may_be_long)) {
+          return std::pair(uint64_t{0}, PoolJob());
+        }
+        const uint64_t block = queue.device.is_cpu ? kCpuBlock : 1;
+        const uint64_t shift = std::countr_zero(std::bit_ceil((pool.width + block - 1) / block));
+        const uint64_t rows =
+            kernel == &sum_bags ? pool.bags : 2 * ((pool.count / PINION_POOL_CHUNK) + 1);
+        return std::pair(rows << shift,
+                         PoolJob{pool.width,
+                                 pool.row_count,
+                                 pool.row_stride,
+                                 out_stride(pool),
+                                 pool.bags,
+                                 pool.type,
+                                 shift,
+                                 {place(unless_empty(pool.table, pool.row_count)),
+                                  place(unless_empty(pool.rows, pool.count)), place(pool.offsets),
+                                  place(unless_empty(pool.weights, pool.count)),
+                                  place(may_be_long ? pool.scratch : nullptr), place(pool.divisors),
+                                  place(pool.out)}});
+      });
     }
   });
 }
 
-PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step) {
+PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
+  const PinionEmbeddingPools batch{sizeof(batch), &pool, 1, 0};
+  return pool_many(device, stream, &batch);
+}
+
+StepJob job_of(const PinionEmbeddingStep& step, const Device& device, Places& place) {
+  return {.type = step.type,
+          .rule = step.rule,
+          .rate = static_cast<float>(step.learning_rate),
+          .decay = static_cast<float>(step.decay),
+          .eps = static_cast<float>(step.eps),
+          .share1 = static_cast<float>(1 - step.beta1),
+          .share2 = static_cast<float>(1 - step.beta2),
+          .rounding_seed = step.struct_size >= sizeof(step) ? step.rounding_seed : 0,
+          .lanes = lanes_for(device, step.width),
+          .places = {place(step.gradient), place(step.rows), place(step.weight),
+                     place(step.squares), place(step.averages)}};
+}
+
+PinionStatus step_many(int32_t device, PinionStream* stream, const PinionEmbeddingSteps* batch) {
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& add_mean_squares = embedding_program().kernel("add_mean_squares");
     static Kernel& update = embedding_program().kernel("step_rows");
-    check_rows(step->type, step->width);
-    if (step->rule < PINION_STEP_SGD || step->rule > PINION_STEP_ADAM) {
+    const std::span steps(batch->requests, batch->count);
+    for (const PinionEmbeddingStep* step : steps) {
+      check_rows(step->type, step->width);
+    }
+    const PinionStepRule rule = steps[0]->rule;
+    if (rule < PINION_STEP_SGD || rule > PINION_STEP_ADAM) {
       throw Failure(PINION_UNSUPPORTED, "no embedding kernel has this rule");
     }
-    if (step->rule == PINION_STEP_ROW_WISE_ADAGRAD) {
-      add_mean_squares.launch(queue, items(step->count), step->type, step->width, step->gradient,
-                              step->rows, step->count, step->squares);
+    if (rule == PINION_STEP_ROW_WISE_ADAGRAD) {
+      launch_batch(queue, add_mean_squares, steps,
+                   [&](const PinionEmbeddingStep& step, Places& place) {
+                     return std::pair(step.count, job_of(step, queue.device, place));
+                   });
     }
-    const StepNumbers numbers{
-        .type = step->type,
-        .rule = step->rule,
-        .rate = static_cast<float>(step->learning_rate),
-        .decay = static_cast<float>(step->decay),
-        .eps = static_cast<float>(step->eps),
-        .share1 = static_cast<float>(1 - step->beta1),
-        .share2 = static_cast<float>(1 - step->beta2),
-        .rounding_seed = step->struct_size >= sizeof(*step) ? step->rounding_seed : 0};
-    const Lanes lanes = lanes_for(queue.device, step->width);
-    update.launch(queue, lanes.grid(step->count), numbers, lanes, step->gradient, step->rows,
-                  step->count, step->weight, step->squares, step->averages);
+    launch_batch(queue, update, steps, [&](const PinionEmbeddingStep& step, Places& place) {
+      const StepJob job = job_of(step, queue.device, place);
+      return std::pair(step.count << job.lanes.shift, job);
+    });
+  });
+}
+
+PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step) {
+  const PinionEmbeddingSteps batch{sizeof(batch), &step, 1};
+  return step_many(device, stream, &batch);
+}
+
+PinionStatus find_many(int32_t device, PinionStream* stream, const PinionEmbeddingFinds* batch) {
+  return on_stream(device, stream, [&](const Queue& queue) {
+    static Kernel& kernel = embedding_program().kernel("find_rows");
+    const std::span lookups(batch->requests, batch->count);
+    std::vector<const void*> tables(lookups.size());
+    std::ranges::transform(lookups, tables.begin(), &PinionHashLookup::table);
+    in_table_order(queue.handle, tables, TableUse::kRead, [&] {
+      launch_batch(queue, kernel, lookups, [](const PinionHashLookup& lookup, Places& place) {
+        return std::pair(lookup.count, FindJob{lookup.bucket_count,
+                                               lookup.row_count,
+                                               {place(lookup.table), place(lookup.queries),
+                                                place(lookup.valid), place(lookup.rows)}});
+      });
+    });
+  });
+}
+
+PinionStatus initialize_rows(int32_t device, PinionStream* stream,
+                             const PinionEmbeddingInitialize* request) {
+  return on_stream(device, stream, [&](const Queue& queue) {
+    static Kernel& kernel = embedding_program().kernel("initialize_rows");
+    check_rows(request->type, request->width);
+    // Only a tiny scale gives subnormal numbers, which a device may flush to zero.
+    if (!queue.device.has_exact_division ||
+        (request->scale != 0 && std::abs(request->scale) < 0x1p-60F) ||
+        std::fpclassify(request->shift) == FP_SUBNORMAL) {
+      throw Failure(PINION_UNSUPPORTED, "this device may not draw the CPU's numbers");
+    }
+    const Lanes lanes = lanes_for(queue.device, request->width);
+    kernel.launch(queue, lanes.grid(request->count), request->type, request->uniform, request->seed,
+                  request->scale, request->shift, lanes, request->keys, request->count,
+                  request->out);
   });
 }
 
@@ -148,7 +248,11 @@ const PinionEmbeddingExtension& embedding_extension() {
       .struct_size = sizeof(PinionEmbeddingExtension),
       .pool = pool_rows,
       .step = step_rows,
-      .expand = expand_rows};
+      .expand = expand_rows,
+      .initialize = initialize_rows,
+      .find_many = find_many,
+      .pool_many = pool_many,
+      .step_many = step_many};
   return kExtension;
 }
 

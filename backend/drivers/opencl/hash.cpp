@@ -82,7 +82,7 @@ void launch_lookup(const Queue& queue, const PinionHashLookup& lookup) {
 PinionStatus look_up(int32_t device, PinionStream* stream, const PinionHashLookup* lookup) {
   return on_stream(device, stream, [&](const Queue& queue) {
     if (lookup->count > 0) {
-      in_table_order(queue.handle, lookup->table, TableUse::kRead,
+      in_table_order(queue.handle, {&lookup->table, 1}, TableUse::kRead,
                      [&] { launch_lookup(queue, *lookup); });
     }
   });
@@ -91,7 +91,7 @@ PinionStatus look_up(int32_t device, PinionStream* stream, const PinionHashLooku
 PinionStatus append_keys(int32_t device, PinionStream* stream, const PinionHashUpdate* update) {
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("append");
-    in_table_order(queue.handle, update->table, TableUse::kChange, [&] {
+    in_table_order(queue.handle, {&update->table, 1}, TableUse::kChange, [&] {
       kernel.launch(queue, items(update->count), update->table, update->bucket_count, update->keys,
                     update->rows, update->count, update->row_end);
     });
@@ -101,7 +101,7 @@ PinionStatus append_keys(int32_t device, PinionStream* stream, const PinionHashU
 PinionStatus erase_keys(int32_t device, PinionStream* stream, const PinionHashUpdate* update) {
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("erase");
-    in_table_order(queue.handle, update->table, TableUse::kChange, [&] {
+    in_table_order(queue.handle, {&update->table, 1}, TableUse::kChange, [&] {
       kernel.launch(queue, items(update->count), update->table, update->bucket_count, update->keys,
                     update->rows, update->count);
     });
@@ -112,7 +112,7 @@ PinionStatus rehash_table(int32_t device, PinionStream* stream, const PinionHash
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("rehash");
     clear_table(queue, rehash->table, rehash->bucket_count);
-    in_table_order(queue.handle, rehash->from, TableUse::kRead, [&] {
+    in_table_order(queue.handle, {&rehash->from, 1}, TableUse::kRead, [&] {
       kernel.launch(queue, items(rehash->from_bucket_count), rehash->table, rehash->bucket_count,
                     rehash->from, rehash->from_bucket_count);
     });

@@ -1,5 +1,6 @@
 #include "table_order.h"
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
 
@@ -23,25 +24,30 @@ struct PendingUses {
 
 }  // namespace
 
-void in_table_order(cl_command_queue queue, const void* table, TableUse use,
+void in_table_order(cl_command_queue queue, std::span<const void* const> tables, TableUse use,
                     const std::function<void()>& enqueue) {
   static auto& pending = *new PendingUses;  // leaked: at exit, OpenCL may shut down first
   const std::scoped_lock lock(pending.mutex);
   std::erase_if(pending.all, [](const PendingUse& earlier) { return reached(earlier.end); });
+  const auto is_used = [&](const PendingUse& earlier) {
+    return std::ranges::find(tables, earlier.table) != tables.end();
+  };
   for (const PendingUse& earlier : pending.all) {
-    if (earlier.table == table && earlier.queue != queue &&
+    if (is_used(earlier) && earlier.queue != queue &&
         (use == TableUse::kChange || earlier.use == TableUse::kChange)) {
       wait_on(queue, earlier.end);
     }
   }
   enqueue();
-  Marker end = mark(queue);
+  const Marker end = mark(queue);
   // The new work runs after these uses, so later work needs to wait only for the new work.
   std::erase_if(pending.all, [&](const PendingUse& earlier) {
-    return earlier.table == table &&
+    return is_used(earlier) &&
            (use == TableUse::kChange || (earlier.use == use && earlier.queue == queue));
   });
-  pending.all.push_back({table, queue, use, std::move(end)});
+  for (const void* table : tables) {
+    pending.all.push_back({table, queue, use, end});
+  }
 }
 
 }  // namespace pinion::drivers::opencl

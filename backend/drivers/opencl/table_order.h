@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 
 namespace pinion::drivers::opencl {
 
@@ -13,7 +14,7 @@ enum class TableUse : uint8_t { kRead, kChange };
 
 // Calls `enqueue` to queue work, ordered after conflicting work on other queues. Never waits for
 // the device. Two reads do not conflict, and neither does work on different tables.
-void in_table_order(cl_command_queue queue, const void* table, TableUse use,
+void in_table_order(cl_command_queue queue, std::span<const void* const> tables, TableUse use,
                     const std::function<void()>& enqueue);
 
 }  // namespace pinion::drivers::opencl

@@ -152,6 +152,12 @@ const void* get_extension(const char* name) {
 
 constexpr PinionDriver make_driver() {
   PinionDriver driver = Call::driver_named("sim");
+  driver.stream_synchronize = [](int32_t device, PinionStream* stream) {
+    return Call::run(device, [&] { ++machine().waits, stream->drain(); });
+  };
+  driver.event_synchronize = [](int32_t device, PinionEvent* event) {
+    return Call::run(device, [&] { ++machine().waits, event->mark().wait(); });
+  };
   driver.open = open;
   driver.describe_device = describe_device;
   driver.allocate = allocate;

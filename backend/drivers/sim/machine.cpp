@@ -57,7 +57,9 @@ void get_counts(PinionSimCounts* counts) {
                             .bytes_to_host = machine().bytes_to_host,
                             .device_bytes = machine().memory.device_bytes(),
                             .pinned_bytes = machine().memory.pinned_bytes(),
-                            .events = static_cast<uint64_t>(Call::live_events)};
+                            .events = static_cast<uint64_t>(Call::live_events),
+                            .launches = machine().launches,
+                            .waits = machine().waits};
   std::memcpy(counts, &all, std::min(counts->struct_size, sizeof(all)));
 }
 
@@ -83,9 +85,11 @@ void enter(int32_t device) {
 }
 
 void submit(PinionStream* stream, std::function<void()> work) {
+  ++machine().launches;
   if (stream != nullptr) {
     stream->push(std::move(work));
   } else {
+    ++machine().waits;
     work();
   }
 }

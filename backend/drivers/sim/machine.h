@@ -25,6 +25,8 @@ struct Machine {
   AddressSpace memory;
   std::atomic<uint64_t> bytes_to_device = 0;
   std::atomic<uint64_t> bytes_to_host = 0;
+  std::atomic<uint64_t> launches = 0;
+  std::atomic<uint64_t> waits = 0;
 };
 
 // Never destroyed: streams may still be working at exit.

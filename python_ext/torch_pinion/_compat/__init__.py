@@ -364,3 +364,34 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
         ]
 
     cls._build_params_for_reducer = list_and_act
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling this module does more than its class's `forward`. Global hooks do not count."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. Reading them as attributes takes several times as long."""
+    return module._modules
+
+
+def register_container(
+    cls: type, name: str, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """Lets export, DDP and others find the tensors in a class. `flatten` returns them with a
+    context that JSON can hold, and `name` stands for the class in saved programs."""
+
+    def with_keys(container: Any) -> Any:
+        tensors, context = flatten(container)
+        return [(_pytree.SequenceKey(i), each) for i, each in enumerate(tensors)], context
+
+    _pytree.register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )

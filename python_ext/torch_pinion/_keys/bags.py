@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,31 @@ def read_bags(data: Any) -> tuple[Any, Tensor | None]:
     if offers_arrow(data):
         return read_arrow_bags(data)
     return split_bags(list(data)) if _is_bag(data) or hasattr(data, "__next__") else (data, None)
+
+
+def read_bags_or_ids(data: Any) -> tuple[Any, Tensor | None]:
+    """As `read_bags`, for a column that may instead have one id for each example."""
+    pd, pl = sys.modules.get("pandas"), sys.modules.get("polars")
+    dtype = getattr(data, "dtype", None)
+    if pd is not None and isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        if not isinstance(dtype, pd.ArrowDtype) and dtype != np.dtype(object):
+            return data, None
+    elif isinstance(data, Iterator):
+        data = list(data)
+    has_objects = (
+        isinstance(data, list | tuple | range)
+        or (isinstance(dtype, np.dtype) and dtype.hasobject)
+        or (pl is not None and dtype is not None and isinstance(dtype, pl.Object))
+    )
+    return (data, None) if has_objects and not starts_with_a_bag(data) else read_bags(data)
+
+
+def starts_with_a_bag(elements: Iterable[Any]) -> bool:
+    """Goes by the first that is not null."""
+    for element in elements:
+        if not _is_null(element):
+            return _is_bag(element)
+    return False
 
 
 def split_bags(data: Any) -> tuple[Any, Tensor | None]:
@@ -71,12 +96,19 @@ def _is_bag(data: Any) -> bool:
     return isinstance(data, Collection) and not is_key and not isinstance(data, Mapping)
 
 
+def _is_null(element: Any) -> bool:
+    """pandas represents a null as NaN."""
+    if element is None or isinstance(element, float):
+        return element is None or element != element
+    pd = sys.modules.get("pandas")
+    return pd is not None and element is pd.NA
+
+
 def _as_bag(bag: Any, position: int) -> Any:
-    """A null bag is empty. pandas represents it as NaN."""
+    """A null bag is empty."""
     if _is_bag(bag):
         return bag
-    pd = sys.modules.get("pandas")
-    if bag is None or (isinstance(bag, float) and bag != bag) or (pd is not None and bag is pd.NA):
+    if _is_null(bag):
         return []
     raise ValueError(
         f"without offsets, each element must be a bag of ids, but {shown(bag)} is at position "

@@ -70,7 +70,7 @@ class HashEmbeddingBag(EmbeddingModule):
             offsets = read_indices(offsets)
         if weights is not None:
             weights = read_weights(weights, ragged)
-        return ids, _C.BagInput(offsets, has_end, weights, self._is_mean())
+        return ids, _C.BagInput(offsets, has_end, weights, self._is_mean(), False)
 
     def _is_mean(self) -> bool:
         if self.mode not in ("sum", "mean"):

@@ -221,21 +221,26 @@ class EmbeddingModule(torch.nn.Module):
     def _native_padding(self) -> _C.Column | None:
         return None if self._padding is None else self._padding.native
 
-    @_compat.never_traced
-    def _embed(
-        self, ids: Any, bags: _C.BagInput | None, shard_call: _C.ShardCall | None = None
-    ) -> Tensor:
+    def _feature(self, ids: Any, bags: _C.BagInput | None, name: str | None = None) -> Any:
+        """A call of this module, in the form that the core takes."""
         is_plain = type(ids) is Tensor and ids.layout is torch.strided and not ids.requires_grad
-        out, retyped = self._table.core.forward(
+        return (
+            self._table.core,
             self.weight,
             ids if is_plain else self._read(ids).native,
             bags,
             self.training,
             self.growing,
             self.sparse,
-            self._native_padding(),
-            shard_call,
+            None if self._padding is None else self._padding.native,
+            name,
         )
+
+    @_compat.never_traced
+    def _embed(
+        self, ids: Any, bags: _C.BagInput | None, shard_call: _C.ShardCall | None = None
+    ) -> Tensor:
+        out, retyped = _C.look_up(self._feature(ids, bags), shard_call)
         if retyped:
             self._table.note_type()
         return out
@@ -268,6 +273,7 @@ class EmbeddingModule(torch.nn.Module):
         offsets: Tensor | None = None,
         has_end: bool = False,
         weights: Tensor | None = None,
+        is_window: bool = False,
     ) -> Tensor:
         table, kept, sparse = [self._table.handle], None, self.sparse
         if not torch.compiler.is_dynamo_compiling() or _compat.is_exporting():
@@ -275,7 +281,8 @@ class EmbeddingModule(torch.nn.Module):
             (table, kept), sparse = self._table.exported, False
         padding = (None, None) if self._traced_padding is None else self._traced_padding[:2]
         bags = mode, offsets, has_end, weights
-        out, _ = _lookup(table, keys.items, keys.text, self.weight, *bags, *padding, kept, sparse)
+        options = *padding, kept, sparse, is_window
+        out, _ = _lookup(table, keys.items, keys.text, self.weight, *bags, *options)
         return cast(Tensor, out)
 
     # Moving and saving

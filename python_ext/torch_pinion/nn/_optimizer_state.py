@@ -175,6 +175,8 @@ def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     guarded = GuardedArguments(kwargs, guards, frame)
     for weight, table, group in tables_in(optimizer):
         guards.append(table.core.read_guard(urgent=bool(guards)))
+        table.core.fuse(None)  # a fused optimizer that has been replaced may still be alive
+        table.core.settle_gradient(is_sparse=False)
         if not _compat.takes_state_dict_hooks(optimizer):  # so other tensors tell of a load
             state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).by_row
             if any(state.get(name) is not tensor for name, tensor in attached.items()):

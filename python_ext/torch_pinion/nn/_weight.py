@@ -6,6 +6,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -58,6 +59,8 @@ class EmbeddingWeight(Tensor):
             return func(*args, **kwargs)
         with _compat.without_torch_function():
             caller = sys._getframe(1)
+            if name == _READ_GRADIENT:
+                _settle_gradient_for(caller, args[0])
             table = (
                 _table_behind(args[0]) if args and caller.f_code in _initializers.CALLERS else None
             )
@@ -249,8 +252,19 @@ def _assign(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _set_gradient(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> None:
-    forget_ids(args[1])
+    forget_ids(args[-1])
     func(*args)
+    if (table := table_of(args[0])) is not None:
+        table.core.drop_gradient()
+
+
+def _settle_gradient_for(caller: FrameType, weight: Tensor) -> None:
+    """PyTorch's own functions, which clip, unscale, move and clear, see a fused gradient too."""
+    while caller.f_code.co_name == "__torch_function__" and caller.f_back is not None:  # a mode's
+        caller = caller.f_back
+    table = table_of(weight)
+    if table is not None and _PUBLIC_IN_TORCH.match(caller.f_globals.get("__name__", "")):
+        table.core.settle_gradient(is_sparse=True)
 
 
 def _share(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -333,6 +347,8 @@ def _names_its_rows(name: str, args: Any) -> bool:
     return name.startswith(("index_", "scatter_"))
 
 
+_READ_GRADIENT = "reading grad"
+_PUBLIC_IN_TORCH = re.compile(r"torch\.[a-z]")
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 # These need the parameter itself, or are frequent and compute nothing.
 _DIRECT = re.compile(
@@ -358,8 +374,8 @@ def _handler_of(func: Function) -> tuple[str, Callable[[Function, str, Any, Any]
         attribute = getattr(cast(Any, func).__self__, "__name__", "")
         if attribute == "data":
             return attribute, _alias if name == "__get__" else _assign
-        if (attribute, name) == ("grad", "__set__"):
-            return attribute, _set_gradient
+        if attribute == "grad":
+            return (_READ_GRADIENT, _call) if name == "__get__" else (attribute, _set_gradient)
         return attribute, _read if attribute in _VIEWS else _call
     if operator := re.fullmatch(r"__i(add|sub|mul|(?:true)?div|pow)__", name):
         name = operator[1].removeprefix("true") + "_"

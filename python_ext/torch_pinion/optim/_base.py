@@ -37,6 +37,12 @@ class RowOptimizer(torch.optim.Optimizer):
         for parameter in self.param_groups[-1]["params"]:
             if parameter.requires_grad and not parameter.is_meta:
                 self._state_of(parameter, self.param_groups[-1])
+        self._claim_tables()
+
+    def _claim_tables(self) -> None:
+        """Tells each whether backward passes are to leave its gradient for a fused step."""
+        for _, table, group in tables_in(self):
+            table.core.fuse(tracked(self, table).state if group["fused"] else None)
 
     def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         if not self.state.get(parameter):
@@ -61,27 +67,38 @@ class RowOptimizer(torch.optim.Optimizer):
     @_compat.never_traced
     def _step(self) -> None:
         jobs = []
-        for group in self.param_groups:
-            options = self._options(group)
-            for parameter in group["params"]:
-                with _compat.without_torch_function():
-                    if (gradient := parameter.grad) is None:
-                        continue
-                state = self._state_of(parameter, group)
-                own = [state[name] for name in self._state_names], state["step"], options
-                if (table := table_of(parameter)) is None:
-                    jobs.append(_C.StepJob(_values(parameter), _values(gradient), *own, None, None))  # type: ignore[arg-type]
-                else:
-                    jobs.append(
-                        _C.StepJob(parameter, None, *own, table.core, tracked(self, table).state)
-                    )
+        with _compat.without_torch_function():
+            for group in self.param_groups:
+                options = self._options(group)
+                for parameter in group["params"]:
+                    if (job := self._job(parameter, group, options)) is not None:
+                        jobs.append(job)
         _C.step(jobs)
 
+    def _job(self, parameter: Tensor, group: dict[str, Any], options: StepOptions) -> Any:
+        table = table_of(parameter)
+        may_have_deferred = table is not None and (
+            parameter.requires_grad or parameter in self.state
+        )
+        if not may_have_deferred and parameter.grad is None:
+            return None
+        state = self._state_of(parameter, group)
+        own = [state[name] for name in self._state_names], state["step"], options
+        if table is None:
+            return _C.StepJob(_values(parameter), _values(parameter.grad), *own, None, None)  # type: ignore[arg-type]
+        return _C.StepJob(parameter, None, *own, table.core, tracked(self, table).state)
+
+    @_compat.never_traced
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            return super().zero_grad(set_to_none)
+            super().zero_grad(set_to_none)
+            return
         with _compat.without_torch_function():  # which would take longer than a small table's step
-            return super().zero_grad()
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+                    if (table := table_of(parameter)) is not None:
+                        table.core.drop_gradient()
 
     def state_dict(self) -> dict[str, Any]:
         for _, table, _ in tables_in(self):
@@ -94,10 +111,12 @@ class RowOptimizer(torch.optim.Optimizer):
             group.update(self.defaults | group)
         for own in filter(None, self.state.values()):
             own["step"] = _counter(int(own["step"]))
+        self._claim_tables()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike PyTorch's, this does not round the state to the parameter's dtype."""
         held_back: list[tuple[Tensor, str, Tensor]] = []
+        fused = [group["fused"] for group in self.param_groups]  # it changes no number, so it stays
 
         def hold_back(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             states = {key: dict(state) for key, state in saved["state"].items()}
@@ -109,11 +128,15 @@ class RowOptimizer(torch.optim.Optimizer):
                 for name in self._state_names if state else ():
                     tensor = state.pop(name).to(parameter.device, dtype, copy=True)
                     held_back.append((parameter, name, tensor))
-            return saved | {"state": states}
+            # For a fused group, PyTorch would round the count of steps to float32.
+            groups = [group | {"fused": False} for group in saved["param_groups"]]
+            return saved | {"state": states, "param_groups": groups}
 
         def put_back(_: Any) -> None:
             for parameter, name, tensor in held_back:
                 self.state[parameter][name] = tensor
+            for group, is_fused in zip(self.param_groups, fused, strict=True):
+                group["fused"] = is_fused
 
         # These run between the user's own hooks.
         with (
@@ -121,6 +144,7 @@ class RowOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(put_back, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._claim_tables()
 
 
 def _counter(steps: int) -> Tensor:

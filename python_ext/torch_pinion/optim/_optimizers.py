@@ -2,6 +2,9 @@
 
 `weight_decay` is decoupled: a step multiplies the rows that it uses by `1 - lr * weight_decay`.
 State is float32, or float64 for such a parameter.
+
+With `fused`, a backward pass leaves an embedding's `weight.grad` as None, and `step()` sums the
+gradient and applies it in one pass. The numbers are those of `sparse=True` without it.
 """
 
 from typing import Any
@@ -16,11 +19,15 @@ from ._base import RowOptimizer, Rule
 class SGD(RowOptimizer):
     """Stochastic gradient descent, without momentum."""
 
-    def __init__(self, params: ParamsT, lr: float | Tensor, weight_decay: float = 0) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor, weight_decay: float = 0, *, fused: bool = False
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "fused": fused})
 
     def _options(self, group: dict[str, Any]) -> StepOptions:
-        return StepOptions(Rule.SGD, float(group["lr"]), group["weight_decay"])
+        return StepOptions(
+            Rule.SGD, float(group["lr"]), group["weight_decay"], fused=group["fused"]
+        )
 
 
 class Adagrad(RowOptimizer):
@@ -39,6 +46,8 @@ class Adagrad(RowOptimizer):
         initial_accumulator_value: float = 0,
         row_wise: bool = False,
         weight_decay: float = 0,
+        *,
+        fused: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -46,6 +55,7 @@ class Adagrad(RowOptimizer):
             "initial_accumulator_value": initial_accumulator_value,
             "row_wise": row_wise,
             "weight_decay": weight_decay,
+            "fused": fused,
         }
         super().__init__(params, defaults)
 
@@ -56,6 +66,7 @@ class Adagrad(RowOptimizer):
             group["weight_decay"],
             group["eps"],
             initial_accumulator_value=group["initial_accumulator_value"],
+            fused=group["fused"],
         )
 
 
@@ -71,12 +82,26 @@ class Adam(RowOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        *,
+        fused: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "fused": fused,
+        }
         super().__init__(params, defaults)
 
     def _options(self, group: dict[str, Any]) -> StepOptions:
         first, second = group["betas"]
         return StepOptions(
-            Rule.ADAM, float(group["lr"]), group["weight_decay"], group["eps"], first, second
+            Rule.ADAM,
+            float(group["lr"]),
+            group["weight_decay"],
+            group["eps"],
+            first,
+            second,
+            fused=group["fused"],
         )

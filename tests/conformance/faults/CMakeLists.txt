@@ -3,7 +3,7 @@
 add_library(test_driver_broken SHARED
   broken_driver.cpp casts.cpp opening_faults.cpp memory_faults.cpp stream_faults.cpp
   move_faults.cpp strided_faults.cpp cast_faults.cpp hash_faults.cpp lookup_faults.cpp
-  embedding_faults.cpp)
+  batch_faults.cpp embedding_faults.cpp)
 target_link_libraries(test_driver_broken PRIVATE pinion_runtime)
 # The work is done in `sim`, and hundreds of faults are slow to optimise.
 target_compile_options(test_driver_broken PRIVATE -O0)

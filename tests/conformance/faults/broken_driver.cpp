@@ -98,9 +98,10 @@ const Tables& sound() {
 const Faults& all_faults() {
   static const Faults kFaults = [] {
     Faults faults;
-    for (const auto add_some : {add_opening_faults, add_memory_faults, add_stream_faults,
-                                add_move_faults, add_strided_faults, add_cast_faults,
-                                add_hash_faults, add_lookup_faults, add_embedding_faults}) {
+    for (const auto add_some :
+         {add_opening_faults, add_memory_faults, add_stream_faults, add_move_faults,
+          add_strided_faults, add_cast_faults, add_hash_faults, add_lookup_faults,
+          add_embedding_faults, add_batch_faults}) {
       add_some(faults);
     }
     return faults;

@@ -1,4 +1,6 @@
 // Faults in the embedding extension's functions.
+#include <cmath>
+
 #include "tests/conformance/faults/planter.h"
 
 namespace pinion::faults {
@@ -265,12 +267,41 @@ void add_expand_faults(Faults& faults) {
              p.by_large("ExpandOfManyAndWideRows", "takes any number of rows"));
 }
 
+void add_initialize_faults(Faults& faults) {
+  using Initialize = PinionEmbeddingInitialize;
+  using Call = Planter<Initialize>::Call;
+  const Planter<Initialize> p(
+      faults, "initialize", "Embedding", "Initialize", sound().embedding.initialize,
+      [](Tables& t) { t.embedding.initialize = Planter<Initialize>::entry; });
+  const Verdict exact = p.by("Rows", "gives the CPU's numbers");
+  p.common(exact);
+  p.keeps_its_request();
+  p.nears("keys", &Initialize::keys);
+  p.nears("out", &Initialize::out);
+  p.aligns("out", &Initialize::out, exact);
+  p.misses_by("count", &Initialize::count, -1, exact);
+  p.stops_at("width", &Initialize::width, 1024, exact);
+  p.cuts("seed", &Initialize::seed, 32, exact);
+  p.before("cuts keys to 32 bits", exact, [](Call& c) {
+    c.misread(c.keys, c.count, [](uint64_t key) { return key % (uint64_t{1} << 32U); });
+  });
+  p.before("ignores uniform", exact, [](Call& c) { c.uniform = 0; });
+  p.before("ignores shift", exact, [](Call& c) { c.shift = 0; });
+  p.before("is wrong in the last bit", exact,
+           [](Call& c) { c.scale = std::nextafter(c.scale, 1.0F); });
+  p.before("takes an unknown type for float", p.by("Declines", "declines a type"),
+           [](Call& c) { c.type = std::min(c.type, kFloat); });
+  p.stops_at("count", &Initialize::count, kBlocks,
+             p.by_large("InitializeManyRows", "takes any number of rows"));
+}
+
 }  // namespace
 
 void add_embedding_faults(Faults& faults) {
   add_pool_faults(faults);
   add_step_faults(faults);
   add_expand_faults(faults);
+  add_initialize_faults(faults);
 }
 
 }  // namespace pinion::faults

@@ -49,6 +49,7 @@ void add_cast_faults(Faults& faults);
 void add_hash_faults(Faults& faults);
 void add_lookup_faults(Faults& faults);
 void add_embedding_faults(Faults& faults);
+void add_batch_faults(Faults& faults);
 
 // The driver without a fault: `sim`, with every cast and a list of operators.
 const Tables& sound();

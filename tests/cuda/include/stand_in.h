@@ -30,8 +30,13 @@ cudaError_t queue_parallel(cudaStream_t stream, uint64_t count,
 // Makes every call fail so, until it is given cudaSuccess.
 void fail_with(cudaError_t error);
 
+// Python's tests call these two.
+extern "C" {
+// The kernels and copies so far.
+uint64_t launches();
 // Calls that waited for a stream, or would have had to.
 uint64_t host_waits();
+}
 
 // While one lives, this thread's waits are not counted. It counts as `waits` itself.
 class CountAs {

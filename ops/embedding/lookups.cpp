@@ -1,0 +1,358 @@
+// All features are found at once, and the host then waits once for their rows. They are admitted in
+// rounds, each with at most one feature of a table, and all are pooled at once. Only a feature that
+// follows a change of its table is found again.
+#include "ops/embedding/lookups.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+#include <list>
+
+#include "backend/torch/compat_autograd.h"
+#include "ops/embedding/nulls.h"
+#include "ops/embedding/vectors.h"
+#include "ops/hash/launch.h"
+#include "ops/memory/packed_copies.h"
+#include "ops/memory/recycled.h"
+
+namespace pinion::embedding {
+
+class Lookups {
+ public:
+  struct Lookup {
+    Feature feature;
+    int64_t results = 0;
+    bool learns = false;
+    bool has_gradient = false;
+    size_t round = 0;  // the number of earlier features of its table
+    hash::KeyType type{};
+    Moment moment{};         // whose rows it has
+    at::Tensor host_rows{};  // undefined if the host has no use for them
+    PoolJob job{};
+  };
+
+  Lookups(std::vector<Feature> features, const ShardCall* request) : request_(request) {
+    lookups.reserve(features.size());
+    for (Feature& feature : features) {
+      lookups.push_back({std::move(feature)});
+    }
+    for_each(&Lookups::measure);
+    lock();
+    find();
+    allocate();
+    const PlainTensors plain;
+    if (rounds_ > 1) {
+      for_each(&Lookups::rehearse);
+    }
+    for (size_t round = 0; round < rounds_; ++round) {
+      run(round);
+    }
+    pool(std::move(jobs_));
+  }
+
+  Found finish() {
+    std::vector<Source> sources;
+    sources.reserve(lookups.size());
+    bool retyped = false;
+    for (int64_t column = 0; Lookup& lookup : lookups) {
+      const Table& table = *lookup.feature.table;
+      retyped |= table.ids_.index().type() != lookup.type;
+      if (lookup.has_gradient) {
+        sources.push_back({.values = lookup.job.table,
+                           .rows = lookup.host_rows.defined() ? lookup.host_rows : lookup.job.rows,
+                           .bags = std::move(lookup.job.bags),
+                           .sparse = lookup.feature.mode.sparse,
+                           .handle = table.handle_,
+                           .moment = tensor_of(lookup.moment),
+                           .may_defer = table.weight_.is(lookup.job.table),
+                           .column = lookups.size() > 1 ? std::optional(column) : std::nullopt});
+      }
+      lookup.job.out.reset();
+      column += table.settings_.width;
+    }
+    return {with_gradient(std::move(result), std::move(sources)), retyped};
+  }
+
+  std::vector<Lookup> lookups;
+  at::Tensor result;
+
+ private:
+  using Admits = Ids::Admission::Admits;
+
+  template <class Action>
+  static void naming(const Lookup& lookup, const Action& action) {
+    try {
+      action();
+    } catch (c10::Error& error) {
+      if (lookup.feature.name) {
+        error.add_context(c10::str("in the column '", *lookup.feature.name, "'"));
+      }
+      throw;
+    }
+  }
+
+  template <class Action>
+  void for_each(const Action& action) {
+    for (Lookup& lookup : lookups) {
+      naming(lookup, [&] { std::invoke(action, this, lookup); });
+    }
+  }
+
+  [[nodiscard]] bool trains(const Lookup& lookup) const { return lookup.learns && !repeats_; }
+
+  void measure(Lookup& lookup) {
+    const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+    const int64_t count = c10::multiply_integers(ids.shape);
+    hash::Table::check_capacity(count);
+    lookup.results =
+        bags ? count_bags(*bags, c10::fromIntArrayRefSlow(ids.shape)).expect_int() : count;
+    const Lookup& first = lookups[0];
+    TORCH_CHECK_VALUE(lookup.results == first.results, "all columns must have one length, but '",
+                      first.feature.name.value_or(""), "' has ", first.results,
+                      " examples and this one has ", lookup.results);
+    TORCH_CHECK(weight.device() == first.feature.weight.device(),
+                "all tables of a collection must be on one device, but that of '",
+                first.feature.name.value_or(""), "' is on ", first.feature.weight.device(),
+                " and this one is on ", weight.device());
+    lookup.learns = mode.training && weight.requires_grad();
+    lookup.has_gradient = needs_gradient(weight);
+    lookup.round = uses_[table]++;
+    rounds_ = std::max(rounds_, lookup.round + 1);
+  }
+
+  // Backward passes and steps take their guards in any order, so a writer never waits for one lock
+  // while it has another.
+  void lock() {
+    if (std::ranges::none_of(lookups, [&](const Lookup& each) { return trains(each); })) {
+      guards_.reserve(uses_.size());
+      for (const auto& [table, uses] : uses_) {
+        guards_.push_back(table->read_guard(!guards_.empty()));
+      }
+      return;
+    }
+    locks_.reserve(uses_.size());
+    for (Table* busy = lookups[0].feature.table; busy != nullptr;) {
+      locks_.clear();
+      Table* const first = std::exchange(busy, nullptr);
+      locks_.push_back(first->exclusive());
+      for (auto use = uses_.begin(); busy == nullptr && use != uses_.end(); ++use) {
+        if (Table* table = use->first; table != first) {
+          locks_.emplace_back(*table->lock_, std::try_to_lock) ? table->settle_loans()
+                                                               : void(busy = table);
+        }
+      }
+    }
+  }
+
+  void find() {
+    std::vector<const Index*> indices;
+    std::vector<hash::Query> queries;
+    queries.reserve(lookups.size());
+    std::vector<at::Tensor*> needed;
+    {
+      const PlainTensors plain;
+      for_each([&](Lookups*, Lookup& lookup) {
+        auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+        table->check_ids(ids, weight);
+        ids.null = nulls_of(ids, mode.padding);
+        lookup.type = table->ids_.index().type();
+        lookup.moment = table->ids_.history().now();
+        indices.push_back(&table->ids_.index());
+        queries.push_back(table->ids_.query_of(ids));
+      });
+      std::vector<at::Tensor> rows = Index::find_all(indices, std::move(queries));
+      for (size_t i = 0; i < rows.size(); ++i) {
+        Lookup& lookup = lookups[i];
+        lookup.job.rows = std::move(rows[i]);
+        // A GPU counts an eval call's misses itself, and need not be waited for.
+        if (lookup.learns || hash::working_device(lookup.job.rows.device()).is_cpu()) {
+          needed.push_back(&(lookup.host_rows = lookup.job.rows));
+        }
+        std::optional<BagInput>& bags = lookup.feature.bags;
+        if (bags && bags->offsets) {
+          needed.push_back(&*bags->offsets);
+        }
+        if (bags && bags->weights && lookup.learns && lookup.has_gradient) {
+          needed.push_back(&*bags->weights);
+        }
+      }
+      download_together(needed);
+      for_each([](Lookups*, Lookup& lookup) {
+        const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+        lookup.job.table = weight;
+        lookup.job.bags = bags ? checked_bags(*bags, ids.shape, weight) : Bags();
+      });
+    }
+  }
+
+  void allocate() {
+    int64_t width = 0;
+    at::ScalarType dtype = lookups[0].job.table.scalar_type();
+    for (const Lookup& lookup : lookups) {
+      width += lookup.job.table.size(1);
+      dtype = c10::promoteTypes(dtype, lookup.job.table.scalar_type());
+    }
+    const int64_t results = lookups[0].results;
+    result = recycled_empty({results, width}, lookups[0].job.table.options().dtype(dtype));
+    for (int64_t column = 0; Lookup& lookup : lookups) {
+      const int64_t own = lookup.job.table.size(1);
+      lookup.job.out =
+          compat::view_of(result, dtype, {results, own}, {width, 1}, results > 0 ? column : 0);
+      column += own;
+    }
+  }
+
+  static bool has_misses(const Lookup& lookup) {
+    const std::span rows = span_of(lookup.host_rows);
+    return std::ranges::find(rows, -1) != rows.end();
+  }
+
+  [[nodiscard]] bool may_admit(const Lookup& lookup) const {
+    return trains(lookup) && lookup.feature.mode.growing && has_misses(lookup);
+  }
+
+  // A later round must not fail once the first has changed the tables.
+  void rehearse(Lookup& lookup) {
+    const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+    if (uses_[table] > 1 && table->ids_.rows() == 0 && !ids.category.empty() &&
+        lookup.job.rows.numel() > 0 && (!ids.null.defined() || !ids.null.all().item<bool>())) {
+      const std::string& category = categories_.try_emplace(table, ids.category).first->second;
+      TORCH_CHECK_TYPE(category == ids.category, "columns that share a table cannot have both ",
+                       hash::describe_category(category), " and ",
+                       hash::describe_category(ids.category));
+    }
+    if (lookup.round > 0 && may_admit(lookup)) {
+      const Ids::Admission admission(table->ids_, ids, lookup.host_rows.clone(), Admits::kByCount,
+                                     {});
+      const bool evicts = !admission.evictions.dropped.empty();
+      if (evicts || admission.row_count > table->ids_.rows()) {
+        table->check_change(weight, evicts);
+      }
+    }
+  }
+
+  // Activation checkpointing makes a call again during the backward pass.
+  static void repeat(const Lookup& lookup) {
+    Table& table = *lookup.feature.table;
+    const History& history = table.ids_.history();
+    const bool is_exact = remembers_calls(table)
+                              ? table.recent_calls_.restore(lookup.host_rows, history)
+                              : history.has_only_grown(table.last_trained_) || !has_misses(lookup);
+    TORCH_CHECK(is_exact,
+                "activation checkpointing cannot repeat this lookup, as one of its ids has been "
+                "evicted or moved since, or as it is not among the last ",
+                RecentCalls::kRemembered,
+                " training calls. Look the ids up outside the checkpointed function");
+  }
+
+  static bool remembers_calls(const Table& table) {
+    return table.settings_.min_count > 1 || table.settings_.max_rows;
+  }
+
+  void plan(Lookup& lookup, std::list<Table::Admitting>& admitting) {
+    auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+    if (table->ids_.history().now().admissions != lookup.moment.admissions) {
+      lookup.job.rows = lookup.host_rows = table->ids_.find(ids).cpu();
+    }
+    if (trains(lookup)) {
+      if (lookup.round > 0 && table->settings_.max_rows && may_admit(lookup)) {
+        pool(std::exchange(jobs_, {}));  // before their rows are evicted
+      }
+      const Table::Admitting& own = admitting.emplace_back(
+          *table, weight, ids, lookup.host_rows, mode.growing ? Admits::kByCount : Admits::kNone,
+          request_ != nullptr ? request_->occurrences : std::nullopt);
+      lookup.job.rows = own.admission.words.defined() ? lookup.host_rows : lookup.job.rows;
+    } else if (lookup.learns) {
+      repeat(lookup);
+      lookup.job.rows = lookup.host_rows;
+    }
+  }
+
+  void run(size_t round) {
+    const auto in_round = [round](const Lookup& lookup) { return lookup.round == round; };
+    std::list<Table::Admitting> admitting;
+    for_each(
+        [&](Lookups*, Lookup& lookup) { in_round(lookup) ? plan(lookup, admitting) : void(); });
+    const auto rows_of = [](const Lookup& lookup) -> const at::Tensor& {
+      return lookup.host_rows.defined() ? lookup.host_rows : lookup.job.rows;
+    };
+    const auto changes = [](const Table::Admitting& each) { return each.admission.changes(); };
+    if (round == 0 && std::ranges::any_of(admitting, changes)) {
+      std::vector<at::Tensor> reserved;
+      for (const Lookup& lookup : lookups) {
+        reserve_for_pool(lookup.job, reserved);
+      }
+    }
+    if (request_ != nullptr) {
+      request_->agree(rows_of(lookups[0]));
+    }
+    auto next = admitting.begin();
+    for (Lookup& lookup : lookups) {
+      if (!in_round(lookup)) {
+        continue;
+      }
+      Table& table = *lookup.feature.table;
+      if (trains(lookup)) {
+        next->commit();
+        table.misses_.add(next++->admission.misses);
+        remembers_calls(table) ? table.recent_calls_.add(lookup.host_rows, table.ids_.history())
+                               : void();
+        table.last_trained_ = table.ids_.history().now();
+      } else if (!repeats_) {
+        table.misses_.add(rows_of(lookup));
+      }
+      table.lookups_ += repeats_ ? 0 : lookup.job.rows.numel();
+      lookup.moment = table.ids_.history().now();
+      jobs_.reserve(lookups.size());
+      jobs_.push_back(lookup.job);
+    }
+  }
+
+  const ShardCall* request_;
+  const bool repeats_ = compat::in_backward();
+  ska::flat_hash_map<Table*, size_t> uses_;
+  std::map<Table*, std::string> categories_;  // of the first ids of tables that have none
+  size_t rounds_ = 1;
+  std::vector<std::unique_lock<UseLock>> locks_;
+  std::vector<std::shared_ptr<UseLock::ReadGuard>> guards_;
+  std::vector<PoolJob> jobs_;  // that are yet to run
+};
+
+namespace {
+
+std::vector<Feature> only(Feature feature) {
+  std::vector<Feature> features;
+  features.push_back(std::move(feature));
+  return features;
+}
+
+}  // namespace
+
+Found look_up(Feature feature, const std::optional<ShardCall>& request) {
+  std::vector<int64_t> shape = feature.bags ? std::vector<int64_t>{0} : feature.ids.shape;
+  std::optional<Bags> learned;
+  if (feature.bags && feature.bags->weights && feature.bags->weights->requires_grad()) {
+    learned = checked_bags(*feature.bags, feature.ids.shape, feature.weight);
+    feature.bags.reset();
+  }
+  Found found = Lookups(only(std::move(feature)), request ? &*request : nullptr).finish();
+  if (learned) {
+    found.result = weighted_sums(found.result, *learned);
+  } else if (shape.size() != 1) {
+    shape.push_back(found.result.size(1));
+    found.result = found.result.view(shape);
+  }
+  return found;
+}
+
+Found look_up_together(std::vector<Feature> features) {
+  TORCH_CHECK_VALUE(!features.empty(), "a collection needs at least one feature");
+  return Lookups(std::move(features), nullptr).finish();
+}
+
+std::tuple<at::Tensor, at::Tensor, Moment> evaluate(Feature feature) {
+  const Lookups call(only(std::move(feature)), nullptr);
+  return {call.result, call.lookups[0].job.rows, call.lookups[0].moment};
+}
+
+}  // namespace pinion::embedding

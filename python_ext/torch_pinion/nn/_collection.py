@@ -1,0 +1,214 @@
+"""`HashEmbeddingBagCollection`: many tables in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._keys.bags import read_bags_or_ids, starts_with_a_bag
+from .._keys.key_types import Encoded
+from . import _batches, _configs
+from ._bag import HashEmbeddingBag
+from ._batches import Jagged
+from ._keyed_tensor import KeyedTensor
+from ._named_bags import NamedBags
+
+Collection = TypeVar("Collection", bound="HashEmbeddingBagCollection")
+
+
+class HashEmbeddingBagCollection(torch.nn.Module):
+    """Looks each column of a batch up in its table, and returns the results side by side.
+
+    The result is that of calling each bag in turn.
+
+    Args:
+        tables: The bags, by name. They may differ in width, mode, kind of key and options.
+        features: Maps each column's name to its table's name, in the order of the result. By
+            default, each table has one column of its own name.
+    """
+
+    _configs: list[Any] | None = None
+    _is_weighted: bool | None = None  # None uses the weights of a batch that has some
+
+    def __init__(
+        self, tables: Mapping[str, HashEmbeddingBag], features: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__()
+        self.tables = NamedBags(tables)
+        given = {name: name for name in tables} if features is None else features
+        self._set_features([(name, name, table) for name, table in given.items()])
+
+    def _set_features(self, features: list[tuple[str, str, str]]) -> None:
+        if not features:
+            raise ValueError("a collection needs at least one table and one feature")
+        for _, column, table in features:
+            if not isinstance(column, str):
+                raise TypeError(f"a feature's name must be a string, not {column!r}")
+            if table not in self.tables:
+                raise ValueError(
+                    f"the feature {column!r} names the table {table!r}, but the tables are "
+                    f"{list(self.tables)}"
+                )
+        self._keys, self._columns, self._table_names = zip(*features, strict=True)
+
+    @classmethod
+    def from_configs(
+        cls: type[Collection],
+        configs: Iterable[Any],
+        is_weighted: bool = False,
+        bag_class: Callable[..., HashEmbeddingBag] = HashEmbeddingBag,
+        **options: Any,
+    ) -> Collection:
+        """Returns a collection with the names, order and initial range of TorchRec's.
+
+        Args:
+            configs: TorchRec's `EmbeddingBagConfig`s. `num_embeddings` sets only that range.
+            is_weighted: Whether a batch's weights multiply its rows.
+            bag_class: Makes each table.
+            options: Each table's. With a `seed`, table i gets `seed + i`.
+        """
+        own = list(configs)
+        collection = cls(_configs.bags_of(own, bag_class, options))
+        collection._set_features(_configs.features_of(own))
+        collection._configs, collection._is_weighted = own, is_weighted
+        for config in own:  # as TorchRec does, whose models read them
+            if not config.feature_names:
+                config.feature_names = [config.name]
+        return collection
+
+    def embedding_bag_configs(self) -> list[Any]:
+        """Returns the configs that `from_configs` was given."""
+        if self._configs is None:
+            raise RuntimeError("this collection has no configs, as from_configs() did not make it")
+        return self._configs
+
+    def is_weighted(self) -> bool:
+        return bool(self._is_weighted)
+
+    def forward(self, batch: Any) -> KeyedTensor:
+        """Returns a row for each example, with each feature's columns under its name.
+
+        Args:
+            batch: A mapping of columns, a data frame, an Arrow table or a `KeyedJaggedTensor`. A
+                column holds a bag, or one id, for each example. Other columns are ignored.
+        """
+        if self._can_trace(batch):
+            bags = self._bags()
+            return self._keyed(bags, torch.cat(self._results_in_graph(bags, batch), 1))
+        return self._look_up(batch)
+
+    def _bags(self) -> list[HashEmbeddingBag]:
+        tables = self.tables
+        return [tables[name] for name in self._table_names]
+
+    def _keyed(self, bags: list[HashEmbeddingBag], values: Tensor) -> KeyedTensor:
+        if self._configs is not None and values.dtype.itemsize < 4:
+            values = values.float()  # as TorchRec's are
+        return KeyedTensor(self._keys, [bag.embedding_dim for bag in bags], values)
+
+    @_compat.never_traced
+    def _look_up(self, batch: Any) -> KeyedTensor:
+        columns = _batches.columns_of(batch, self._columns, self._is_weighted)
+        bags, features, together = self._bags(), [], True
+        for bag, column, name in zip(bags, columns, self._columns, strict=True):
+            try:
+                ids, bounds = _read(bag, column)
+                features.append(bag._feature(ids, bounds, name))
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{error} (in the column {name!r})") from error
+            learns_weights = type(column) is Jagged and _requires_grad(column.weights)
+            together = together and _is_plain(bag) and not learns_weights
+        if not together:
+            return self._keyed(bags, self._in_turn(bags, columns))
+        values, retyped = _C.look_up_together(features)
+        for bag in bags if retyped else ():
+            bag._table.note_type()
+        return self._keyed(bags, values)
+
+    def _in_turn(self, bags: list[HashEmbeddingBag], columns: list[Any]) -> Tensor:
+        """For bags that must see their calls, and for weights that need a gradient."""
+        calls = [
+            _arguments(bag, *_read(bag, each)) for bag, each in zip(bags, columns, strict=True)
+        ]
+        self._check_lengths([examples for examples, _ in calls])
+        return torch.cat([bag(*call) for bag, (_, call) in zip(bags, calls, strict=True)], 1)
+
+    def _check_lengths(self, lengths: list[int]) -> None:
+        for name, length in zip(self._columns, lengths, strict=True):
+            if length != lengths[0]:
+                raise ValueError(
+                    f"all columns must have one length, but {self._columns[0]!r} has {lengths[0]} "
+                    f"examples and {name!r} has {length}"
+                )
+
+    # Compiled and exported graphs have an operator for each feature.
+
+    def _can_trace(self, batch: Any) -> bool:
+        for name in self._table_names:
+            if not self.tables[name]._can_trace():
+                return False
+        if _batches.is_keyed_jagged(batch):
+            return all(_is_plain(bag) for bag in self._bags())
+        if self._is_weighted or not isinstance(batch, Mapping):
+            return False
+        _batches.check_names(self._columns, batch)
+        return all(isinstance(batch[name], Tensor | list | tuple) for name in self._columns)
+
+    def _results_in_graph(self, bags: list[HashEmbeddingBag], batch: Any) -> list[Tensor]:
+        if not _batches.is_keyed_jagged(batch):
+            columns = [_as_bags(batch[name]) for name in self._columns]
+            results = [bag(column) for bag, column in zip(bags, columns, strict=True)]
+            self._check_lengths([result.size(0) for result in results])
+            return results
+        places, examples = _batches.windows_of(batch, self._columns)
+        ids, weights = Encoded(batch.values()), _batches.weights_in(batch, self._is_weighted)
+        windows = [batch.offsets().narrow(0, place * examples, examples + 1) for place in places]
+        return [
+            bag._embed_in_graph(ids, bag.mode, window, True, weights, is_window=True)
+            for bag, window in zip(bags, windows, strict=True)
+        ]
+
+
+def _is_plain(bag: HashEmbeddingBag) -> bool:
+    return type(bag).forward is HashEmbeddingBag.forward and not _compat.has_call_hooks(bag)
+
+
+def _requires_grad(weights: Tensor | None) -> bool:
+    return weights is not None and weights.requires_grad and torch.is_grad_enabled()
+
+
+def _read(bag: HashEmbeddingBag, column: Any) -> tuple[Any, _C.BagInput | None]:
+    """The ids, as a tensor or a `Column`, and their bags, unless each id is an example."""
+    offsets = weights = None
+    if type(column) is Jagged:
+        ids, offsets, weights = column
+    elif type(column) is Tensor and not column.is_nested:
+        ids = column
+    else:
+        ids, offsets = read_bags_or_ids(column)
+        ids = ids if type(ids) is Tensor else bag._read(ids)
+    if offsets is None and len(ids.shape) == 1:
+        return ids, None
+    return ids, _C.BagInput(offsets, True, weights, bag._is_mean(), type(column) is Jagged)
+
+
+def _arguments(bag: HashEmbeddingBag, ids: Any, bounds: _C.BagInput | None) -> tuple[int, Any]:
+    """The number of examples, and the arguments of the bag's own call."""
+    if bounds is None:
+        return ids.shape[0], (ids.reshape((ids.shape[0], 1)),)
+    examples = _C.check_bags(bounds, ids.shape, bag.weight)
+    if bounds.offsets is None:
+        return examples, (ids,)
+    offsets = bounds.offsets - bounds.offsets[0]
+    return examples, (ids, offsets[: examples + bag.include_last_offset], bounds.weights)
+
+
+def _as_bags(column: Any) -> Any:
+    if isinstance(column, Tensor):
+        return column.unsqueeze(1) if column.dim() == 1 else column
+    return column if starts_with_a_bag(column) else [[each] for each in column]
