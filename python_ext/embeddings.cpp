@@ -12,28 +12,59 @@
 namespace pinion::python {
 namespace {
 
-// A tensor spares Python the making of a column.
-using AnyIds = std::variant<at::Tensor, hash::Column>;
+using embedding::BagInput;
 
-hash::Column column_of(AnyIds ids) {
+// What every step passes for each table comes as tuples, which Python makes ten times as fast as
+// instances of a bound class. Each has the fields of the struct that it is turned into.
+using GivenIds = std::variant<at::Tensor, hash::Column>;
+using GivenBags = std::tuple<MaybeTensor, bool, MaybeTensor, bool, bool>;
+using GivenFeature =
+    std::tuple<embedding::Table*, at::Tensor, GivenIds, std::optional<GivenBags>, bool, bool, bool,
+               std::optional<hash::Column>, std::optional<std::string_view>>;
+using GivenJob =
+    std::tuple<at::Tensor, MaybeTensor, std::vector<at::Tensor>, at::Tensor, embedding::StepOptions,
+               std::shared_ptr<embedding::Table>, std::shared_ptr<embedding::OptimizerState>>;
+
+// These copy tensors. Dropping the last reference to one beside Python's would take the GIL.
+
+hash::Column column_of(GivenIds& ids) {
   const auto* numbers = std::get_if<at::Tensor>(&ids);
-  return numbers != nullptr ? hash::column_of(*numbers, hash::kNumberKind)
-                            : std::get<hash::Column>(std::move(ids));
+  if (numbers == nullptr) {
+    return std::get<hash::Column>(std::move(ids));
+  }
+  TORCH_CHECK_TYPE(numbers->layout() == at::kStrided && !numbers->is_nested(),
+                   "keys must be a dense tensor, not one with layout ", numbers->layout());
+  return hash::column_of(numbers->requires_grad() ? numbers->detach() : *numbers,
+                         hash::kNumberKind);
 }
 
-// A Feature, with its Mode's fields in that one's place. Python makes a tuple the fastest.
-using GivenFeature =
-    std::tuple<embedding::Table*, at::Tensor, AnyIds, std::optional<embedding::BagInput>, bool,
-               bool, bool, std::optional<hash::Column>, std::optional<std::string_view>>;
+BagInput bags_of(const GivenBags& given) {
+  const auto& [offsets, include_last_offset, weights, mean, is_window] = given;
+  return {offsets, include_last_offset, weights, mean, is_window};
+}
+
+std::optional<BagInput> bags_of(const std::optional<GivenBags>& given) {
+  return given ? std::optional(bags_of(*given)) : std::nullopt;
+}
 
 embedding::Feature feature_of(GivenFeature& given) {
   auto& [table, weight, ids, bags, training, growing, sparse, padding, name] = given;
-  return {table,
-          std::move(weight),
-          column_of(std::move(ids)),
-          std::move(bags),
-          {training, growing, sparse, std::move(padding)},
-          name};
+  return {
+      table, weight, column_of(ids), bags_of(bags), {training, growing, sparse, std::move(padding)},
+      name};
+}
+
+embedding::StepJob job_of(const GivenJob& given) {
+  const auto& [weight, gradient, state, steps, options, table, attached] = given;
+  return {weight, gradient, state, steps, options, table, attached};
+}
+
+template <class Given, class Convert>
+auto converted(std::vector<Given>& given, Convert convert) {
+  std::vector<decltype(convert(given[0]))> all;
+  all.reserve(given.size());
+  std::ranges::transform(given, std::back_inserter(all), convert);
+  return all;
 }
 
 }  // namespace
@@ -43,10 +74,6 @@ void bind_embeddings(py::module_& module) {
   bind_argument(module, "EmbeddingSettings", field("width", &Settings::width),
                 field("seed", &Settings::seed), field("init_std", &Settings::init_std),
                 field("min_count", &Settings::min_count), field("max_rows", &Settings::max_rows));
-  bind_record(module, "BagInput", field("offsets", &BagInput::offsets),
-              field("include_last_offset", &BagInput::include_last_offset),
-              field("weights", &BagInput::weights), field("mean", &BagInput::mean),
-              field("is_window", &BagInput::is_window));
   bind_argument(module, "RowColumn", field("tensor", &RowColumn::tensor),
                 field("fill", &RowColumn::fill));
   bind_argument(module, "EmbeddingHooks", field("check_change", &Hooks::check_change),
@@ -106,11 +133,8 @@ void bind_embeddings(py::module_& module) {
              return std::pair(std::move(found.result), found.retyped);
            }),
            "feature"_a, "shard_call"_a)
-      .def("look_up_together", blocking([](std::vector<GivenFeature> given) {
-             std::vector<Feature> features;
-             features.reserve(given.size());
-             std::ranges::transform(given, std::back_inserter(features), feature_of);
-             Found found = look_up_together(std::move(features));
+      .def("look_up_together", blocking([](std::vector<GivenFeature>& given) {
+             Found found = look_up_together(converted(given, feature_of));
              return std::pair(std::move(found.result), found.retyped);
            }),
            "features"_a)
@@ -129,8 +153,17 @@ void bind_embeddings(py::module_& module) {
               field("counts", &Routed::counts), field("picks", &Routed::picks),
               field("occurrences", &Routed::occurrences));
   module.def("route", blocking(&route), "ids"_a, "kind"_a, "ranks"_a)
-      .def("check_bags", blocking(&check_bags), "bags"_a, "shape"_a, "weight"_a)
-      .def("pool_received", blocking(&pool_received), "received"_a, "picks"_a, "bags"_a)
+      .def("check_bags",
+           blocking(
+               [](const GivenBags& bags, const std::vector<int64_t>& shape,
+                  const at::Tensor& weight) { return check_bags(bags_of(bags), shape, weight); }),
+           "bags"_a, "shape"_a, "weight"_a)
+      .def("pool_received",
+           blocking([](const at::Tensor& received, const at::Tensor& picks,
+                       const std::optional<GivenBags>& bags) {
+             return pool_received(received, picks, bags_of(bags));
+           }),
+           "received"_a, "picks"_a, "bags"_a)
       .def("empty_rows", blocking([](const at::Tensor& like, int64_t count) {
              return recycled_empty({count, like.size(1)}, like.options());
            }),
@@ -141,12 +174,9 @@ void bind_embeddings(py::module_& module) {
            "lr"_a, "weight_decay"_a, "eps"_a = 0.0, "beta1"_a = 0.0, "beta2"_a = 0.0,
            "initial_accumulator_value"_a = 0.0, "fused"_a = false)
       .def("check", blocking(&StepOptions::check));
-  bind_argument(module, "StepJob", field("weight", &StepJob::weight),
-                field("gradient", &StepJob::gradient), field("state", &StepJob::state),
-                field("steps", &StepJob::steps), field("options", &StepJob::options),
-                field("table", &StepJob::table), field("attached", &StepJob::attached));
   module.def("initial_state", blocking(&initial_state), "weight"_a, "options"_a)
-      .def("step", blocking(&step), "jobs"_a);
+      .def("step", blocking([](std::vector<GivenJob>& jobs) { step(converted(jobs, job_of)); }),
+           "jobs"_a);
 }
 
 }  // namespace pinion::python

@@ -150,20 +150,26 @@ std::span<uint64_t> sort_by_high_half(std::span<uint64_t> items, std::span<uint6
   const auto bits = static_cast<uint32_t>(std::bit_width(std::max<uint64_t>(limit, 1) - 1));
   const uint32_t passes = (bits + widest - 1) / widest;
   const uint32_t digit_bits = passes > 0 ? (bits + passes - 1) / passes : 0;
-  std::array<uint32_t, 1U << kWidest> memory;
-  const std::span counters = std::span(memory).first(1U << digit_bits);
-  for (uint32_t pass = 0; pass < passes; ++pass) {
-    const auto digit_of = [shift = 32 + (pass * digit_bits), mask = counters.size() - 1](
-                              uint64_t item) { return (item >> shift) & mask; };
-    std::ranges::fill(counters, 0);
-    for (const uint64_t item : items) {
-      ++counters[digit_of(item)];
-    }
+  const uint64_t mask = (uint64_t{1} << digit_bits) - 1;
+  std::array<uint32_t, 2U << kWidest> memory;
+  std::span counters = std::span(memory).first(mask + 1);
+  std::span next_counters = std::span(memory).subspan(mask + 1, mask + 1);
+  std::ranges::fill(counters, 0);
+  for (const uint64_t item : items) {
+    ++counters[(item >> 32U) & mask];
+  }
+  for (uint32_t pass = 0, shift = 32; pass < passes; ++pass, shift += digit_bits) {
     std::exclusive_scan(counters.begin(), counters.end(), counters.begin(), uint32_t{0});
-    for (const uint64_t item : items) {
-      spare[counters[digit_of(item)]++] = item;
-    }
+    const auto scatter = [&](auto counts_next) {
+      for (const uint64_t item : items) {
+        spare[counters[(item >> shift) & mask]++] = item;
+        counts_next ? void(++next_counters[(item >> shift >> digit_bits) & mask]) : void();
+      }
+    };
+    std::ranges::fill(next_counters, 0);
+    pass + 1 < passes ? scatter(std::true_type()) : scatter(std::false_type());
     std::swap(items, spare);
+    std::swap(counters, next_counters);
   }
   return items;
 }

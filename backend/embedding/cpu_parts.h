@@ -6,15 +6,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "backend/embedding/elements.h"
 #include "backend/hash/shared_work.h"
 #include "backend/hash/vector_path.h"
 
 namespace pinion::embedding {
-
-// How many rows ahead of their use the kernels ask for them.
-inline constexpr uint64_t kRowsAhead = 32;
 
 // The least work that is worth a thread.
 inline constexpr uint64_t kElementsPerThread = 16384;
@@ -30,7 +28,7 @@ inline uint64_t grain_for(uint64_t width) {
 
 #ifdef __x86_64__
 template <class Kernel>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2"),
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,bmi,bmi2,prfchw"),
   gnu::flatten]] void run_avx512(const Kernel& kernel) {
   kernel(std::integral_constant<uint64_t, 64>());
 }
@@ -48,14 +46,52 @@ void run_vectorised(hash::VectorPath path, const Kernel& kernel) {
   hash::run_on(path, [&](auto) { kernel(std::integral_constant<uint64_t, 32>()); });
 }
 
-// Does all of a pool on the calling thread, and allocates nothing.
-void pool_alone(const PinionEmbeddingPool& pool, hash::VectorPath path);
+// A row's width, which is kConstantWidth unless that is 0, and the size of the vectors for it.
+template <uint64_t kConstantWidth, uint64_t kBytes>
+struct RowShape {
+  static constexpr uint64_t kWidth = kConstantWidth;
+  static constexpr uint64_t kVectorBytes = kBytes;
+
+  [[nodiscard]] uint64_t width() const { return kWidth != 0 ? kWidth : given_width; }
+
+  uint64_t given_width;
+};
+
+// Calls kernel(shape) as run_vectorised() does. For float rows of the commonest widths, the loops
+// over a row vanish.
+template <class Element, class Kernel>
+void run_on_rows(hash::VectorPath path, uint64_t width, const Kernel& kernel) {
+  const auto run = [&]<uint64_t kWidth>(std::integral_constant<uint64_t, kWidth>) {
+    run_vectorised(path,
+                   [&](auto bytes) { kernel(RowShape<kWidth, decltype(bytes)::value>{width}); });
+    return true;
+  };
+  if constexpr (std::is_same_v<Element, float>) {
+    if ([&]<uint64_t... kWidths>(std::integer_sequence<uint64_t, kWidths...>) {
+          return ((width == kWidths && run(std::integral_constant<uint64_t, kWidths>())) || ...);
+        }(std::integer_sequence<uint64_t, 16, 32, 64, 128>())) {
+      return;
+    }
+  }
+  run(std::integral_constant<uint64_t, 0>());
+}
+
+inline constexpr uint64_t kMostPrefetched = 512;  // of each row
+
+// How far ahead of their use the kernels ask for rows. A pool's repeat, so it must look further to
+// have as many on their way.
+inline constexpr uint64_t kBytesAhead = 4096;
+inline constexpr uint64_t kBytesAheadOfPool = 3 * kBytesAhead;
+
+inline uint64_t rows_in(uint64_t bytes, uint64_t row_bytes) {
+  return bytes / std::clamp<uint64_t>(row_bytes, hash::kLineBytes, kMostPrefetched);
+}
 
 // The processor's own prefetcher takes over in a longer row.
-inline void prefetch_row(const void* row, uint64_t bytes) {
-  constexpr uint64_t kMostBytes = 512;
-  for (uint64_t byte = 0; byte < std::min(bytes, kMostBytes); byte += hash::kLineBytes) {
-    __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
+template <bool kWrites = false>
+void prefetch_row(const void* row, uint64_t bytes) {
+  for (uint64_t byte = 0; byte < std::min(bytes, kMostPrefetched); byte += hash::kLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(row) + byte, kWrites ? 1 : 0);
   }
   asm volatile("");  // GCC drops a call whose only effect is a prefetch
 }

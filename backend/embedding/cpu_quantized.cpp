@@ -15,6 +15,8 @@
 namespace pinion::embedding {
 namespace {
 
+constexpr uint64_t kRowsAhead = 32;
+
 // Rounds up to a normal number with 16 significant bits.
 float short_scale(float scale) {
   const auto bits = same_bits<uint32_t>(std::max(scale, std::numeric_limits<float>::min()));

@@ -1,16 +1,27 @@
 #include "backend/runtime/use_lock.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
 
 namespace pinion {
 
+namespace {
+
+// The number of forks between the first process and this one. getpid() would be a system call.
+uint64_t generation() {
+  static uint64_t forks = 0;
+  [[maybe_unused]] static const int kWatches = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
+}  // namespace
+
 std::unique_lock<std::mutex> UseLock::enter() {
+  const uint64_t now = generation();
   std::unique_lock entered(fork_safe_mutex());
-  if (const pid_t process = getpid(); process_ != process) {  // forked: other threads are gone
-    process_ = process;
+  if (std::exchange(generation_, now) != now) {  // forked: other threads are gone
     readers_.clear();
     writer_ = {};
     depth_ = waiting_writers_ = 0;

@@ -2,8 +2,6 @@
 // them.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -57,7 +55,7 @@ class UseLock : public std::enable_shared_from_this<UseLock> {
   std::atomic<uint32_t> wakes_ = 0;
 
   // fork_safe_mutex() guards these.
-  pid_t process_ = 0;
+  uint64_t generation_ = 0;
   std::vector<Reader> readers_;
   uint64_t guards_given_ = 0;
   std::thread::id writer_;

@@ -67,6 +67,10 @@ struct Capsule : torch::CustomClassHolder {
   std::vector<SavedLookup> lookups;
 };
 
+Moment moment_of(const Source& source) {
+  return source.moment ? *source.moment : moment_in(source.traced_moment);
+}
+
 // The lookup's part of the result's gradient.
 at::Tensor columns_of(const SavedLookup& lookup, const at::Tensor& gradient) {
   if (!lookup.source.column) {
@@ -92,8 +96,8 @@ at::Tensor traced_gradient(const SavedLookup& lookup, const at::Tensor& gradient
   const Source& source = lookup.source;
   return scatter_gradient(
       spread_gradient(gradient, source.rows, source.bags),
-      follow.call(source.handle, source.rows, source.moment, gradient, source.sparse), lookup.shape,
-      false);
+      follow.call(source.handle, source.rows, source.traced_moment, gradient, source.sparse),
+      lookup.shape, false);
 }
 
 // Keeps a gradient for the optimizer's step. Whoever else has it may write to it before then.
@@ -128,7 +132,7 @@ class Deferral {
     }
     for (const auto& [table, lookup] : lookups_) {
       const Source& source = lookup->source;
-      const Moment since = moment_in(source.moment);
+      const Moment since = moment_of(source);
       table->deferred().add(
           {{{columns_of(*lookup, gradient_), source.rows, since.rows, source.bags},
             since,
@@ -153,7 +157,7 @@ at::Tensor gradient_of(const SavedLookup& lookup, Table* table, at::Tensor gradi
                                                        : source.rows.reshape(-1);
   at::Tensor rows = old_rows;
   if (table != nullptr) {
-    std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_in(source.moment));
+    std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_of(source));
   }
   if (is_alias && rows.is_same(old_rows) && shape == lookup.shape) {
     return gradient;
@@ -165,7 +169,7 @@ at::Tensor gradient_of(const SavedLookup& lookup, Table* table, at::Tensor gradi
   const bool is_differentiated = at::GradMode::is_enabled() && gradient.requires_grad();
   // The kernels make a GPU wait, which a HashTensor's dense gradient need not.
   if (is_differentiated || compat::is_wrapper(gradient) ||
-      (!source.sparse && !source.moment.defined())) {
+      (!source.sparse && !source.moment && !source.handle.defined())) {
     return scatter_gradient(spread_gradient(gradient, old_rows.to(device), source.bags),
                             rows.to(device), shape, source.sparse);
   }
@@ -207,11 +211,12 @@ class LookupRows : public torch::autograd::Function<LookupRows> {
       if (lookups.size() > 1 && !context->needs_input_grad(i)) {
         continue;
       }
-      if (source.handle.defined() && source.rows.defined() && compat::is_wrapper(source.rows)) {
+      if (source.handle.defined() && compat::is_wrapper(source.rows)) {
         results[i] = traced_gradient(lookups[i], gradient);
         continue;
       }
-      std::shared_ptr<Table> table = source.handle.defined() ? Table::of(source.handle) : nullptr;
+      std::shared_ptr<Table> table =
+          source.handle.defined() ? Table::of(source.handle) : source.table.lock();
       if (source.may_defer && is_plain && table != nullptr && table->defers()) {
         deferral = deferral != nullptr ? deferral : std::make_shared<Deferral>(gradient);
         deferral->add(std::move(table), lookups[i]);

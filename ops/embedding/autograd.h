@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -11,16 +12,21 @@
 
 namespace pinion::embedding {
 
+class Table;
+
 // Where a lookup's result, or some of its columns, came from.
 struct Source {
   at::Tensor values;
   at::Tensor rows{};  // -1 for a miss; undefined if the result is all rows in order
   Bags bags{};
   bool sparse = false;
-  // With the handle of a Table, each row's gradient goes to where its id is by then, and is dropped
-  // if the id has left.
+  // With a table, each row's gradient goes to where its id is by then, and is dropped if the id has
+  // left.
+  std::weak_ptr<Table> table{};
+  std::optional<Moment> moment{};  // of that table. Without one, a dense gradient uses no kernels
+  // In place of those two, as a compiled graph has them.
   at::Tensor handle{};
-  at::Tensor moment{};              // of that table. Without one, a dense gradient uses no kernels
+  at::Tensor traced_moment{};
   bool may_defer = false;           // whether the values are that table's own weight
   std::optional<int64_t> column{};  // the first, if the result has other columns too
 };

@@ -55,15 +55,15 @@ class Lookups {
     sources.reserve(lookups.size());
     bool retyped = false;
     for (int64_t column = 0; Lookup& lookup : lookups) {
-      const Table& table = *lookup.feature.table;
+      Table& table = *lookup.feature.table;
       retyped |= table.ids_.index().type() != lookup.type;
       if (lookup.has_gradient) {
         sources.push_back({.values = lookup.job.table,
                            .rows = lookup.host_rows.defined() ? lookup.host_rows : lookup.job.rows,
                            .bags = std::move(lookup.job.bags),
                            .sparse = lookup.feature.mode.sparse,
-                           .handle = table.handle_,
-                           .moment = tensor_of(lookup.moment),
+                           .table = table.weak_from_this(),
+                           .moment = lookup.moment,
                            .may_defer = table.weight_.is(lookup.job.table),
                            .column = lookups.size() > 1 ? std::optional(column) : std::nullopt});
       }
@@ -347,6 +347,12 @@ Found look_up(Feature feature, const std::optional<ShardCall>& request) {
 
 Found look_up_together(std::vector<Feature> features) {
   TORCH_CHECK_VALUE(!features.empty(), "a collection needs at least one feature");
+  for (Feature& feature : features) {
+    if (feature.bags && !feature.bags->offsets && !feature.bags->weights &&
+        feature.ids.shape.size() == 1) {
+      feature.bags.reset();
+    }
+  }
   return Lookups(std::move(features), nullptr).finish();
 }
 

@@ -48,7 +48,7 @@ struct Found {
 PINION_INTERNAL Found look_up(Feature feature, const std::optional<ShardCall>& request = {});
 
 // What looking each feature up in turn gives, side by side in one matrix. The weights of their bags
-// get no gradient.
+// get no gradient. Without offsets, each of a vector's ids is a bag.
 PINION_INTERNAL Found look_up_together(std::vector<Feature> features);
 
 // For compiled graphs: a matrix without a gradient, each id's row, and the table's moment.

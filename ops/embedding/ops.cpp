@@ -108,7 +108,7 @@ OutAndRows lookup_with_gradient(at::TensorList parts, const at::Tensor& query, c
                 include_last_offset, weights, padding, padding_text, kept, sparse, is_window);
     source.rows = numbers.narrow_symint(0, 0, query.sym_numel());
     if (source.handle.defined()) {
-      source.moment = numbers.narrow_symint(0, query.sym_numel(), kMomentSize);
+      source.traced_moment = numbers.narrow_symint(0, query.sym_numel(), kMomentSize);
     }
   }
   out = with_gradient(std::move(out), {source});

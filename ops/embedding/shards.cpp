@@ -55,9 +55,9 @@ at::Tensor pool_received(const at::Tensor& received, const at::Tensor& picks,
   const Bags bags = input ? checked_bags(*input, picks.sizes(), received) : Bags();
   const at::Tensor rows = picks.view(-1);
   const Bags own = bags.learns_weights() ? Bags() : bags;
-  const at::Tensor out = with_gradient(
-      pool(received, rows, own),
-      {{.values = received, .rows = rows, .bags = own, .moment = tensor_of(Moment())}});
+  const at::Tensor out =
+      with_gradient(pool(received, rows, own),
+                    {{.values = received, .rows = rows, .bags = own, .moment = Moment()}});
   return bags.learns_weights() ? weighted_sums(out, bags) : out;
 }
 

@@ -294,8 +294,7 @@ std::pair<at::Tensor, uint64_t> Table::rows(bool differentiable) {
   const at::Tensor own = weight();
   std::vector<Source> sources;
   if (differentiable) {
-    sources.push_back(
-        {.values = own, .handle = handle_, .moment = tensor_of(ids_.history().now())});
+    sources.push_back({.values = own, .table = weak_from_this(), .moment = ids_.history().now()});
   }
   return {with_gradient(own.detach(), std::move(sources)), ids_.digest()};
 }

@@ -65,7 +65,7 @@ enum class Arrival : uint8_t {
 };
 
 // Any member may be called from any thread, and beside a fork. One that throws has changed nothing.
-class Table {
+class Table : public std::enable_shared_from_this<Table> {
  public:
   // The caller keeps `weight` alive, as that in turn may own the table. Without `entries`, the
   // weight is empty. Throws c10::ValueError for a setting out of range. A seed that is in neither

@@ -368,12 +368,13 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
 
 def has_call_hooks(module: torch.nn.Module) -> bool:
     """Whether calling this module does more than its class's `forward`. Global hooks do not count."""
+    own = module.__dict__  # attributes of a module are slow
     return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or own["_backward_pre_hooks"]
+        or own["_backward_hooks"]
+        or "forward" in own
     )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,16 @@ from .column import NUMBER, Column, shown
 from .containers import read_column
 from .encoding import as_keys
 from .key_types import KeyType, encode_keys
+
+
+class BagInput(NamedTuple):
+    """How a call's ids are cut into bags. See ops/embedding/bags.h."""
+
+    offsets: Tensor | None
+    include_last_offset: bool
+    weights: Tensor | None
+    mean: bool
+    is_window: bool = False
 
 
 def read_bags(data: Any) -> tuple[Any, Tensor | None]:

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C, _compat
-from .._C import BagInput
-from .._keys.bags import read_bags
+from .._keys.bags import BagInput, read_bags
 from .._keys.column import NUMBER
 from .._keys.key_types import KeyArray
 from .._keys.values import read_values

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _C
-from .._C import BagInput
+from .._keys.bags import BagInput
 from ._exchange import Peers, Route
 from ._input_dist import DistributedIds
 

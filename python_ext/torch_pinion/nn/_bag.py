@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _C, _compat
-from .._keys.bags import read_bags, read_indices, read_weights, split_bags
+from .. import _compat
+from .._keys.bags import BagInput, read_bags, read_indices, read_weights, split_bags
 from ._module import EmbeddingModule
 
 
@@ -60,7 +60,7 @@ class HashEmbeddingBag(EmbeddingModule):
     def _pool(self, ids: Any, offsets: Any, weights: Any) -> Tensor:
         return self._embed(*self._read_bags(ids, offsets, weights))
 
-    def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, _C.BagInput]:
+    def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, BagInput]:
         has_end = self.include_last_offset
         ragged = None
         if offsets is None:
@@ -70,7 +70,7 @@ class HashEmbeddingBag(EmbeddingModule):
             offsets = read_indices(offsets)
         if weights is not None:
             weights = read_weights(weights, ragged)
-        return ids, _C.BagInput(offsets, has_end, weights, self._is_mean(), False)
+        return ids, BagInput(offsets, has_end, weights, self._is_mean())
 
     def _is_mean(self) -> bool:
         if self.mode not in ("sum", "mean"):

@@ -73,7 +73,7 @@ def columns_of(batch: Any, names: Sequence[str], is_weighted: bool | None) -> li
         check_names(names, dict.fromkeys(present))
         _check_distinct(names, present)
     columns = [batch[name] for name in names]
-    if is_weighted or not all(type(column) is Tensor for column in columns):
+    if is_weighted or set(map(type, columns)) != {Tensor}:
         return [_as_jagged(column, is_weighted) for column in columns]
     return columns
 

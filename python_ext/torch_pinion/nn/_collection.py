@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._keys.bags import read_bags_or_ids, starts_with_a_bag
+from .._keys.bags import BagInput, read_bags_or_ids, starts_with_a_bag
 from .._keys.key_types import Encoded
 from . import _batches, _configs
 from ._bag import HashEmbeddingBag
@@ -18,6 +18,9 @@ from ._keyed_tensor import KeyedTensor
 from ._named_bags import NamedBags
 
 Collection = TypeVar("Collection", bound="HashEmbeddingBagCollection")
+
+# By mode, for a tensor whose rows, or whose elements if it is a vector, are the examples.
+_BY_EXAMPLE = {mode: BagInput(None, True, None, mode == "mean") for mode in ("sum", "mean")}
 
 
 class HashEmbeddingBagCollection(torch.nn.Module):
@@ -102,8 +105,7 @@ class HashEmbeddingBagCollection(torch.nn.Module):
         return self._look_up(batch)
 
     def _bags(self) -> list[HashEmbeddingBag]:
-        tables = self.tables
-        return [tables[name] for name in self._table_names]
+        return self.tables.select(self._table_names)
 
     def _keyed(self, bags: list[HashEmbeddingBag], values: Tensor) -> KeyedTensor:
         if self._configs is not None and values.dtype.itemsize < 4:
@@ -115,14 +117,12 @@ class HashEmbeddingBagCollection(torch.nn.Module):
         columns = _batches.columns_of(batch, self._columns, self._is_weighted)
         bags, features, together = self._bags(), [], True
         for bag, column, name in zip(bags, columns, self._columns, strict=True):
-            try:
-                ids, bounds = _read(bag, column)
-                features.append(bag._feature(ids, bounds, name))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"{error} (in the column {name!r})") from error
-            learns_weights = type(column) is Jagged and _requires_grad(column.weights)
-            together = together and _is_plain(bag) and not learns_weights
+            bounds = _BY_EXAMPLE.get(bag.mode)
+            if type(column) is not Tensor or column.is_nested or bounds is None:
+                column, bounds = _read(bag, column, name)
+                together = together and not _requires_grad(bounds.weights)
+            features.append(bag._feature(column, bounds, name))
+            together = together and _is_plain(bag)
         if not together:
             return self._keyed(bags, self._in_turn(bags, columns))
         values, retyped = _C.look_up_together(features)
@@ -133,7 +133,8 @@ class HashEmbeddingBagCollection(torch.nn.Module):
     def _in_turn(self, bags: list[HashEmbeddingBag], columns: list[Any]) -> Tensor:
         """For bags that must see their calls, and for weights that need a gradient."""
         calls = [
-            _arguments(bag, *_read(bag, each)) for bag, each in zip(bags, columns, strict=True)
+            _arguments(bag, *_read(bag, column, name))
+            for bag, column, name in zip(bags, columns, self._columns, strict=True)
         ]
         self._check_lengths([examples for examples, _ in calls])
         return torch.cat([bag(*call) for bag, (_, call) in zip(bags, calls, strict=True)], 1)
@@ -182,25 +183,23 @@ def _requires_grad(weights: Tensor | None) -> bool:
     return weights is not None and weights.requires_grad and torch.is_grad_enabled()
 
 
-def _read(bag: HashEmbeddingBag, column: Any) -> tuple[Any, _C.BagInput | None]:
-    """The ids, as a tensor or a `Column`, and their bags, unless each id is an example."""
-    offsets = weights = None
+def _read(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[Any, BagInput]:
+    """The ids, as a tensor or a `Column`, and their bags."""
     if type(column) is Jagged:
-        ids, offsets, weights = column
-    elif type(column) is Tensor and not column.is_nested:
-        ids = column
-    else:
+        return column.ids, BagInput(column.offsets, True, column.weights, bag._is_mean(), True)
+    try:
         ids, offsets = read_bags_or_ids(column)
         ids = ids if type(ids) is Tensor else bag._read(ids)
-    if offsets is None and len(ids.shape) == 1:
-        return ids, None
-    return ids, _C.BagInput(offsets, True, weights, bag._is_mean(), type(column) is Jagged)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{error} (in the column {name!r})") from error
+    return ids, BagInput(offsets, True, None, bag._is_mean())
 
 
-def _arguments(bag: HashEmbeddingBag, ids: Any, bounds: _C.BagInput | None) -> tuple[int, Any]:
+def _arguments(bag: HashEmbeddingBag, ids: Any, bounds: BagInput) -> tuple[int, Any]:
     """The number of examples, and the arguments of the bag's own call."""
-    if bounds is None:
-        return ids.shape[0], (ids.reshape((ids.shape[0], 1)),)
+    if bounds.offsets is None and len(ids.shape) == 1:
+        ids = ids.reshape((ids.shape[0], 1))
     examples = _C.check_bags(bounds, ids.shape, bag.weight)
     if bounds.offsets is None:
         return examples, (ids,)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _C, _compat, _migrations
 from .._compat import dynamo
+from .._keys.bags import BagInput
 from .._keys.column import Column
 from .._keys.containers import check_count, read_column
 from .._keys.encoding import as_keys, read_keys, simple_column, trace_keys
@@ -221,24 +222,24 @@ class EmbeddingModule(torch.nn.Module):
     def _native_padding(self) -> _C.Column | None:
         return None if self._padding is None else self._padding.native
 
-    def _feature(self, ids: Any, bags: _C.BagInput | None, name: str | None = None) -> Any:
+    def _feature(self, ids: Any, bags: BagInput | None, name: str | None = None) -> Any:
         """A call of this module, in the form that the core takes."""
-        is_plain = type(ids) is Tensor and ids.layout is torch.strided and not ids.requires_grad
+        weight, padding = self._parameters.get("weight"), self._padding
         return (
             self._table.core,
-            self.weight,
-            ids if is_plain else self._read(ids).native,
+            self.weight if weight is None else weight,
+            ids if type(ids) is Tensor else self._read(ids).native,
             bags,
             self.training,
             self.growing,
             self.sparse,
-            None if self._padding is None else self._padding.native,
+            None if padding is None else padding.native,
             name,
         )
 
     @_compat.never_traced
     def _embed(
-        self, ids: Any, bags: _C.BagInput | None, shard_call: _C.ShardCall | None = None
+        self, ids: Any, bags: BagInput | None, shard_call: _C.ShardCall | None = None
     ) -> Tensor:
         out, retyped = _C.look_up(self._feature(ids, bags), shard_call)
         if retyped:

@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 
 from torch import nn
 
@@ -21,6 +21,10 @@ class NamedBags(nn.Module):
 
     def __getitem__(self, name: str) -> HashEmbeddingBag:
         return _compat.submodules(self)[self._attributes[name]]  # type: ignore[no-any-return]
+
+    def select(self, names: Iterable[str]) -> list[HashEmbeddingBag]:
+        bags, attributes = _compat.submodules(self), self._attributes
+        return [bags[attributes[name]] for name in names]
 
     def __setitem__(self, name: str, bag: HashEmbeddingBag) -> None:
         if not isinstance(name, str):

@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -40,7 +41,9 @@ class Tracked:
         return list(map(id, _tensors_in(state))) != list(map(id, self.tensors))
 
 
-_known: weakref.WeakKeyDictionary[Optimizer, dict[Table, Tracked]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Optimizer, defaultdict[Table, Tracked]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @functools.cache
@@ -51,17 +54,21 @@ def watch_optimizers() -> None:
 
 
 def tracked(optimizer: Optimizer, table: Table) -> Tracked:
+    return tracked_tables(optimizer)[table]
+
+
+def tracked_tables(optimizer: Optimizer) -> defaultdict[Table, Tracked]:
     if (tables := _known.get(optimizer)) is None:
-        tables = _known[optimizer] = {}
+        tables = _known[optimizer] = defaultdict(Tracked)
         if _compat.takes_state_dict_hooks(optimizer):
             optimizer.register_state_dict_post_hook(_after_state_dict, prepend=True)
             optimizer.register_load_state_dict_post_hook(forget, prepend=True)
-    return tables.get(table) or tables.setdefault(table, Tracked())
+    return tables
 
 
 def forget(optimizer: Optimizer, table: Table | None = None) -> None:
     """Its state, for one table or all, is now a checkpoint's. The model may be yet to come."""
-    tables = _known.get(optimizer, {})
+    tables = _known.get(optimizer) or defaultdict()
     for each in list(tables) if table is None else [table]:
         tables.pop(each, None)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._C import StepOptions
 from .._tables.hash_tensor import HashTensor
-from ..nn._optimizer_state import attach, saved_keys, tables_in, tracked
+from ..nn._optimizer_state import attach, saved_keys, tables_in, tracked, tracked_tables
 from ..nn._weight import table_of
 
 
@@ -66,27 +66,28 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @_compat.never_traced
     def _step(self) -> None:
-        jobs = []
+        jobs: list[Any] = []
+        states, names, tables = self.state, self._state_names, tracked_tables(self)
         with _compat.without_torch_function():
             for group in self.param_groups:
                 options = self._options(group)
                 for parameter in group["params"]:
-                    if (job := self._job(parameter, group, options)) is not None:
-                        jobs.append(job)
+                    table, state = table_of(parameter), states.get(parameter)
+                    # A table may have a deferred gradient.
+                    if (
+                        table is None or not (state or parameter.requires_grad)
+                    ) and parameter.grad is None:
+                        continue
+                    state = state or self._state_of(parameter, group)
+                    own, steps = list(map(state.__getitem__, names)), state["step"]
+                    if table is None:
+                        values = _values(parameter), _values(parameter.grad)
+                        jobs.append((*values, own, steps, options, None, None))
+                    else:
+                        jobs.append(
+                            (parameter, None, own, steps, options, table.core, tables[table].state)
+                        )
         _C.step(jobs)
-
-    def _job(self, parameter: Tensor, group: dict[str, Any], options: StepOptions) -> Any:
-        table = table_of(parameter)
-        may_have_deferred = table is not None and (
-            parameter.requires_grad or parameter in self.state
-        )
-        if not may_have_deferred and parameter.grad is None:
-            return None
-        state = self._state_of(parameter, group)
-        own = [state[name] for name in self._state_names], state["step"], options
-        if table is None:
-            return _C.StepJob(_values(parameter), _values(parameter.grad), *own, None, None)  # type: ignore[arg-type]
-        return _C.StepJob(parameter, None, *own, table.core, tracked(self, table).state)
 
     @_compat.never_traced
     def zero_grad(self, set_to_none: bool = True) -> None:
