@@ -11,15 +11,22 @@
 namespace pinion::embedding {
 namespace {
 
-constexpr uint32_t kPairs = 8;
+constexpr uint32_t kPairs = 16;
 using Block = std::array<float, size_t{2} * kPairs>;
 
 Block draw_normal(uint64_t stream, uint32_t first_pair) {
-  Block block;
+  std::array<float, kPairs> firsts;
+  std::array<float, kPairs> seconds;
+#pragma GCC unroll 1  // so that it is vectorised
   for (uint32_t pair = 0; pair < kPairs; ++pair) {
     const PinionNormalPair numbers = pinion_normal_pair(stream, first_pair + pair);
-    block[pair] = numbers.first;
-    block[kPairs + pair] = numbers.second;
+    firsts[pair] = numbers.first;
+    seconds[pair] = numbers.second;
+  }
+  Block block;  // in the order of pinion_initial_number()
+  for (uint32_t pair = 0; pair < kPairs; pair += 8) {
+    std::copy_n(&firsts[pair], 8, &block[size_t{2} * pair]);
+    std::copy_n(&seconds[pair], 8, &block[(2 * pair) + 8]);
   }
   return block;
 }

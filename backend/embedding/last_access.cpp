@@ -2,9 +2,12 @@
 
 #include <pinion/threads.hpp>
 
+#include <array>
 #include <atomic>
+#include <numeric>
 
 #include "backend/embedding/cpu_kernels.h"
+#include "backend/embedding/cpu_parts.h"
 
 namespace pinion::embedding {
 
@@ -25,7 +28,7 @@ LastAccess::Step::Step(LastAccess& access, std::span<const int64_t> rows,
                        const PinionThreads& threads)
     : access_(access), now_(access.clock_ + 1) {
   constexpr uint64_t kRowsPerThread = 4096;
-  constexpr uint64_t kAhead = 32;
+  constexpr uint64_t kAhead = 96;
   const Partition parts(threads, rows.size(), kRowsPerThread);
   earlier_.resize(parts.parts() + 1);  // the last is for the victims
   for (auto& earlier : std::span(earlier_).first(parts.parts())) {
@@ -69,7 +72,7 @@ int64_t LastAccess::Step::evict() {
       return -1;
     }
     int64_t* steps = access_.steps_.data();
-    __builtin_prefetch(steps + victims[victims.size() - std::min<size_t>(victims.size(), 16)]);
+    __builtin_prefetch(steps + victims[victims.size() - std::min<size_t>(victims.size(), 64)]);
     if (const int64_t row = victims.back(); steps[row] <= access_.listed_at_) {  // not used since
       earlier_.back().emplace_back(row, steps[row]);
       steps[row] = now_;
@@ -90,7 +93,11 @@ void LastAccess::Step::list_victims() {
   constexpr int64_t kShare = 8;
   const std::span steps = access_.steps();
   const int64_t rows = std::ssize(steps);
-  const int64_t oldest = steps.empty() ? now_ : std::ranges::min(steps);
+  int64_t oldest = now_;
+  run_vectorised(best_vector_path(), [&](auto) {
+    oldest = std::accumulate(steps.begin(), steps.end(), now_,
+                             [](int64_t a, int64_t b) { return std::min(a, b); });
+  });
   if (oldest == now_) {
     return;
   }
@@ -102,12 +109,19 @@ void LastAccess::Step::list_victims() {
   std::ranges::nth_element(sample, quantile);
   const int64_t last = std::min(*quantile, oldest + UINT32_MAX);
 
+  // Whether a row is old is unpredictable, so each is written, and is kept only if it is.
   HugeVector<uint64_t> items;
-  for (int64_t row = 0, ties = 1 + (rows / kShare); row < rows; ++row) {
-    if (steps[row] < last || (steps[row] == last && ties-- > 0)) {
-      items.push_back(static_cast<uint64_t>(steps[row] - oldest) << 32U |
-                      static_cast<uint64_t>(row));
+  items.reserve(rows / (kShare - 2));
+  std::array<uint64_t, 1024> block;
+  for (int64_t row = 0, ties = 1 + (rows / kShare); row < rows;) {
+    size_t kept = 0;
+    const int64_t bound = last + (ties > 0 ? 1 : 0);
+    for (const int64_t end = std::min(row + std::ssize(block), rows); row < end; ++row) {
+      block[kept] = static_cast<uint64_t>(steps[row] - oldest) << 32U | static_cast<uint64_t>(row);
+      kept += steps[row] < bound ? 1 : 0;
+      ties -= steps[row] == last ? 1 : 0;
     }
+    items.insert(items.end(), block.begin(), block.begin() + kept);
   }
   HugeVector<uint64_t> spare(items.size());
   const std::span sorted = sort_by_high_half(items, spare, last - oldest + 1);

@@ -8,8 +8,8 @@
 namespace pinion::hash {
 
 void cpu_erase(const PinionHashUpdate& update, const PinionThreads& threads) {
-  constexpr uint64_t kKeysPerThread = 4096;
-  constexpr uint64_t kPrefetchDistance = 16;
+  constexpr uint64_t kKeysPerThread = 1024;
+  constexpr uint64_t kPrefetchDistance = 32;
   Header& header = *static_cast<Header*>(update.table);
   const uint64_t seed = header.seed;
   std::atomic<uint64_t> total = 0;
@@ -18,7 +18,9 @@ void cpu_erase(const PinionHashUpdate& update, const PinionThreads& threads) {
     for (uint64_t i = begin; i < end; ++i) {
       if (i + kPrefetchDistance < end) {
         const uint64_t hash = hash_key(update.keys[i + kPrefetchDistance], seed);
-        __builtin_prefetch(buckets_of(update.table) + home_bucket(hash, update.bucket_count), 1);
+        const uint64_t home = home_bucket(hash, update.bucket_count);
+        __builtin_prefetch(buckets_of(update.table) + home, 1);
+        __builtin_prefetch(buckets_of(update.table) + next_bucket(home, update.bucket_count), 1);
       }
       erased += erase_pair(update, i) ? 1 : 0;
     }

@@ -135,7 +135,7 @@ at::Tensor Ids::succeed(const Ids& old) {
 Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
                           const std::optional<at::Tensor>& counts)
     : rows(std::move(found)),
-      misses(std::ranges::count(span_of(rows), -1)),
+      misses(count_misses(span_of(rows))),
       row_count(ids.rows()),
       ids_(ids) {
   if (ids.limits_.max_rows) {
@@ -149,9 +149,11 @@ Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found
   const at::Tensor missed = at::empty({misses + 1}, at::kLong);
   int64_t* next = span_of(missed).data();
   for (int64_t position = 0; const int64_t row : span_of(rows)) {
-    *next = position;
-    next += row < 0 && (is_null == nullptr || !is_null[position]) ? 1 : 0;
-    ++position;
+    *next = position++;
+    next += static_cast<uint64_t>(row) >> 63U;
+  }
+  if (is_null != nullptr) {
+    next = std::remove_if(span_of(missed).data(), next, [&](int64_t at) { return is_null[at]; });
   }
   if (const int64_t count = next - span_of(missed).data(); count > 0) {
     plan(column, missed.narrow(0, 0, count), admits, counts);
@@ -233,10 +235,12 @@ void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, 
   const at::Tensor victims = tensor_of(evictions.dropped);
   evicted_ = {index.keys(victims), victims};
   key_sum_change_ = key_sum(words, admitted_->rows) - key_sum(*evicted_, index.type().kind);
-  if (!index.fits(admitted_->keys)) {
-    // It doubles while it grows. A full one has a quarter to spare, which keeps both the cost of
-    // rebuilding for each new id and the memory for each row small.
-    const int64_t slots = std::min(2 * index.rows(), ids_.max_rows() + (ids_.max_rows() / 4));
+  // It doubles while it grows. A full one has a quarter to spare, which keeps both the cost of
+  // rebuilding for each new id and the memory for each row small.
+  const int64_t slots = 2 * index.rows() < ids_.max_rows()
+                            ? 2 * index.rows()
+                            : ids_.max_rows() + (ids_.max_rows() / 4);
+  if (!index.fits(admitted_->keys) && !index.can_rebuild(row_count, slots)) {
     index_ = index.changed(*admitted_, row_count, std::max<int64_t>(slots - row_count, 0),
                            ids_.max_rows());
     evicted_.reset();

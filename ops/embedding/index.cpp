@@ -140,15 +140,30 @@ void Index::update_buckets(const Entries& entries, bool adds, int64_t rows) cons
   }
 }
 
+bool Index::can_rebuild(int64_t rows, int64_t slots) const {
+  return !table_.keys().text && rows <= table_.capacity() && std::max(rows, slots) <= slots_ &&
+         table_.device() == bucket_device(device_, table_.keys());
+}
+
 void Index::change(const Entries& removed, const Entries& added, int64_t rows) {
+  const bool rebuilds = !fits(added.keys);
   try {
+    if (rebuilds) {
+      write_rows(table_.keys().items, added.rows, added.keys.items);
+      hash::launch_build(table_, table_.words(table_.keys(rows)).values, hash::fresh_seed());
+      taken_slots_ = rows_ = rows;
+      return;
+    }
     update_buckets(added, true, rows);
     update_buckets(removed, false, rows);
   } catch (...) {
-    if (!table_.device().is_cpu()) {  // its buckets may be half changed, so the host takes over
+    if (rebuilds) {
+      write_rows(table_.keys().items, removed.rows, removed.keys.items);
+    }
+    if (rebuilds || !table_.device().is_cpu()) {  // its buckets may be half changed
       const at::Device device = device_;
       *this = Index(keys(), kind_, at::kCPU);
-      device_ = device;  // the next key finds no capacity, and moves them back
+      device_ = device;  // the next key finds no capacity, and moves them back to it
     }
     throw;
   }

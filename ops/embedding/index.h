@@ -56,7 +56,10 @@ class Index {
     Keys keys;
     at::Tensor rows;
   };
-  // `added` must fit. Afterwards there are `rows` rows. If this throws, no key has changed.
+  // Whether change() can instead make room in its own memory, and then have this many slots.
+  [[nodiscard]] bool can_rebuild(int64_t rows, int64_t slots) const;
+  // `added` must fit, unless it can rebuild. Afterwards there are `rows` rows. If this throws, no
+  // key has changed.
   void change(const Entries& removed, const Entries& added, int64_t rows);
   // A new index with that change, in which `added` need not fit, and with capacity for `spare`
   // more.

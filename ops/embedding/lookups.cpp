@@ -203,8 +203,7 @@ class Lookups {
   }
 
   static bool has_misses(const Lookup& lookup) {
-    const std::span rows = span_of(lookup.host_rows);
-    return std::ranges::find(rows, -1) != rows.end();
+    return count_misses(span_of(lookup.host_rows)) > 0;
   }
 
   [[nodiscard]] bool may_admit(const Lookup& lookup) const {

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <utility>
@@ -23,7 +22,7 @@ class MissCounter {
   void add(const at::Tensor& rows) {
     constexpr size_t kMostUnread = 256;
     if (hash::working_device(rows.device()).is_cpu()) {
-      add(std::ranges::count(span_of(rows.cpu()), -1));
+      add(count_misses(span_of(rows.cpu())));
       return;
     }
     Count count(rows.lt(0).sum(),
