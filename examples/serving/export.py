@@ -22,10 +22,12 @@ def main() -> None:
     print(f"float32 RMSE {result.rmse:.4f}")
 
     # A row is a bias and factors, in stars. A film's row includes those of its genres.
-    model, users, films = result.model, result.model.users.keys(), list(ratings.genres)
+    model, tables = result.model, result.model.rows.tables
+    users, films = tables["users"].keys(), list(ratings.genres)
     with torch.no_grad():
-        user_rows = model.users(users) * model.spread
-        film_rows = model.films(films) + model.genres(list(ratings.genres.values()))
+        user_rows = tables["users"]([[user] for user in users]) * model.spread
+        film_rows = tables["films"]([[film] for film in films])
+        film_rows += tables["genres"](list(ratings.genres.values()))
         film_rows[:, 0] *= model.spread
     for name, keys, rows in (("users", users, user_rows), ("films", films, film_rows)):
         pinion.save_file(pinion.HashTensor(keys, rows).quantize(args.bits), f"{name}.safetensors")

@@ -62,6 +62,9 @@ OutAndRows lookup_kernel(at::TensorList parts, const at::Tensor& all_ids, const 
   const auto padded = [&](const at::Tensor& rows) {
     return is_window ? at::constant_pad_nd(rows, outside, -1) : rows;
   };
+  const auto whole = [&](const at::Tensor& out) {
+    return is_window && !mode ? at::constant_pad_nd(out, {0, 0, outside[0], outside[1]}) : out;
+  };
   // Without a mode, the offsets are only checked.
   const Bags bags =
       (mode ? !table : offsets.has_value()) ? checked_bags(input, query.sizes(), weight) : Bags();
@@ -71,12 +74,13 @@ OutAndRows lookup_kernel(at::TensorList parts, const at::Tensor& all_ids, const 
                                                std::move(ids),
                                                mode ? std::optional(input) : std::nullopt,
                                                {.padding = own_padding}});
-    return {out, at::cat({padded(rows), tensor_of(moment).to(rows.device())}).to(weight.device())};
+    return {whole(out),
+            at::cat({padded(rows), tensor_of(moment).to(rows.device())}).to(weight.device())};
   }
   const at::Tensor nulls = nulls_of(ids, own_padding);
   const Optional valid = nulls.defined() ? Optional(nulls.logical_not()) : std::nullopt;
   const at::Tensor rows = hash::Lookup(hash::Table(parts), {query, text}, valid).find().view(-1);
-  return {pool(kept && kept->numel() > 0 ? *kept : weight, rows, mode ? bags : Bags()),
+  return {whole(pool(kept && kept->numel() > 0 ? *kept : weight, rows, mode ? bags : Bags())),
           padded(rows).to(weight.device())};
 }
 

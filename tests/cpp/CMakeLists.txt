@@ -60,7 +60,8 @@ endforeach()
 if(PINION_WITH_TORCH)
   add_library(examples OBJECT EXCLUDE_FROM_ALL
     ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp
-    ../../examples/cpp/sampling.cpp ../../examples/cpp/training.cpp ../../examples/serving/serve.c)
+    ../../examples/cpp/sampling.cpp ../../examples/cpp/scoring.cpp ../../examples/cpp/training.cpp
+    ../../examples/serving/serve.c)
   set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(examples PRIVATE Pinion::allocator Pinion::torch)
 endif()

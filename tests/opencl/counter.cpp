@@ -34,8 +34,11 @@ cl_int clFinish(cl_command_queue queue) {
   FORWARD(clFinish, queue);
 }
 
+// The driver also calls this for an event that it has seen complete, to make the writes visible.
 cl_int clWaitForEvents(cl_uint count, const cl_event* events) {
-  ++waits;
+  cl_int status = CL_COMPLETE;
+  clGetEventInfo(events[0], CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof(status), &status, nullptr);
+  waits += count > 1 || status > CL_COMPLETE ? 1 : 0;
   FORWARD(clWaitForEvents, count, events);
 }
 

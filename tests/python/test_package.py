@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch_pinion as pinion
 from support import ROOT, built, run_command, run_script
+from test_export import QUICK
 
 pytestmark = pytest.mark.setups("unregistered")
 
@@ -38,14 +39,42 @@ def build(example, folder, *prefixes):
     return folder / "build"
 
 
-def test_a_cpp_program_uses_the_device_and_saves_a_table_for_python(prefix, tmp_path):
-    program = build("cpp", tmp_path, prefix, TORCH) / "features"
+@pytest.fixture(scope="module")
+def cpp_programs(prefix, tmp_path_factory):
+    return build("cpp", tmp_path_factory.mktemp("cpp"), prefix, TORCH)
+
+
+def test_a_cpp_program_uses_the_device_and_saves_a_table_for_python(prefix, cpp_programs, tmp_path):
+    program = cpp_programs / "features"
     assert run_command(program, cwd=tmp_path).stdout == "sum on pinion:0: 10\nsaved 3 rows\n"
     assert torch.load(tmp_path / "features.pt")[[1155073]].tolist() == [[2, 3]]
     assert run_command(program.with_name("training")).stdout == "2 rows with mean 1\n"
     assert run_command(program.with_name("sampling")).stdout == "[10, 70, 90]\n"
     libraries = run_command("ldd", program).stdout
     assert str(prefix) in libraries
+    assert not re.search(r"lib(torch_)?python[\d.]*\.so", libraries)
+
+
+def test_a_cpp_program_runs_a_collection_from_aot_inductor_without_python(cpp_programs, tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            bags = {
+                "user": pinion.nn.HashEmbeddingBag.from_pretrained([5, 7], [[1.0], [2.0]]),
+                "item": pinion.nn.HashEmbeddingBag.from_pretrained([2, 1], [[30.0], [40.0]]),
+            }
+            self.sparse = pinion.nn.HashEmbeddingBagCollection(bags)
+
+        def forward(self, user, item):
+            return self.sparse({"user": user, "item": item}).values().sum(1)
+
+    shapes = [{0: torch.export.Dim("examples")}] * 2
+    inputs = torch.arange(2), torch.arange(2)
+    program = torch.export.export(Model().eval(), inputs, dynamic_shapes=shapes)
+    path = str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=QUICK)
+    assert run_command(cpp_programs / "scoring", path).stdout.split()[:3] == ["42", "31", "40"]
+    libraries = run_command("ldd", cpp_programs / "scoring").stdout
     assert not re.search(r"lib(torch_)?python[\d.]*\.so", libraries)
 
 

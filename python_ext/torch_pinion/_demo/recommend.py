@@ -37,14 +37,17 @@ class Factorisation(nn.Module):
         self.mean, self.spread = float(scores.mean()), float(scores.std()) or 1.0
         # With one seed, user "1" and film "1" would start from the same row.
         first, width = seed % 2**32 * 3, 1 + FACTORS
-        self.users = pinion.nn.HashEmbedding(width, sparse=True, seed=first, init_std=0.05)
-        self.films = pinion.nn.HashEmbedding(width, sparse=True, seed=first + 1, init_std=0.05)
-        self.genres = pinion.nn.HashEmbeddingBag(width, sparse=True, seed=first + 2, init_std=0.05)
+        self.rows = pinion.nn.HashEmbeddingBagCollection(
+            {
+                name: pinion.nn.HashEmbeddingBag(width, sparse=True, seed=first + i, init_std=0.05)
+                for i, name in enumerate(("users", "films", "genres"))
+            }
+        )
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns each error in standard deviations, and the squared norms of the rows used."""
-        user, own = self.users(batch.users), self.films(batch.films)
-        film = own + self.genres(batch.genres)
+        user, own, genres = self.rows(batch._asdict()).to_dict().values()
+        film = own + genres
         predicted = user[:, 0] + film[:, 0] + (user[:, 1:] * film[:, 1:]).sum(dim=1)
         errors = predicted - (batch.scores - self.mean) / self.spread
         return errors, (user * user + own * own).sum(dim=1)
@@ -79,7 +82,7 @@ def run(
     ratings: Ratings, training: Tensor, test: Tensor, device: torch.device, epochs: int, seed: int
 ) -> Result:
     model = Factorisation(ratings.scores[training], seed).to(device)
-    optimizer = pinion.optim.Adagrad(model.parameters(), lr=LEARNING_RATE)
+    optimizer = pinion.optim.Adagrad(model.parameters(), lr=LEARNING_RATE, fused=True)
     generator = torch.Generator().manual_seed(seed)
 
     start = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +53,6 @@ def read_bags_or_ids(data: Any) -> tuple[Any, Tensor | None]:
     if pd is not None and isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         if not isinstance(dtype, pd.ArrowDtype) and dtype != np.dtype(object):
             return data, None
-    elif isinstance(data, Iterator):
-        data = list(data)
     has_objects = (
         isinstance(data, list | tuple | range)
         or (isinstance(dtype, np.dtype) and dtype.hasobject)

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -100,7 +100,7 @@ def _check_distinct(names: Sequence[str], present: list[Any]) -> None:
 def _as_jagged(column: Any, is_weighted: bool | None) -> Any:
     weights = weights_in(column, is_weighted)
     if not hasattr(type(column), "weights_or_none"):
-        return column
+        return list(column) if isinstance(column, Iterator) else column
     return Jagged(column.values(), column.offsets(), weights)
 
 

@@ -133,7 +133,7 @@ class HashEmbeddingBagCollection(torch.nn.Module):
     def _in_turn(self, bags: list[HashEmbeddingBag], columns: list[Any]) -> Tensor:
         """For bags that must see their calls, and for weights that need a gradient."""
         calls = [
-            _arguments(bag, *_read(bag, column, name))
+            _arguments(bag, column, name)
             for bag, column, name in zip(bags, columns, self._columns, strict=True)
         ]
         self._check_lengths([examples for examples, _ in calls])
@@ -196,15 +196,16 @@ def _read(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[Any, BagInput]
     return ids, BagInput(offsets, True, None, bag._is_mean())
 
 
-def _arguments(bag: HashEmbeddingBag, ids: Any, bounds: BagInput) -> tuple[int, Any]:
+def _arguments(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[int, Any]:
     """The number of examples, and the arguments of the bag's own call."""
+    ids, bounds = _read(bag, column, name)
+    end = int(bag.include_last_offset)
     if bounds.offsets is None and len(ids.shape) == 1:
-        ids = ids.reshape((ids.shape[0], 1))
+        return ids.shape[0], (column, torch.arange(ids.shape[0] + end, device="cpu"))
     examples = _C.check_bags(bounds, ids.shape, bag.weight)
-    if bounds.offsets is None:
-        return examples, (ids,)
-    offsets = bounds.offsets - bounds.offsets[0]
-    return examples, (ids, offsets[: examples + bag.include_last_offset], bounds.weights)
+    if type(column) is not Jagged:
+        return examples, (column,)
+    return examples, (ids, (column.offsets - column.offsets[0])[: examples + end], column.weights)
 
 
 def _as_bags(column: Any) -> Any:
