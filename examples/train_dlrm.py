@@ -22,7 +22,7 @@ BATCH = 512
 
 
 class DLRM(nn.Module):
-    """The top layers get the dense features' vector, and the dot product of each pair of vectors."""
+    """The top layers get the dense features' vector, and each pair of vectors' dot product."""
 
     def __init__(self, dense_features: int, sparse_names: list[str]) -> None:
         super().__init__()
@@ -72,13 +72,29 @@ def numbers(batch: pa.RecordBatch, names: list[str], device: str) -> Tensor:
     return matrix.T.nan_to_num().to(device)
 
 
+def split_columns(file: pq.ParquetFile, label: str) -> tuple[list[str], list[str]]:
+    """The names of the dense features and of the sparse ones."""
+    schema = file.schema_arrow
+    if label not in schema.names or not pa.types.is_primitive(schema.field(label).type):
+        raise SystemExit(
+            f"the label {label!r} must be a column of 0 and 1. The file has:\n{schema}"
+        )
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    fields = [field for field in schema if field.name not in (label, *index)]
+    for field in fields:
+        if hasattr(field.type, "value_type") and pa.types.is_floating(field.type.value_type):
+            raise SystemExit(f"the column {field.name!r} has vectors. Give a column for each float")
+    dense = [field.name for field in fields if pa.types.is_floating(field.type)]
+    sparse = [field.name for field in fields if field.name not in dense]
+    if not sparse or file.metadata.num_rows == 0:
+        raise SystemExit("the file needs at least one row, and one column of ids")
+    return dense, sparse
+
+
 def train(path: Path, label: str, epochs: int, device: str) -> None:
     file = pq.ParquetFile(path)
-    if label not in file.schema_arrow.names:
-        raise SystemExit(f"{path} has no column {label!r}, only {file.schema_arrow.names}")
-    fields = [field for field in file.schema_arrow if field.name != label]
-    dense = [field.name for field in fields if pa.types.is_floating(field.type)]
-    model = DLRM(len(dense), [field.name for field in fields if field.name not in dense]).to(device)
+    dense, sparse = split_columns(file, label)
+    model = DLRM(len(dense), sparse).to(device)
     optimizer = pinion.optim.Combined(
         [
             pinion.optim.Adagrad(model.sparse.parameters(), lr=0.05, row_wise=True, fused=True),

@@ -11,7 +11,8 @@ target_link_libraries(training PRIVATE Pinion::torch)
 add_executable(sampling sampling.cpp)
 target_link_libraries(sampling PRIVATE Pinion::torch)
 
-# It needs Pinion's operators, but calls none of its functions by name.
+# The compiled model needs Pinion's operators, which the program never calls by name, and finds
+# LibTorch's other libraries through the program's own search path.
 add_executable(scoring scoring.cpp)
 target_link_libraries(scoring PRIVATE Pinion::torch)
-target_link_options(scoring PRIVATE LINKER:--no-as-needed)
+target_link_options(scoring PRIVATE LINKER:--no-as-needed,--disable-new-dtags)

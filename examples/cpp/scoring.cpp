@@ -1,4 +1,5 @@
 // Runs a model that AOTInductor has compiled. It takes a vector of users and one of items.
+#include <ATen/core/Formatting.h>
 #include <ATen/ops/tensor.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 

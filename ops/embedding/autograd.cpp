@@ -5,6 +5,7 @@
 #include <ATen/ops/real.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <map>
 #include <ranges>
 
 #include "backend/torch/compat_autograd.h"
@@ -100,85 +101,139 @@ at::Tensor traced_gradient(const SavedLookup& lookup, const at::Tensor& gradient
       lookup.shape, false);
 }
 
-// Keeps a gradient for the optimizer's step. Whoever else has it may write to it before then.
-class Deferral {
+// One backward pass through one node.
+class Backward {
  public:
-  explicit Deferral(const at::Tensor& gradient) {
-    constexpr size_t kLeastLent = size_t{256} << 10U;  // copying less takes no time worth saving
-    const at::Tensor rows = with_contiguous_rows(gradient);
-    is_lent_ = rows.nbytes() >= kLeastLent && compat::can_copy_on_write(rows);
-    gradient_ = is_lent_ ? rows.tensor_data() : rows.clone(at::MemoryFormat::Contiguous);
-    writes_ = compat::write_count(gradient_);
-  }
+  Backward(c10::intrusive_ptr<torch::CustomClassHolder> saved, const at::Tensor& gradient)
+      : saved_(std::move(saved)),
+        lookups_(static_cast<const Capsule&>(*saved_).lookups),
+        is_plain_(compat::is_plain(gradient) && !at::GradMode::is_enabled()),
+        gradient_(is_plain_ && lookups_[0].source.column ? with_contiguous_rows(gradient)
+                                                         : gradient) {}
 
-  void add(std::shared_ptr<Table> table, const SavedLookup& lookup) {
-    lookups_.emplace_back(std::move(table), &lookup);
-  }
-
-  // At the end of the backward pass. By then, only a gradient that the caller gave is still shared.
-  void finish() {
-    TORCH_CHECK(compat::write_count(gradient_) == writes_,
-                "the gradient of an embedding's result was modified in place during the backward "
-                "pass, and a fused optimizer still needs it. Hooks and autograd functions must not "
-                "write to the gradients that they are given");
-    if (is_lent_ && compat::storage_has_other_users(gradient_)) {
-      static std::mutex one_at_a_time;  // it changes the storage, which threads may share
-      const std::scoped_lock lock(one_at_a_time);
-      gradient_ = compat::can_copy_on_write(gradient_) ? compat::copy_on_write(gradient_)
-                                                       : gradient_.clone();
+  // The gradient of each lookup's values, and then an undefined one.
+  variable_list run(const AutogradContext& context) {
+    variable_list results(lookups_.size() + 1);
+    for (size_t i = 0; i < lookups_.size(); ++i) {
+      const Source& source = lookups_[i].source;
+      if (source.handle.defined() && compat::is_wrapper(source.rows)) {
+        results[i] = traced_gradient(lookups_[i], gradient_);
+        continue;
+      }
+      std::shared_ptr<Table> table =
+          source.handle.defined() ? Table::of(source.handle) : source.table.lock();
+      if (table != nullptr) {  // autograd reads the weight's shape even if it gets no gradient
+        guards_.push_back(table->read_guard());
+      }
+      if (lookups_.size() > 1 && !context.needs_input_grad(i)) {
+        continue;
+      }
+      if (source.may_defer && table != nullptr) {
+        if (is_plain_ && table->defers()) {
+          deferred_.emplace_back(std::move(table), &lookups_[i]);
+          continue;
+        }
+        table->settle_gradient(false);  // a hook must see what earlier passes have left too
+      }
+      results[i] = gradient_of(i, table.get());
     }
-    for (const auto& [table, lookup] : lookups_) {
+    if (!summed_.empty()) {
+      auto next = targets_.begin();
+      for (const RowGradient& sum : sum_gradients(merged(std::move(summed_)))) {
+        const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(next->shape);
+        results[next->input] =
+            lookups_[next->input].source.sparse ? as_sparse(sum, size) : as_dense(sum, size[0]);
+        ++next;
+      }
+    }
+    if (!deferred_.empty()) {
+      kept_.emplace(gradient_);
+    }
+    gradient_.reset();
+    return results;
+  }
+
+  // At the end of the pass. Until then, no row of its tables changes.
+  void finish() {
+    const auto guards = std::move(guards_);
+    const at::Tensor gradient = kept_ ? kept_->secure() : at::Tensor();
+    for (const auto& [table, lookup] : deferred_) {
       table->limit_deferred();
     }
-    for (const auto& [table, lookup] : lookups_) {
+    for (const auto& [table, lookup] : deferred_) {
       const Source& source = lookup->source;
       const Moment since = moment_of(source);
-      table->deferred().add(
-          {{{columns_of(*lookup, gradient_), source.rows, since.rows, source.bags},
-            since,
-            source.sparse}});
+      table->deferred().add({{{columns_of(*lookup, gradient), source.rows, since.rows, source.bags},
+                              since,
+                              source.sparse}});
     }
   }
 
- private:
-  at::Tensor gradient_;
-  bool is_lent_;
-  int64_t writes_;
-  std::vector<std::pair<std::shared_ptr<Table>, const SavedLookup*>> lookups_;
-};
+  [[nodiscard]] bool has_tables() const { return !guards_.empty(); }
 
-// Returns the gradient, unless the kernels are to make it of what this adds to `summed`.
-at::Tensor gradient_of(const SavedLookup& lookup, Table* table, at::Tensor gradient,
-                       std::vector<LookupGradient>& summed, c10::SymDimVector& shape) {
-  const Source& source = lookup.source;
-  const bool is_alias = !source.rows.defined();
-  const at::Tensor old_rows = is_alias                 ? at::arange(shape[0], at::kLong)
-                              : source.rows.dim() == 1 ? source.rows
-                                                       : source.rows.reshape(-1);
-  at::Tensor rows = old_rows;
-  if (table != nullptr) {
-    std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_of(source));
+ private:
+  // The input that gets a sum, which may be of several lookups of one weight.
+  struct Target {
+    size_t input;
+    c10::SymDimVector shape;
+  };
+
+  // Undefined if the kernels are to make it, of what this adds to `summed_`.
+  at::Tensor gradient_of(size_t input, Table* table) {
+    const SavedLookup& lookup = lookups_[input];
+    const Source& source = lookup.source;
+    at::Tensor gradient = columns_of(lookup, gradient_);
+    c10::SymDimVector shape = lookup.shape;
+    const bool is_alias = !source.rows.defined();
+    const at::Tensor old_rows = is_alias                 ? at::arange(shape[0], at::kLong)
+                                : source.rows.dim() == 1 ? source.rows
+                                                         : source.rows.reshape(-1);
+    at::Tensor rows = old_rows;
+    if (table != nullptr) {
+      std::tie(rows, shape[0]) = table->follow_rows(old_rows, moment_of(source));
+    }
+    if (is_alias && rows.is_same(old_rows) && shape == lookup.shape) {
+      return gradient;
+    }
+    const at::Device device = lookup.device;
+    if (gradient.layout() != at::kStrided || gradient.device() != device) {
+      gradient = gradient.to_dense().to(device);  // pinned values may have been read by a GPU
+    }
+    const bool is_differentiated = at::GradMode::is_enabled() && gradient.requires_grad();
+    // The kernels make a GPU wait, which a HashTensor's dense gradient need not.
+    if (is_differentiated || compat::is_wrapper(gradient) ||
+        (!source.sparse && !source.moment && !source.handle.defined())) {
+      return scatter_gradient(spread_gradient(gradient, old_rows.to(device), source.bags),
+                              rows.to(device), shape, source.sparse);
+    }
+    const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(shape);
+    const std::array matrix{source.bags.count(rows.numel()), c10::multiply_integers(size.slice(1))};
+    const bool may_share = source.may_defer && table != nullptr;
+    const size_t place =
+        may_share ? places_.try_emplace({table, source.sparse}, summed_.size()).first->second
+                  : summed_.size();
+    if (place == summed_.size()) {
+      summed_.emplace_back();
+      targets_.push_back({input, shape});
+    }
+    summed_[place].push_back({gradient.sizes() == matrix ? gradient : gradient.reshape(matrix),
+                              rows, size[0], source.bags, old_rows});
+    return {};
   }
-  if (is_alias && rows.is_same(old_rows) && shape == lookup.shape) {
-    return gradient;
-  }
-  const at::Device device = lookup.device;
-  if (gradient.layout() != at::kStrided || gradient.device() != device) {
-    gradient = gradient.to_dense().to(device);  // pinned values may have been read by a GPU
-  }
-  const bool is_differentiated = at::GradMode::is_enabled() && gradient.requires_grad();
-  // The kernels make a GPU wait, which a HashTensor's dense gradient need not.
-  if (is_differentiated || compat::is_wrapper(gradient) ||
-      (!source.sparse && !source.moment && !source.handle.defined())) {
-    return scatter_gradient(spread_gradient(gradient, old_rows.to(device), source.bags),
-                            rows.to(device), shape, source.sparse);
-  }
-  const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(shape);
-  const std::array matrix{source.bags.count(rows.numel()), c10::multiply_integers(size.slice(1))};
-  summed.push_back({gradient.sizes() == matrix ? gradient : gradient.reshape(matrix), rows, size[0],
-                    source.bags, old_rows});
-  return {};
-}
+
+  const c10::intrusive_ptr<torch::CustomClassHolder> saved_;
+  const std::vector<SavedLookup>& lookups_;
+  const bool is_plain_;
+  at::Tensor gradient_;
+  std::vector<std::shared_ptr<UseLock::ReadGuard>> guards_;
+
+  std::vector<std::vector<LookupGradient>> summed_;
+  std::vector<Target> targets_;                       // of each of those
+  std::map<std::pair<Table*, bool>, size_t> places_;  // among them, by table and whether sparse
+
+  std::optional<KeptGradient> kept_;
+  std::vector<std::pair<std::shared_ptr<Table>, const SavedLookup*>> deferred_;
+};
 
 class LookupRows : public torch::autograd::Function<LookupRows> {
  public:
@@ -197,47 +252,10 @@ class LookupRows : public torch::autograd::Function<LookupRows> {
     if (!compat::backward_keeps_graph() && lookups[0].source.rows.defined()) {
       context->saved_data.clear();
     }
-    at::Tensor gradient = gradients[0];
-    const bool is_plain = compat::is_plain(gradient) && !at::GradMode::is_enabled();
-    if (is_plain && lookups[0].source.column) {
-      gradient = with_contiguous_rows(gradient);
-    }
-    variable_list results(lookups.size() + 1);
-    std::shared_ptr<Deferral> deferral;
-    std::vector<LookupGradient> summed;
-    std::vector<std::pair<size_t, c10::SymDimVector>> shapes;  // of those, with their numbers
-    for (size_t i = 0; i < lookups.size(); ++i) {
-      const Source& source = lookups[i].source;
-      if (lookups.size() > 1 && !context->needs_input_grad(i)) {
-        continue;
-      }
-      if (source.handle.defined() && compat::is_wrapper(source.rows)) {
-        results[i] = traced_gradient(lookups[i], gradient);
-        continue;
-      }
-      std::shared_ptr<Table> table =
-          source.handle.defined() ? Table::of(source.handle) : source.table.lock();
-      if (source.may_defer && is_plain && table != nullptr && table->defers()) {
-        deferral = deferral != nullptr ? deferral : std::make_shared<Deferral>(gradient);
-        deferral->add(std::move(table), lookups[i]);
-        continue;
-      }
-      c10::SymDimVector shape = lookups[i].shape;
-      results[i] =
-          gradient_of(lookups[i], table.get(), columns_of(lookups[i], gradient), summed, shape);
-      if (!results[i].defined()) {
-        shapes.emplace_back(i, std::move(shape));
-      }
-    }
-    if (!summed.empty()) {
-      for (auto next = shapes.begin(); const RowGradient& sum : sum_gradients(std::move(summed))) {
-        const auto& [i, shape] = *next++;
-        const at::IntArrayRef size = C10_AS_INTARRAYREF_SLOW(shape);
-        results[i] = lookups[i].source.sparse ? as_sparse(sum, size) : as_dense(sum, size[0]);
-      }
-    }
-    if (deferral != nullptr) {
-      compat::after_backward([deferral, saved] { deferral->finish(); });
+    const auto pass = std::make_shared<Backward>(saved, gradients[0]);
+    variable_list results = pass->run(*context);
+    if (pass->has_tables() && compat::in_backward()) {
+      compat::after_backward([pass] { pass->finish(); });
     }
     return results;
   }

@@ -2,15 +2,36 @@
 
 #include <algorithm>
 #include <iterator>
+#include <mutex>
 
 #include "backend/runtime/table_locks.h"
 #include "backend/torch/compat.h"
-#include "backend/torch/compat_autograd.h"
-#include "ops/embedding/table.h"
 #include "ops/embedding/vectors.h"
 #include "ops/memory/recycled.h"
 
 namespace pinion::embedding {
+
+KeptGradient::KeptGradient(const at::Tensor& gradient) {
+  constexpr size_t kMostCopied = size_t{256} << 10U;  // which takes no time worth saving
+  const at::Tensor rows = with_contiguous_rows(gradient);
+  is_copy_ = rows.nbytes() < kMostCopied || !compat::can_copy_on_write(rows);
+  gradient_ = is_copy_ ? rows.clone(at::MemoryFormat::Contiguous) : rows.tensor_data();
+  writes_ = compat::write_count(gradient_);
+}
+
+at::Tensor KeptGradient::secure() const {
+  TORCH_CHECK(compat::write_count(gradient_) == writes_,
+              "the gradient of an embedding's result was modified in place during the backward "
+              "pass, and a fused optimizer still needs it. Hooks and autograd functions must not "
+              "write to the gradients that they are given");
+  if (is_copy_ || !compat::storage_has_other_users(gradient_)) {
+    return gradient_;
+  }
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);  // the storage changes, and threads may share it
+  return compat::can_copy_on_write(gradient_) ? compat::copy_on_write(gradient_)
+                                              : gradient_.clone();
+}
 
 LookupGradient DeferredGradient::followed(const History& history) const {
   return {lookup.of_result, history.follow(lookup.rows, since), history.now().rows, lookup.bags,
@@ -76,67 +97,6 @@ std::vector<DeferredGradient> DeferredGradients::take() {
   const std::scoped_lock lock(fork_safe_mutex());
   size_ = 0;
   return std::exchange(gradients_, {});
-}
-
-bool Table::defers() const {
-  const at::Tensor own = deferred_.has_optimizer() ? weight_.lock() : at::Tensor();
-  return own.defined() && own.requires_grad() && compat::accumulates_unobserved(own);
-}
-
-void Table::with_deferred(const std::function<void(RowGradient sum, bool sparse)>& use) {
-  const auto held = read_guard(true);
-  const PlainTensors plain;
-  const std::vector<DeferredGradient> taken = deferred_.take();
-  if (taken.empty()) {
-    return;
-  }
-  try {
-    use(sum_gradients(merged({followed(taken)}))[0],
-        std::ranges::all_of(taken, &DeferredGradient::sparse));
-  } catch (...) {
-    deferred_.add(taken);
-    throw;
-  }
-}
-
-std::vector<LookupGradient> Table::followed(std::span<const DeferredGradient> gradients) const {
-  const at::Tensor own = weight();
-  std::vector<LookupGradient> lookups;
-  for (const DeferredGradient& gradient : gradients) {
-    at::Tensor& values = lookups.emplace_back(gradient.followed(ids_.history())).of_result;
-    if (values.device() != own.device() || values.dtype() != own.dtype()) {
-      values = values.to(own.options());
-    }
-  }
-  return lookups;
-}
-
-void Table::limit_deferred() {
-  // Each keeps all of a result's gradient, so a long accumulation is summed now and then.
-  constexpr size_t kMostDeferred = 16;
-  if (deferred_.size() >= kMostDeferred) {
-    with_deferred([&](const RowGradient& sum, bool sparse) {
-      deferred_.add({{{sum.values, tensor_of(span_of(sum.rows)), ids_.rows()},
-                      ids_.history().now(),
-                      sparse}});
-    });
-  }
-}
-
-void Table::settle_gradient(bool is_sparse) {
-  if (deferred_.size() == 0) {
-    return;
-  }
-  with_deferred([&](const RowGradient& sum, bool sparse) {
-    const at::Tensor own = weight();
-    const at::Tensor added =
-        is_sparse || sparse ? as_sparse(sum, own.sizes()) : as_dense(sum, own.size(0));
-    at::Tensor& gradient = own.mutable_grad();
-    // Only a dense tensor takes a sparse one.
-    gradient = !gradient.defined()                          ? added
-               : gradient.is_sparse() && !added.is_sparse() ? added.add(gradient)
-                                                            : gradient.add(added);
-  });
 }
 
 }  // namespace pinion::embedding

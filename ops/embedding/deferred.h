@@ -13,6 +13,21 @@
 
 namespace pinion::embedding {
 
+// Keeps a result's gradient until the step, although whoever else has it may write to it by then.
+class KeptGradient {
+ public:
+  explicit KeptGradient(const at::Tensor& gradient);
+
+  // Returns a matrix that nobody else can change. Call it at the end of the backward pass: by then,
+  // only a gradient that the caller gave is still shared.
+  [[nodiscard]] at::Tensor secure() const;
+
+ private:
+  at::Tensor gradient_;
+  bool is_copy_;
+  int64_t writes_;
+};
+
 struct DeferredGradient {
   LookupGradient lookup;
   Moment since;  // whose rows it has

@@ -100,7 +100,8 @@ void Table::settle_loans() {
 
 void Table::check_weight(const at::Tensor& weight) const {
   TORCH_CHECK_TYPE(!compat::is_wrapper(weight) && !weight.is_meta(),
-                   "an embedding needs a plain weight with memory to look ids up in");
+                   "an embedding needs a plain weight with memory to look ids up in. To export or "
+                   "trace a model, call eval() first");
   TORCH_CHECK(weight.sizes() == at::IntArrayRef({ids_.rows(), settings_.width}),
               "the embedding has ", ids_.rows(), " ids and rows of ", settings_.width,
               ", but its weight has the shape ", weight.sizes(),

@@ -43,6 +43,12 @@ add_library(test_driver_scripted MODULE scripted_driver.c)
 target_link_libraries(test_driver_scripted PRIVATE renamed_example)
 add_library(test_driver_relu MODULE ../../examples/minimal_driver/with_relu.c)
 target_link_libraries(test_driver_relu PRIVATE pinion_abi)
+foreach(variant older declining)
+  add_library(test_driver_${variant} MODULE unbatched_driver.c)
+  target_link_libraries(test_driver_${variant} PRIVATE pinion_abi ${CMAKE_DL_LIBS})
+  target_compile_definitions(test_driver_${variant} PRIVATE SIM_DRIVER="$<TARGET_FILE:pinion_driver_sim>")
+endforeach()
+target_compile_definitions(test_driver_declining PRIVATE TEST_DECLINES)
 
 # A driver as a vendor built it for each released interface.
 foreach(minor 0 1)

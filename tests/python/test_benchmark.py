@@ -29,7 +29,7 @@ def test_the_embedding_benchmark_prints_every_row_and_draws_its_chart(tmp_path):
     sizes = ["--keys=2000", "--ids=256", "--batches=2", "--max-rows=256", "--stream=3"]
     chart = tmp_path / "chart.svg"
     verdicts = verdicts_of("embedding.py", *sizes, "--threads=1", "--chart", chart)
-    assert (len(verdicts), verdicts.count("skipped")) == (40, 12)
+    assert (len(verdicts), verdicts.count("skipped")) == (41, 14)
     assert ">EmbeddingBag<" in chart.read_text()
 
 

@@ -12,6 +12,7 @@ import torch_pinion as pinion
 from support import ROOT, assert_same, polars, run_script
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 from torch_pinion.nn import HashEmbeddingBagCollection as Collection
 from torchrec_like import Config, DataType, Keyed, Pooling
@@ -106,6 +107,10 @@ BAD_BATCHES = [
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 2, 2])), ValueError, "one length"),
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 1, 0, 2])), ValueError, "not decrease.*'item'"),
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 3])), ValueError, "has 2 in all"),
+    ({"user": [5], "item": {0: 6}}, TypeError, "dict is not a column.*'item'"),
+    ({"user": [5], "item": [[[6, 7]]]}, ValueError, "flat list.*'item'"),
+    (default_collate([{"user": 5, "item": [1, 2, 1, 2]}] * 4), ValueError, "transposed.*'item'"),
+    (pd.DataFrame({"user": [5, 5], "item": [LARGE, None]}), ValueError, "lost digits.*'item'"),
     ([[5], [6]], TypeError, "mapping of columns"),
 ]
 
@@ -145,7 +150,8 @@ def test_any_string_is_a_name_that_other_tools_can_follow():
     collection, fresh = make(names), make(names)
     batch = {name: [place] for place, name in enumerate(names)}
     expected = collection(batch).values()
-    assert list(collection.tables) == names and "tables.user.weight" in collection.state_dict()
+    assert list(collection.tables) == names
+    assert "tables.user.weight" in collection.state_dict()
     for name, weight in collection.named_parameters():
         assert collection.get_parameter(name) is weight
     fresh.load_state_dict(get_model_state_dict(collection))
@@ -181,7 +187,8 @@ def test_gradients_of_gradients_and_of_single_tables_are_right():
     weights = [
         torch.randn(p.shape, dtype=p.dtype, requires_grad=True) for p in collection.parameters()
     ]
-    assert torch.autograd.gradcheck(call, weights) and torch.autograd.gradgradcheck(call, weights)
+    assert torch.autograd.gradcheck(call, weights)
+    assert torch.autograd.gradgradcheck(call, weights)
 
 
 def test_a_bag_with_a_hook_sees_its_call(device):
@@ -258,13 +265,35 @@ def test_configs_give_torchrecs_names_order_and_ranges(device):
     many = [[10**12 + i] for i in range(50)]
     out = collection(Keyed.of({"a": many, "b": many, "c": [[1, 2]] * 50}, weights=torch.zeros(200)))
     assert (out.keys(), out.length_per_key()) == (["b", "a@t", "a@u", "c"], [64, 64, 64, 3])
-    assert collection.embedding_bag_configs() == configs and configs[2].feature_names == ["c"]
+    assert collection.embedding_bag_configs() == configs
+    assert configs[2].feature_names == ["c"]
     assert [bag.mode for bag in collection.tables.values()] == ["mean", "sum", "sum"]
     assert [bag.seed for bag in collection.tables.values()] == [4, 5, 6]
     assert collection.tables["c"].weight.dtype == torch.float16
     assert_same(out["c"], torch.full((50, 3), 2.0))
     for key, low, high in ("b", -0.2, 0.2), ("a@u", 1, 2):
-        assert low <= out[key].min() < low + 0.01 and high - 0.01 < out[key].max() <= high
+        assert low <= out[key].min() < low + 0.01
+        assert high - 0.01 < out[key].max() <= high
+
+
+@pytest.mark.parametrize(
+    "init_fn",
+    [
+        torch.nn.init.xavier_uniform_,
+        lambda weight: weight.data.normal_(0, 1 / len(weight)).mul_(3),
+        lambda weight: torch.nn.init.trunc_normal_(weight, std=0.1, a=-0.1, b=0.1),
+    ],
+)
+def test_an_init_fn_has_the_scale_that_it_has_for_num_embeddings_rows(init_fn):
+    collection = Collection.from_configs([Config("a", 16, 5000, init_fn=init_fn)])
+    found, expected = collection({"a": torch.arange(5000)})["a"], init_fn(torch.empty(5000, 16))
+    assert found.std().item() == pytest.approx(expected.std().item(), rel=0.02)
+
+
+def test_columns_that_share_a_float16_table_give_it_one_gradient(device):
+    collection = make(["a"], {"x": "a", "y": "a"}, sparse=True, dtype=torch.float16, device=device)
+    collection({"x": [1, 2], "y": [2, 3]}).values().sum().backward()
+    assert collection.tables["a"].weight.grad.cpu().to_dense()[:, 0].tolist() == [1, 2, 1]
 
 
 def test_weighted_configs_need_weights_and_bad_ones_are_refused():
@@ -287,5 +316,6 @@ def test_weighted_configs_need_weights_and_bad_ones_are_refused():
 def test_the_dlrm_example_learns_from_a_parquet_file():
     lines = run_script(ROOT / "examples/train_dlrm.py", "--epochs=2").stdout.splitlines()
     first, second = (float(line.split()[-1]) for line in lines[:2])
-    assert second < first < math.log(2) and second < 0.5
+    assert second < first < math.log(2)
+    assert second < 0.5
     assert "'campaign': 13" in lines[2]

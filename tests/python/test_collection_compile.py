@@ -102,6 +102,15 @@ def test_a_bad_batch_is_named_in_eval_mode_too():
         compiled(torch.ones(1, 1), {"user": T([1])})
     with pytest.raises(ValueError, match="'item'"):
         compiled(torch.ones(3, 1), tensors(0) | {"item": T([1])})
+    model = Model().eval()
+    assert torch.compile(model, backend="eager", fullgraph=True)(
+        torch.ones(3, 1), keyed(0)
+    ).shape == (3, 3)
+
+
+def test_exporting_in_training_mode_is_refused():
+    with pytest.raises(RuntimeError, match="eval"):
+        torch.export.export(Model().sparse, (tensors(0),), strict=False)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -30,9 +30,11 @@ BATCHES = {
     "one id": lambda names, ids: on_device(names, ids[:, 0].contiguous()),
     "matrices": on_device,
     "lists": lambda names, ids: {name: ids.tolist() for name in names},
-    "strings": lambda names, ids: {name: [list(map(str, bag)) for bag in ids.tolist()] for name in names},
+    "strings": lambda names, ids: dict.fromkeys(names, ids.numpy().astype(str).tolist()),
     "keyed": lambda names, ids: Keyed.of(
-        dict.fromkeys(names, ids.tolist()), "pinion", torch.ones(len(names) * ids.numel()).to("pinion")
+        dict.fromkeys(names, ids.tolist()),
+        "pinion",
+        torch.ones(len(names) * ids.numel()).to("pinion"),
     ),
 }
 
@@ -55,7 +57,8 @@ def count_step(tables, kind, uses):
         after = counts()
     return after[0] - before[0], after[1] - before[1]
 
-print({(kind, uses): [count_step(tables, kind, uses) for tables in (2, 26)] for kind in BATCHES for uses in (1, 2)})
+cases = [(kind, uses) for kind in BATCHES for uses in (1, 2)]
+print({case: [count_step(tables, *case) for tables in (2, 26)] for case in cases})
 """
 
 PATHS = "import sys; sys.path += {paths!r}"

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch_pinion as pinion
-from support import assert_same
+from support import ROOT, assert_same, built_library, run_python
 from torch_pinion.nn import HashEmbeddingBag, HashEmbeddingBagCollection
 from torchrec_like import Keyed
 
@@ -118,3 +118,19 @@ def test_a_collection_trains_as_its_bags_do_in_turn(device, seed, fused, threads
             assert counts_of(own) == counts_of(bag)
             check(own.weight.detach(), bag.weight.detach())
             check(ours.state[own.weight], theirs.state[bag.weight])
+
+
+@pytest.mark.setups("unregistered")
+@pytest.mark.parametrize("driver", ["older", "declining"])
+def test_so_it_does_on_a_driver_without_batches(driver):
+    run_python(
+        f"""
+        import sys
+        sys.path.append({str(ROOT / "tests/python")!r})
+        from test_collection_model import test_a_collection_trains_as_its_bags_do_in_turn as check
+
+        pinion.register({built_library("test_driver_" + driver)!r})
+        for seed in range(6):
+            check("pinion", seed, seed != 4, None)
+        """
+    )

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch_pinion as pinion
 from ranks import run_ranks
 from support import IN_CHILD, assert_same, run_python
+from test_driver_failures import settle
 from torch.nn.parallel import DistributedDataParallel
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 
@@ -218,9 +219,14 @@ def test_a_driver_failure_never_gives_an_id_another_ones_row():
     for call in range(1, 200):
         module = HashEmbedding(3, seed=1, max_rows=5, device="pinion")
         module([0, 1, 2, 3])
+        failures = sim_control.counts().injected_failures
         with contextlib.suppress(RuntimeError), sim_control.failing(call):
             module([0, 7, 8, 9])
+        if sim_control.counts().injected_failures == failures:
             break
+        for _ in range(3):  # a failure to free something is reported later
+            with contextlib.suppress(RuntimeError):
+                settle()
         assert module.keys().tolist() in ([0, 1, 2, 3], [0, 8, 9, 3, 7])
         assert_same(module.eval()(module.keys()), first[module.keys().cpu()])
     assert 10 < call < 199

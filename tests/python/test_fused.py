@@ -112,6 +112,29 @@ def test_clipping_sees_it():
     same_when_fused(run)
 
 
+def test_a_trainers_own_filter_sees_it():
+    trainer = {"__name__": "accelerate.accelerator"}
+    exec("gradients = lambda weights: [p.grad for p in weights if p.grad is not None]", trainer)
+
+    def run(module, _):
+        backward(module, [1, 2, 1])
+        (gradient,) = trainer["gradients"](module.parameters())
+        return gradient.to_dense()
+
+    same_when_fused(run)
+
+
+def test_a_hook_that_comes_later_sees_what_earlier_passes_left():
+    def run(module, _):
+        seen = []
+        backward(module, [1, 2])
+        module.weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.to_dense()))
+        backward(module, [2])
+        return seen
+
+    same_when_fused(run)
+
+
 def test_it_moves_with_its_module(device):
     def run(module, optimizer):
         backward(module, [1, 2, 1])
@@ -226,4 +249,5 @@ def test_parameters_that_share_memory_are_stepped_in_turn(threads):
     second = nn.Parameter(first.data)
     first.grad = second.grad = torch.ones_like(first)
     pinion.optim.SGD([first, second], 1, fused=True).step()
-    assert first.eq(-2).all() and first.grad is not None
+    assert first.eq(-2).all()
+    assert first.grad is not None

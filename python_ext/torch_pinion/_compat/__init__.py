@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -367,7 +368,7 @@ def on_ddp_setup(action: Callable[[Any, bool], set[int]]) -> None:
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling this module does more than its class's `forward`. Global hooks do not count."""
+    """Whether a call does more than the class's `forward`. Global hooks do not count."""
     own = module.__dict__  # attributes of a module are slow
     return bool(
         own["_forward_pre_hooks"]
@@ -396,3 +397,31 @@ def register_container(
     _pytree.register_pytree_node(
         cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
     )
+
+
+def whole_writes(function: Callable[[Tensor], Any], tensor: Tensor) -> list[tuple[str, Any]] | None:
+    """The name and the other arguments of each in-place operator that `function` applies.
+
+    None unless each writes all of `tensor`, and takes only numbers.
+    """
+    writes: list[tuple[str, Any]] = []
+    are_whole = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func._schema.is_mutable:
+                target, *others = args
+                writes.append((func._opname, others))
+                are_whole.append(
+                    target.untyped_storage() is tensor.untyped_storage()
+                    and target.shape == tensor.shape
+                    and set(kwargs or ()) <= {"generator"}
+                    and all(isinstance(each, int | float) for each in others)
+                )
+            return func(*args, **(kwargs or {}))
+
+    with torch.no_grad(), Recorder():
+        function(tensor)
+    return writes if all(are_whole) else None

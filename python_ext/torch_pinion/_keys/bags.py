@@ -50,9 +50,13 @@ def read_bags_or_ids(data: Any) -> tuple[Any, Tensor | None]:
     """As `read_bags`, for a column that may instead have one id for each example."""
     pd, pl = sys.modules.get("pandas"), sys.modules.get("polars")
     dtype = getattr(data, "dtype", None)
-    if pd is not None and isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        if not isinstance(dtype, pd.ArrowDtype) and dtype != np.dtype(object):
-            return data, None
+    if (
+        pd is not None
+        and isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray)
+        and not isinstance(dtype, pd.ArrowDtype)
+        and dtype != np.dtype(object)
+    ):
+        return data, None
     has_objects = (
         isinstance(data, list | tuple | range)
         or (isinstance(dtype, np.dtype) and dtype.hasobject)

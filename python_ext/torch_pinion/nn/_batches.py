@@ -2,12 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 _MOST_NAMES_SHOWN = 30
+_LEAST_SQUARE = 4  # fewer bags may well have that many ids by chance
 
 
 class Jagged(NamedTuple):
@@ -20,9 +21,8 @@ class Jagged(NamedTuple):
 
 def is_keyed_jagged(batch: Any) -> bool:
     """Whether it has the methods of TorchRec's `KeyedJaggedTensor`."""
-    return type(batch) is not dict and all(
-        hasattr(type(batch), name) for name in ("keys", "values", "offsets")
-    )
+    kind = type(batch)
+    return hasattr(kind, "offsets") and hasattr(kind, "keys") and hasattr(kind, "values")
 
 
 def weights_in(jagged: Any, is_weighted: bool | None) -> Tensor | None:
@@ -37,10 +37,10 @@ def weights_in(jagged: Any, is_weighted: bool | None) -> Tensor | None:
     return weights
 
 
-def check_names(names: Sequence[str], present: Any) -> None:
+def check_names(names: Sequence[str], present: Mapping[Any, Any]) -> None:
     for name in names:
         if name not in present:
-            shown = [repr(each) for each in present]
+            shown = list(map(repr, present.keys()))
             shown[_MOST_NAMES_SHOWN:] = ["..."] * (len(shown) > _MOST_NAMES_SHOWN)
             raise KeyError(f"the batch has no column {name!r}. It has [{', '.join(shown)}]")
 
@@ -53,11 +53,12 @@ def windows_of(batch: Any, names: Sequence[str]) -> tuple[list[int], int]:
     if len(places) < len(keys):
         _check_distinct(names, keys)
     bags = batch.offsets().size(0) - 1
-    varies = hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key()
-    if varies or bags % len(keys) != 0:
+    if hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key():
+        _check_strides(batch, keys)
+    if bags % len(keys) != 0:
         raise ValueError(
             f"all columns must have one length, but the batch's {bags} bags are not shared evenly "
-            f"by {keys}. Variable batch sizes are not supported"
+            f"by {keys}"
         )
     return [places[name] for name in names], bags // len(keys)
 
@@ -78,16 +79,49 @@ def columns_of(batch: Any, names: Sequence[str], is_weighted: bool | None) -> li
     return columns
 
 
-def _names_in(batch: Any) -> list[Any]:
-    names = getattr(batch, "column_names", None) if hasattr(type(batch), "column_names") else None
-    if names is None and hasattr(type(batch), "columns"):
-        names = batch.columns
-    if names is None or not hasattr(batch, "__getitem__"):
-        raise TypeError(
-            "a batch must be a mapping of columns, a data frame, an Arrow table or a "
-            f"KeyedJaggedTensor, not a {type(batch).__name__}"
+def _check_strides(batch: Any, keys: list[str]) -> None:
+    if len(set(batch.stride_per_key())) > 1 or batch.inverse_indices_or_none() is not None:
+        strides = dict(zip(keys, batch.stride_per_key(), strict=True))
+        raise ValueError(
+            f"all columns must have one length and no inverse indices, but the batch has {strides}"
         )
-    return list(names)
+
+
+def check_column(column: Any) -> None:
+    """Refuses what would be read without an error, but probably not as it was meant."""
+    if isinstance(column, Mapping | Set):
+        raise TypeError(
+            f"a {type(column).__name__} is not a column. For a pandas frame, give the frame itself"
+        )
+    if type(column) is list and len(column) >= _LEAST_SQUARE:
+        kind = type(column[0])
+        if kind in (Tensor, tuple) and all(
+            type(each) is kind and getattr(each, "ndim", 1) == 1 and len(each) == len(column)
+            for each in column
+        ):
+            raise ValueError(
+                f"{len(column)} bags of {len(column)} ids may be lists that a DataLoader's default "
+                "collation has transposed. Give each example's ids as an array or a tensor, or "
+                "give the column as one matrix or a list of lists"
+            )
+    if hasattr(column, "iloc") and getattr(column, "dtype", None) == "float64":
+        largest = column.abs().max()
+        if 2**53 < largest <= 2**64 and column.dropna().mod(1).eq(0).all():
+            raise ValueError(
+                f"pandas has made floats of ids as large as {largest:.0f}, which have lost digits. "
+                "Read the column with dtype='Int64', or with dtype_backend='pyarrow'"
+            )
+
+
+def _names_in(batch: Any) -> list[Any]:
+    kind = type(batch)
+    for attribute in ("column_names", "columns"):
+        if hasattr(kind, attribute) and hasattr(kind, "__len__"):
+            return list(getattr(batch, attribute))
+    raise TypeError(
+        "a batch must be a mapping of columns, a data frame in memory, an Arrow table or a "
+        f"KeyedJaggedTensor, not a {kind.__name__}"
+    )
 
 
 def _check_distinct(names: Sequence[str], present: list[Any]) -> None:

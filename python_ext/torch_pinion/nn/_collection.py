@@ -114,6 +114,8 @@ class HashEmbeddingBagCollection(torch.nn.Module):
 
     @_compat.never_traced
     def _look_up(self, batch: Any) -> KeyedTensor:
+        if self.training and _compat.is_recording_a_program():
+            raise RuntimeError("a collection can be exported only in eval mode. Call eval() first")
         columns = _batches.columns_of(batch, self._columns, self._is_weighted)
         bags, features, together = self._bags(), [], True
         for bag, column, name in zip(bags, columns, self._columns, strict=True):
@@ -147,32 +149,42 @@ class HashEmbeddingBagCollection(torch.nn.Module):
                     f"examples and {name!r} has {length}"
                 )
 
-    # Compiled and exported graphs have an operator for each feature.
+    # Compiled and exported graphs have an operator for each feature. These have no generator, and no
+    # comprehension over `zip`: Dynamo refuses those once their caller has run outside a graph.
 
     def _can_trace(self, batch: Any) -> bool:
         for name in self._table_names:
             if not self.tables[name]._can_trace():
                 return False
         if _batches.is_keyed_jagged(batch):
-            return all(_is_plain(bag) for bag in self._bags())
+            return all(map(_is_plain, self._bags()))
         if self._is_weighted or not isinstance(batch, Mapping):
             return False
         _batches.check_names(self._columns, batch)
-        return all(isinstance(batch[name], Tensor | list | tuple) for name in self._columns)
+        return all(map(_is_traceable, [batch[name] for name in self._columns]))
 
     def _results_in_graph(self, bags: list[HashEmbeddingBag], batch: Any) -> list[Tensor]:
+        results = []
         if not _batches.is_keyed_jagged(batch):
-            columns = [_as_bags(batch[name]) for name in self._columns]
-            results = [bag(column) for bag, column in zip(bags, columns, strict=True)]
+            for bag, name in zip(bags, self._columns, strict=True):
+                results.append(bag(_as_bags(batch[name])))
             self._check_lengths([result.size(0) for result in results])
             return results
         places, examples = _batches.windows_of(batch, self._columns)
         ids, weights = Encoded(batch.values()), _batches.weights_in(batch, self._is_weighted)
-        windows = [batch.offsets().narrow(0, place * examples, examples + 1) for place in places]
-        return [
-            bag._embed_in_graph(ids, bag.mode, window, True, weights, is_window=True)
-            for bag, window in zip(bags, windows, strict=True)
-        ]
+        for bag, place in zip(bags, places, strict=True):
+            window = batch.offsets().narrow(0, place * examples, examples + 1)
+            results.append(
+                bag._embed_in_graph(ids, bag.mode, window, True, weights, is_window=True)
+            )
+        return results
+
+
+def _is_traceable(column: Any) -> bool:
+    """A list of tensors or tuples is not, as it has to be checked."""
+    if isinstance(column, list | tuple):
+        return len(column) == 0 or not isinstance(column[0], Tensor | tuple)
+    return isinstance(column, Tensor)
 
 
 def _is_plain(bag: HashEmbeddingBag) -> bool:
@@ -188,8 +200,11 @@ def _read(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[Any, BagInput]
     if type(column) is Jagged:
         return column.ids, BagInput(column.offsets, True, column.weights, bag._is_mean(), True)
     try:
+        _batches.check_column(column)
         ids, offsets = read_bags_or_ids(column)
         ids = ids if type(ids) is Tensor else bag._read(ids)
+        if offsets is not None and len(ids.shape) != 1:
+            raise ValueError("each bag must be a flat list of ids")
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{error} (in the column {name!r})") from error

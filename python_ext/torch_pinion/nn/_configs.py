@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from ._bag import HashEmbeddingBag
 
 _DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
+_REPEATED = {"uniform_", "normal_", "fill_", "zero_", "mul_", "div_", "add_", "sub_"}
 _MODES = {"SUM": "sum", "MEAN": "mean"}
 
 
@@ -50,10 +52,24 @@ def _choice(config: Any, field: str, choices: dict[str, Any]) -> Any:
 
 def _initialize(bag: HashEmbeddingBag, config: Any) -> None:
     if (function := getattr(config, "init_fn", None)) is not None:
-        function(bag.weight)
+        _apply(function, bag.weight, config.num_embeddings)
         return
     bound = config.num_embeddings**-0.5
     low, high = (getattr(config, f"weight_init_{end}", None) for end in ("min", "max"))
     torch.nn.init.uniform_(
         bag.weight, -bound if low is None else low, bound if high is None else high
     )
+
+
+def _apply(function: Callable[[torch.Tensor], Any], weight: torch.Tensor, rows: int) -> None:
+    """Its scale may depend on the number of rows, as Xavier's does, and the weight has none yet."""
+    like = torch.empty(rows, weight.size(1), dtype=weight.dtype, device="meta")
+    try:
+        writes = _compat.whole_writes(function, like)
+    except RuntimeError:  # it needs values
+        writes = None
+    if not writes or any(name not in _REPEATED for name, _ in writes):
+        function(weight)
+        return
+    for name, arguments in writes:
+        getattr(weight.data, name)(*arguments)

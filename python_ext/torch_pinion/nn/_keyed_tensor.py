@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _compat
@@ -40,6 +41,9 @@ class KeyedTensor:
     def key_dim(self) -> int:
         return 1
 
+    def device(self) -> torch.device:
+        return self._values.device
+
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._keys:
             raise KeyError(f"the result has no {key!r}, only {self.keys()}")
@@ -50,7 +54,7 @@ class KeyedTensor:
         return iter(self._keys)
 
     def to_dict(self) -> dict[str, Tensor]:
-        """Returns a view of each group. Their backward pass is faster than that of indexing each."""
+        """Returns a view of each group. For many, this trains faster than indexing each."""
         return dict(zip(self._keys, self._values.split_with_sizes(self._lengths, 1), strict=True))
 
     def to(self, *args: Any, **kwargs: Any) -> KeyedTensor:

@@ -259,11 +259,11 @@ def _set_gradient(func: Function, _: str, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _settle_gradient_for(caller: FrameType, weight: Tensor) -> None:
-    """PyTorch's own functions, which clip, unscale, move and clear, see a fused gradient too."""
+    """The libraries that clip, unscale, move and clear gradients see a fused one too."""
     while caller.f_code.co_name == "__torch_function__" and caller.f_back is not None:  # a mode's
         caller = caller.f_back
     table = table_of(weight)
-    if table is not None and _PUBLIC_IN_TORCH.match(caller.f_globals.get("__name__", "")):
+    if table is not None and _USES_GRADIENTS.match(caller.f_globals.get("__name__", "")):
         table.core.settle_gradient(is_sparse=True)
 
 
@@ -348,7 +348,10 @@ def _names_its_rows(name: str, args: Any) -> bool:
 
 
 _READ_GRADIENT = "reading grad"
-_PUBLIC_IN_TORCH = re.compile(r"torch\.[a-z]")
+# By a module's name. PyTorch's private modules, such as the compiler's, only inspect parameters.
+_USES_GRADIENTS = re.compile(
+    r"torch\.[a-z]|(accelerate|lightning|lightning_fabric|pytorch_lightning|timm|torchrec|transformers)\."
+)
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 # These need the parameter itself, or are frequent and compute nothing.
 _DIRECT = re.compile(
