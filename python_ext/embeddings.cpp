@@ -120,10 +120,10 @@ void bind_embeddings(py::module_& module) {
       .def("checkpoint_rows", blocking(&Table::checkpoint_rows))
       .def(
           "fuse",
-          [](Table& table, const std::shared_ptr<OptimizerState>& optimizer) {
-            table.deferred().set_optimizer(optimizer);
+          [](Table& table, const std::optional<std::shared_ptr<OptimizerState>>& optimizer) {
+            table.deferred().set_optimizer(optimizer.value_or(nullptr));
           },
-          "optimizer"_a.none())
+          "optimizer"_a)
       .def("settle_gradient", blocking(&Table::settle_gradient), "is_sparse"_a)
       .def("drop_gradient", [](Table& table) { table.deferred().take(); })
       .def("read_guard", blocking(&Table::read_guard), "urgent"_a = false);
