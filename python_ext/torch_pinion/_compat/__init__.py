@@ -422,6 +422,6 @@ def whole_writes(function: Callable[[Tensor], Any], tensor: Tensor) -> list[tupl
                 )
             return func(*args, **(kwargs or {}))
 
-    with torch.no_grad(), Recorder():
+    with torch.no_grad(), Recorder():  # type: ignore[no-untyped-call]
         function(tensor)
     return writes if all(are_whole) else None

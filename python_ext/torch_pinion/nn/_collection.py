@@ -149,8 +149,8 @@ class HashEmbeddingBagCollection(torch.nn.Module):
                     f"examples and {name!r} has {length}"
                 )
 
-    # Compiled and exported graphs have an operator for each feature. These have no generator, and no
-    # comprehension over `zip`: Dynamo refuses those once their caller has run outside a graph.
+    # Compiled and exported graphs have an operator for each feature. These have no generator and no
+    # comprehension over `zip`, which Dynamo refuses once their caller has run outside a graph.
 
     def _can_trace(self, batch: Any) -> bool:
         for name in self._table_names:
