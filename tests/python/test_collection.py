@@ -107,6 +107,7 @@ BAD_BATCHES = [
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 2, 2])), ValueError, "one length"),
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 1, 0, 2])), ValueError, "not decrease.*'item'"),
     (Keyed(["user", "item"], T([5, 6]), T([0, 1, 3])), ValueError, "has 2 in all"),
+    (Keyed(["user", "item"], T([5, 6]), T([0, 1, 2]), T([1.0])), ValueError, "2 ids, but 1 weight"),
     ({"user": [5], "item": {0: 6}}, TypeError, "dict is not a column.*'item'"),
     ({"user": [5], "item": [[[6, 7]]]}, ValueError, "flat list.*'item'"),
     (default_collate([{"user": 5, "item": [1, 2, 1, 2]}] * 4), ValueError, "transposed.*'item'"),
@@ -311,6 +312,8 @@ def test_weighted_configs_need_weights_and_bad_ones_are_refused():
     ):
         with pytest.raises(ValueError, match="'a'"):
             Collection.from_configs(configs)
+    with pytest.raises(TypeError, match="device="):
+        Collection.from_configs([Config("a")], False, torch.device("cpu"))
 
 
 def test_the_dlrm_example_learns_from_a_parquet_file():

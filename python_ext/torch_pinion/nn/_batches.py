@@ -154,6 +154,8 @@ def _split(batch: Any, names: Sequence[str], weights: Tensor | None) -> list[Jag
         raise ValueError(
             f"the batch's offsets give its keys {lengths} ids, but it has {len(ids)} in all"
         )
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(f"the batch has {len(ids)} ids, but {weights.numel()} weights")
     own_ids, own_offsets = ids.split_with_sizes(lengths), windows.unbind()
     own_weights = [None] * keys if weights is None else weights.split_with_sizes(lengths)
     return [Jagged(own_ids[place], own_offsets[place], own_weights[place]) for place in places]

@@ -74,6 +74,8 @@ class HashEmbeddingBagCollection(torch.nn.Module):
             bag_class: Makes each table.
             options: Each table's. With a `seed`, table i gets `seed + i`.
         """
+        if not callable(bag_class):  # TorchRec has the device here
+            raise TypeError(f"bag_class must be a class, not {bag_class!r}. Did you mean device=?")
         own = list(configs)
         collection = cls(_configs.bags_of(own, bag_class, options))
         collection._set_features(_configs.features_of(own))
