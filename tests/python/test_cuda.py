@@ -209,8 +209,8 @@ def test_the_ptx_loads_buckets_and_packs_in_wide_accesses():
     ptx = run_command(tool, "--dump-ptx", built_library("pinion_driver_cuda")).stdout
 
     def count(kernel, instruction):
-        (code,) = (part for part in ptx.split(".entry")[1:] if kernel in part.partition("(")[0])
-        return len(re.findall(instruction, code))
+        codes = [part for part in ptx.split(".entry")[1:] if kernel in part.partition("(")[0]]
+        return min(len(re.findall(instruction, code)) for code in codes)
 
     wide = r"\.global(\.\w+)*\.(v4\.[buf]32|v2\.[buf]64)"
     assert count("FindRow", "ld" + wide) >= 4
