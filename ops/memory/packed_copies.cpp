@@ -16,11 +16,11 @@ namespace pinion {
 namespace {
 
 // Copying more takes so long that a wait does not matter, and the pinned pool would keep it.
-constexpr int64_t kMostPinned = int64_t{64} << 20U;
+constexpr int64_t kMostPinned = 64U << 20U;
 // Of each tensor in a pack, and enough for any vector access.
 constexpr int64_t kPackAlignment = 16;
 // Copying these bytes between two tensors is faster than starting another copy.
-constexpr int64_t kWidestGap = int64_t{64} << 10U;
+constexpr int64_t kWidestGap = 64U << 10U;
 
 int64_t aligned(int64_t bytes) {
   return (bytes + kPackAlignment - 1) / kPackAlignment * kPackAlignment;

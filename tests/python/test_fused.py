@@ -225,7 +225,9 @@ def test_copies_and_loaded_optimizers_stay_as_they_were_made():
     plain[1].state[plain[0].weight]["step"].fill_(2**24 + 1)
     for own, other in zip(fused + plain, plain + fused, strict=True):
         own.load_state_dict(copy.deepcopy(other.state_dict()))
-    assert [each.param_groups[0]["fused"] for _, each in (plain, fused)] == [False, True]
+    assert [each.defaults["fused"] for _, each in (plain, fused)] == [False, True]
+    assert plain[1].state_dict()["param_groups"] == fused[1].state_dict()["param_groups"]
+    assert "fused" not in fused[1].param_groups[0]  # a released checkpoint would lack the key
     for module, optimizer in fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)):
         assert optimizer.state[module.weight]["step"] == 2**24 + 1
         backward(module, [1])
@@ -251,3 +253,21 @@ def test_parameters_that_share_memory_are_stepped_in_turn(threads):
     pinion.optim.SGD([first, second], 1, fused=True).step()
     assert first.eq(-2).all()
     assert first.grad is not None
+
+
+def test_a_group_cannot_differ_from_its_optimizer_in_being_fused():
+    parameters = list(pinion.nn.HashEmbedding(2).parameters())
+    with pytest.raises(ValueError, match="whole optimizer"):
+        pinion.optim.SGD([{"params": parameters, "fused": True}], lr=1)
+
+
+def test_an_optimizer_that_was_pickled_without_the_option_is_not_fused():
+    module = pinion.nn.HashEmbedding(2)
+    optimizer = pinion.optim.Adagrad(module.parameters(), lr=1)
+    del optimizer.defaults["fused"]
+    module, optimizer = pickle.loads(pickle.dumps((module, optimizer)))
+    before = module([7]).detach()
+    module([7]).sum().backward()
+    assert module.weight.grad is not None
+    optimizer.step()
+    torch.testing.assert_close(module([7]), before - 1)

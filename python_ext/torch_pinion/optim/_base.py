@@ -30,10 +30,21 @@ class RowOptimizer(torch.optim.Optimizer):
     def _options(self, group: dict[str, Any]) -> StepOptions:
         raise NotImplementedError
 
+    @property
+    def _is_fused(self) -> bool:
+        """No group has it: it changes no number, and checkpoints hold the groups."""
+        return bool(self.defaults.get("fused"))
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """State exists from the start, so that no checkpointer takes a step to create it."""
         self._options(self.defaults | param_group).check()
+        if bool(param_group.get("fused", self._is_fused)) != self._is_fused:
+            raise ValueError(
+                "fused is an option of the whole optimizer, not of a group. Join a fused optimizer "
+                "and another with pinion.optim.Combined"
+            )
         super().add_param_group(param_group)
+        self.param_groups[-1].pop("fused", None)
         for parameter in self.param_groups[-1]["params"]:
             if parameter.requires_grad and not parameter.is_meta:
                 self._state_of(parameter, self.param_groups[-1])
@@ -41,8 +52,8 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _claim_tables(self) -> None:
         """Tells each whether backward passes are to leave its gradient for a fused step."""
-        for _, table, group in tables_in(self):
-            table.core.fuse(tracked(self, table).state if group["fused"] else None)
+        for _, table, _ in tables_in(self):
+            table.core.fuse(tracked(self, table).state if self._is_fused else None)
 
     def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         if not self.state.get(parameter):
@@ -110,6 +121,7 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:  # those of PyTorch's optimizers lack some options
             group.update(self.defaults | group)
+            group.pop("fused", None)
         for own in filter(None, self.state.values()):
             own["step"] = _counter(int(own["step"]))
         self._claim_tables()
@@ -117,7 +129,6 @@ class RowOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike PyTorch's, this does not round the state to the parameter's dtype."""
         held_back: list[tuple[Tensor, str, Tensor]] = []
-        fused = [group["fused"] for group in self.param_groups]  # it changes no number, so it stays
 
         def hold_back(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             states = {key: dict(state) for key, state in saved["state"].items()}
@@ -129,15 +140,11 @@ class RowOptimizer(torch.optim.Optimizer):
                 for name in self._state_names if state else ():
                     tensor = state.pop(name).to(parameter.device, dtype, copy=True)
                     held_back.append((parameter, name, tensor))
-            # For a fused group, PyTorch would round the count of steps to float32.
-            groups = [group | {"fused": False} for group in saved["param_groups"]]
-            return saved | {"state": states, "param_groups": groups}
+            return saved | {"state": states}
 
         def put_back(_: Any) -> None:
             for parameter, name, tensor in held_back:
                 self.state[parameter][name] = tensor
-            for group, is_fused in zip(self.param_groups, fused, strict=True):
-                group["fused"] = is_fused
 
         # These run between the user's own hooks.
         with (

@@ -26,7 +26,7 @@ class SGD(RowOptimizer):
 
     def _options(self, group: dict[str, Any]) -> StepOptions:
         return StepOptions(
-            Rule.SGD, float(group["lr"]), group["weight_decay"], fused=group["fused"]
+            Rule.SGD, float(group["lr"]), group["weight_decay"], fused=self._is_fused
         )
 
 
@@ -66,7 +66,7 @@ class Adagrad(RowOptimizer):
             group["weight_decay"],
             group["eps"],
             initial_accumulator_value=group["initial_accumulator_value"],
-            fused=group["fused"],
+            fused=self._is_fused,
         )
 
 
@@ -103,5 +103,5 @@ class Adam(RowOptimizer):
             group["eps"],
             first,
             second,
-            fused=group["fused"],
+            fused=self._is_fused,
         )
