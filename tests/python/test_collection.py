@@ -44,6 +44,7 @@ def test_the_result_has_each_feature_under_its_name(device):
     out = collection(COLUMNS)
     assert (out.keys(), out.length_per_key()) == (["seen", "user", "item"], [3, 2, 3])
     assert (out.offset_per_key(), out.values().shape) == ([0, 3, 5, 8], (3, 8))
+    assert out.device() == collection.tables["user"].weight.device
     assert_same(out["user"], collection.tables["user"]([["ann"], [], ["bo"]]))
     assert_same(out.to_dict(), dict(out))
     assert_same(torch.cat(list(out.to_dict().values()), 1), out.values())
