@@ -224,7 +224,7 @@ class EmbeddingModule(torch.nn.Module):
 
     def _feature(self, ids: Any, bags: BagInput | None, name: str | None = None) -> Any:
         """A call of this module, in the form that the core takes."""
-        weight, padding = self._parameters.get("weight"), self._padding
+        weight = self._parameters.get("weight")
         return (
             self._table.core,
             self.weight if weight is None else weight,
@@ -233,7 +233,7 @@ class EmbeddingModule(torch.nn.Module):
             self.training,
             self.growing,
             self.sparse,
-            None if padding is None else padding.native,
+            self._native_padding(),
             name,
         )
 
