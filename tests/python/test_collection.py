@@ -112,6 +112,8 @@ BAD_BATCHES = [
     ({"user": [5], "item": {0: 6}}, TypeError, "dict is not a column.*'item'"),
     ({"user": [5], "item": [[[6, 7]]]}, ValueError, "flat list.*'item'"),
     (default_collate([{"user": 5, "item": [1, 2, 1, 2]}] * 4), ValueError, "transposed.*'item'"),
+    (default_collate([{"user": 5, "item": [1, 2]}] * 2), ValueError, "transposed.*'item'"),
+    (default_collate([{"user": 5, "item": [1, 2, 1]}] * 3), ValueError, "transposed.*'item'"),
     (pd.DataFrame({"user": [5, 5], "item": [LARGE, None]}), ValueError, "lost digits.*'item'"),
     ([[5], [6]], TypeError, "mapping of columns"),
 ]

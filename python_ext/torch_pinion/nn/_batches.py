@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 _MOST_NAMES_SHOWN = 30
-_LEAST_SQUARE = 4  # fewer bags may well have that many ids by chance
 
 
 class Jagged(NamedTuple):
@@ -93,7 +92,7 @@ def check_column(column: Any) -> None:
         raise TypeError(
             f"a {type(column).__name__} is not a column. For a pandas frame, give the frame itself"
         )
-    if type(column) is list and len(column) >= _LEAST_SQUARE:
+    if type(column) is list and len(column) > 1:
         kind = type(column[0])
         if kind in (Tensor, tuple) and all(
             type(each) is kind and getattr(each, "ndim", 1) == 1 and len(each) == len(column)
