@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from embedding_workload import EPS, LEARNING_RATE, WIDTH, Workload, random_ids, time_steps
+from embedding_workload import EPS, LEARNING_RATE, Workload, draw_gradient, random_ids, time_steps
+from fbgemm_peer import OPTIMIZERS
 from peer_process import serve
 from report import settled_bytes
 from torch import Tensor
@@ -23,41 +24,46 @@ class Rank:
         dist.init_process_group("gloo", **self._place)  # type: ignore[arg-type]
 
     def load(self, library: str, fields: dict[str, Any], rows: Tensor) -> None:
-        """`rows` are by batch, rank and position."""
-        self.step: Callable[[Tensor], None] | None = None  # frees the last table first
+        """`rows` are by rank, batch, table and position."""
+        self.step: Callable[[Any], None] | None = None  # frees the last table first
         self.workload = workload = Workload(**fields)
-        self.batches = rows[:, dist.get_rank()]
-        self.gradient = torch.randn(workload.ids // workload.bag, WIDTH)
-        self.step = self._torchrec() if library == "TorchRec" else self._pinion(library == "Local")
-
-    def _pinion(self, is_local: bool) -> Callable[[Tensor], None]:
-        pinion, bag = importlib.import_module("torch_pinion"), self.workload.bag
-        torch.manual_seed(0)
-        keys = random_ids(self.workload.keys)
-        self.batches = keys[self.batches]
-        kinds = pinion.nn.HashEmbedding, pinion.nn.HashEmbeddingBag
-        if not is_local:
-            kinds = (
-                pinion.distributed.ShardedHashEmbedding,
-                pinion.distributed.ShardedHashEmbeddingBag,
-            )
-        module = (
-            kinds[1](WIDTH, mode="sum", sparse=True) if bag > 1 else kinds[0](WIDTH, sparse=True)
+        self.rows, self.gradient = rows[dist.get_rank()], draw_gradient(workload)
+        self.names = [f"table_{number}" for number in range(workload.tables)]
+        name, _, sharding = library.partition(" ")
+        self.step = (
+            self._torchrec(sharding) if name == "TorchRec" else self._pinion(name == "Local")
         )
-        optimizer = pinion.optim.Adagrad(module.parameters(), LEARNING_RATE, EPS)
-        with torch.no_grad():
-            for part in keys.split(self.workload.ids):
-                module(part.view(-1, 1))
-        self.own_keys = pinion.HashMap(module.keys())
 
-        def step(ids: Tensor) -> None:
-            module(ids.view(-1, bag) if bag > 1 else ids).backward(self.gradient)
+    def _pinion(self, is_local: bool) -> Callable[[Any], None]:
+        pinion, workload = importlib.import_module("torch_pinion"), self.workload
+        torch.manual_seed(0)
+        keys = random_ids(workload.keys)
+        self.ids = keys[self.rows]
+        columns = self.ids.unflatten(2, (-1, workload.bag)) if workload.bag > 1 else self.ids
+        self.batches: list[Any] = [dict(zip(self.names, each, strict=True)) for each in columns]
+        bag = pinion.nn.HashEmbeddingBag if is_local else pinion.distributed.ShardedHashEmbeddingBag
+        tables = {name: bag(workload.width, mode="sum", sparse=True) for name in self.names}
+        module = pinion.nn.HashEmbeddingBagCollection(tables)
+        optimizer = pinion.optim.Adagrad(
+            module.parameters(),
+            LEARNING_RATE,
+            EPS,
+            row_wise=workload.optimizer == "row-wise Adagrad",
+            fused=workload.fused,
+        )
+        with torch.no_grad():
+            for part in keys.split(65_536):
+                module(dict.fromkeys(self.names, part))
+        self.own_keys = pinion.HashMap(tables[self.names[0]].keys())
+
+        def step(batch: dict[str, Tensor]) -> None:
+            module(batch).values().backward(self.gradient)
             optimizer.step()
             optimizer.zero_grad()
 
         return step
 
-    def _torchrec(self) -> Callable[[Tensor], None]:
+    def _torchrec(self, sharding: str) -> Callable[[Any], None]:
         """Single ids are bags of one, as for FBGEMM. Its backward pass also updates."""
         torchrec: Any = importlib.import_module("torchrec")
         plans: Any = importlib.import_module("torchrec.distributed.sharding_plan")
@@ -65,29 +71,34 @@ class Rank:
         kernels: Any = importlib.import_module(
             "fbgemm_gpu.split_table_batched_embeddings_ops_training"
         )
-        table = torchrec.EmbeddingBagConfig(
-            self.workload.keys, WIDTH, "table", feature_names=["ids"]
-        )
-        whole = torchrec.EmbeddingBagCollection([table], device=torch.device("meta"))
+        workload, size = self.workload, dist.get_world_size()
+        tables = [
+            torchrec.EmbeddingBagConfig(workload.keys, workload.width, name, feature_names=[name])
+            for name in self.names
+        ]
+        whole = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
         options = {
-            "optimizer": kernels.OptimType.EXACT_ADAGRAD,
+            "optimizer": kernels.OptimType[OPTIMIZERS[workload.optimizer]],
             "learning_rate": LEARNING_RATE,
             "eps": EPS,
+            "stochastic_rounding": False,
+            "bounds_check_mode": kernels.BoundsCheckMode.NONE,
         }
-        options |= {"stochastic_rounding": False, "bounds_check_mode": kernels.BoundsCheckMode.NONE}
-        sharder, size = (
-            sharders.EmbeddingBagCollectionSharder(fused_params=options),
-            dist.get_world_size(),
-        )
-        plan = plans.construct_module_sharding_plan(
-            whole, {"table": plans.row_wise(compute_kernel="fused")}, sharder, size, size, "cpu"
-        )
+        sharder = sharders.EmbeddingBagCollectionSharder(fused_params=options)
+        places = {
+            name: plans.row_wise(compute_kernel="fused")
+            if sharding == "by rows"
+            else plans.table_wise(number % size, compute_kernel="fused")
+            for number, name in enumerate(self.names)
+        }
+        plan = plans.construct_module_sharding_plan(whole, places, sharder, size, size, "cpu")
         env = torchrec.distributed.ShardingEnv.from_process_group(dist.group.WORLD)
         module = sharder.shard(whole, plan, env, torch.device("cpu"))
-        lengths = torch.full((len(self.gradient),), self.workload.bag)
+        lengths = torch.full((workload.tables * len(self.gradient),), workload.bag)
+        self.batches = list(self.rows.flatten(1))
 
         def step(rows: Tensor) -> None:
-            features = torchrec.KeyedJaggedTensor(["ids"], rows, lengths=lengths)
+            features = torchrec.KeyedJaggedTensor(self.names, rows, lengths=lengths)
             module(features).wait().values().backward(self.gradient)
 
         return step
@@ -101,16 +112,14 @@ class Rank:
         """The bytes that this rank sends to others in a turn, and its distinct remote ids."""
         sent, exchange, rank = 0, dist.all_to_all_single, dist.get_rank()
 
-        def count(out: Tensor, own: Tensor, *splits: Any, **options: Any) -> Any:
+        def count(out: Tensor, own: Tensor, got: list[int], given: list[int], *others: Any) -> Any:
             nonlocal sent
-            sent += own.nbytes - (
-                splits[1][rank] if splits else own.nbytes // dist.get_world_size()
-            )
-            return exchange(out, own, *splits, **options)
+            sent += own.nbytes - given[rank]
+            return exchange(out, own, got, given, *others)
 
         with mock.patch.object(dist, "all_to_all_single", count):
             self.turn()
-        return sent, sum(int((~self.own_keys.contains(ids.unique())).sum()) for ids in self.batches)
+        return sent, sum(int((~self.own_keys.contains(ids.unique())).sum()) for ids in self.ids)
 
     def held(self) -> int:
         """The memory that is freed with the table and its optimizer."""

@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import rank_peers
 import torch
@@ -17,6 +18,8 @@ from report import at_most, compare, mib, show, verdict
 from torch import Tensor
 
 Job = list[Peer]
+TABLES = 26
+NARROW = 16
 
 
 @contextlib.contextmanager
@@ -36,16 +39,56 @@ def load(peers: Job, workload: Workload, rows: Tensor) -> None:
     call_all(peers, "load", peers[0].name, vars(workload), rows)
 
 
+def draw(workload: Workload, ranks: int) -> Tensor:
+    """By rank, batch, table and position."""
+    return draw_rows(replace(workload, batches=ranks * workload.batches)).unflatten(0, (ranks, -1))
+
+
 def turn(peers: Job) -> list[float]:
     time.sleep(SPIN_SECONDS)
     return list(map(max, zip(*call_all(peers, "turn"), strict=True)))
 
 
-def race(jobs: list[Job], workload: Workload, rows: Tensor, rounds: int) -> dict[str, float]:
-    for peers in jobs:
-        load(peers, workload, rows)
+def race(jobs: list[Job], workloads: list[Workload], rounds: int) -> dict[str, float]:
+    """The last workload is also that of any further jobs. TorchRec has its faster sharding."""
+    rows = {each: draw(each, len(jobs[0])) for each in workloads}
+    for peers, workload in zip(jobs, workloads + workloads[-1:] * len(jobs), strict=False):
+        load(peers, workload, rows[workload])
         turn(peers)
-    return median_times({peers[0].name: functools.partial(turn, peers) for peers in jobs}, rounds)
+    times = median_times({peers[0].name: functools.partial(turn, peers) for peers in jobs}, rounds)
+    theirs = [time for name, time in times.items() if name.startswith("TorchRec")]
+    return times | {"TorchRec": min(theirs)} if theirs else times
+
+
+def beside_torchrec(jobs: list[Job], single: Workload, rounds: int) -> None:
+    bags, tables = replace(single, bag=16), many_tables(single)
+    adagrad: dict[str, Any] = {"optimizer": "Adagrad", "fused": False}
+    cases = {
+        "Single ids": single,
+        "Bags of 16": bags,
+        "Adagrad, single ids": replace(single, **adagrad),
+        "Adagrad, bags of 16": replace(bags, **adagrad),
+        **{f"{TABLES} tables, {each.ids:,} ids each": each for each in tables},
+    }
+    for label, workload in cases.items():
+        compare(label, race(jobs, [workload], rounds), "TorchRec", faster=2)
+        if workload in (single, bags):
+            show_traffic(jobs[0], workload)
+
+
+def many_tables(single: Workload) -> list[Workload]:
+    tables = replace(single, tables=TABLES, keys=max(single.keys // TABLES, 1), width=NARROW)
+    return [replace(tables, ids=max(single.ids // part, 1), batches=64) for part in (256, 32)]
+
+
+def show_traffic(peers: Job, workload: Workload) -> None:
+    sent, remote = (
+        sum(each) / len(peers) / workload.batches
+        for each in zip(*call_all(peers, "traffic"), strict=True)
+    )
+    rows = max(remote, 1) * (8 + 2 * workload.width * 4)
+    figures = mib(sent), f"{remote:,.0f} remote ids: {mib(rows)}", f"{sent / rows:.3f}x"
+    show("  sent by a rank in a step", *figures, "<= 1.1x", verdict(sent <= 1.1 * rows))
 
 
 def main() -> None:
@@ -60,38 +103,30 @@ def main() -> None:
         parser.error("sizes must be at least 1, and ids a multiple of 16")
 
     torch.manual_seed(0)
-    workload = Workload(args.keys, args.ids, batches=8)
-    rows = draw_rows(dataclasses.replace(workload, tables=max(2, *args.ranks)))
+    workload = Workload(args.keys, args.ids, batches=8, optimizer="row-wise Adagrad", fused=True)
     print(
-        f"{args.keys:,} rows of {WIDTH} floats, with Adagrad; {args.ids:,} ids and one thread "
-        "for each rank. Median wall time."
+        f"{args.keys:,} rows of {WIDTH} floats, with fused row-wise Adagrad; {args.ids:,} ids and "
+        "one thread for each of two ranks. Median wall time."
     )
     show("", "Pinion", "Peer", "Ratio", "Target", "")
-    with job("Pinion", sys.executable, 1) as ours, job("Local", sys.executable, 1) as local:
-        compare("One rank", race([ours, local], workload, rows, args.rounds), "Local", within=1.15)
-        (whole,) = call_all(local, "held")
-
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(job("Pinion", sys.executable, 2))]
-        if args.fbgemm_python:
-            jobs.append(stack.enter_context(job("TorchRec", args.fbgemm_python, 2)))
-        for label, bag in {"Two ranks, single ids": 1, "Two ranks, bags of 16": 16}.items():
-            compare(
-                label,
-                race(jobs, dataclasses.replace(workload, bag=bag), rows, args.rounds),
-                "TorchRec",
-                faster=2,
-            )
-        sent, remote = (
-            sum(each) / 2 / len(rows) for each in zip(*call_all(jobs[0], "traffic"), strict=True)
-        )
-        needed = max(remote, 1) * (8 + 2 * WIDTH * 4)
-        figures = mib(sent), f"{remote:,.0f} remote ids: {mib(needed)}", f"{sent / needed:.3f}x"
-        show("Sent by a rank in a step", *figures, "<= 1.1x", verdict(sent <= 1.1 * needed))
+        with job("One table", sys.executable, 2) as other:
+            for tables in many_tables(workload):
+                one = replace(tables, tables=1, keys=args.keys, ids=TABLES * tables.ids)
+                times = race([jobs[0], other], [tables, one], args.rounds)
+                compare(f"{TABLES} tables, {tables.ids:,} ids each", times, "One table", within=1.5)
+        for name in ("TorchRec by rows", "TorchRec by tables") if args.fbgemm_python else ():
+            jobs.append(stack.enter_context(job(name, args.fbgemm_python, 2)))
+        beside_torchrec(jobs, workload, args.rounds)
 
+    workload = replace(workload, optimizer="Adagrad", fused=False)
+    with job("Pinion", sys.executable, 1) as ours, job("Local", sys.executable, 1) as local:
+        compare("One rank", race([ours, local], [workload], args.rounds), "Local", within=1.15)
+        (whole,) = call_all(local, "held")
     for ranks in args.ranks:
         with job("Pinion", sys.executable, ranks) as peers:
-            load(peers, workload, rows)
+            load(peers, workload, draw(workload, ranks))
             turn(peers)
             most = max(call_all(peers, "held"))
         at_most(

@@ -3,10 +3,9 @@
 #include <variant>
 
 #include "ops/embedding/lookups.h"
-#include "ops/embedding/nulls.h"
-#include "ops/embedding/shards.h"
 #include "ops/embedding/step.h"
 #include "ops/memory/recycled.h"
+#include "ops/shards/replies.h"
 #include "python_ext/bindings.h"
 
 namespace pinion::python {
@@ -20,7 +19,7 @@ using GivenIds = std::variant<at::Tensor, hash::Column>;
 using GivenBags = std::tuple<MaybeTensor, bool, MaybeTensor, bool, bool>;
 using GivenFeature =
     std::tuple<embedding::Table*, at::Tensor, GivenIds, std::optional<GivenBags>, bool, bool, bool,
-               std::optional<hash::Column>, std::optional<std::string_view>>;
+               std::optional<hash::Column>, std::optional<std::string>>;
 using GivenJob =
     std::tuple<at::Tensor, MaybeTensor, std::vector<at::Tensor>, at::Tensor, embedding::StepOptions,
                std::shared_ptr<embedding::Table>, std::shared_ptr<embedding::OptimizerState>>;
@@ -67,6 +66,61 @@ auto converted(std::vector<Given>& given, Convert convert) {
   return all;
 }
 
+void bind_shards(py::module_& module) {
+  using namespace shards;
+  module.attr("STATUS_BYTES") = kStatusBytes;
+  module.def("empty_bytes", blocking([](int64_t count, at::Device device) {
+               return recycled_empty({count}, at::device(device).dtype(at::kByte));
+             }),
+             "count"_a, "device"_a);
+  py::enum_<Asks>(module, "Asks")
+      .value("ROWS", Asks::kRows)
+      .value("PRESENCE", Asks::kPresence)
+      .value("EACH", Asks::kEach);
+  bind_result(module, "ShardInputs", field("shape", &Inputs::shape),
+              field("layout", &Inputs::layout), field("modes", &Inputs::modes))
+      .def_static("of_features",
+                  blocking([](std::vector<GivenFeature>& given, bool is_collection, Asks asks) {
+                    return Inputs::of_features(converted(given, feature_of), is_collection, asks);
+                  }),
+                  "features"_a, "is_collection"_a, "asks"_a)
+      .def_static("of_keys", blocking(&Inputs::of_keys), "keys"_a, "kind"_a, "asks"_a, "width"_a,
+                  "like"_a)
+      .def_property_readonly("device", [](const Inputs& inputs) { return inputs.options.device(); })
+      .def("snapshot", blocking(&Inputs::snapshot))
+      .def("learned_weights", &Inputs::learned_weights);
+  bind_result(module, "Route", field("requests", &Route::requests),
+              field("request_bytes", &Route::request_bytes),
+              field("reply_bytes", &Route::reply_bytes))
+      .def(py::init(blocking([](const Inputs& inputs, int64_t rank, int64_t ranks) {
+             return Route(inputs, rank, ranks);
+           })),
+           "inputs"_a, "rank"_a, "ranks"_a)
+      .def_property_readonly("picks", [](const Route& route) { return route.features[0].picks; })
+      .def_property_readonly("counts", [](const Route& route) { return route.features[0].results; })
+      .def("serves", blocking(&Route::serves), "call"_a);
+  py::class_<Replies>(module, "Replies")
+      .def(
+          py::init(blocking([](const Route& route, const Inputs& inputs, const at::Tensor& requests,
+                               const std::vector<int64_t>& request_bytes, const at::Tensor& served,
+                               const at::Tensor& asked) {
+            return Replies(route, inputs, requests, request_bytes, served, asked);
+          })),
+          "route"_a, "inputs"_a, "requests"_a, "request_bytes"_a, "served"_a, "asked"_a)
+      .def("serve", blocking([](Replies& replies, const std::function<void()>& exchange) {
+             embedding::Found found = replies.serve(exchange);
+             return std::pair(std::move(found.result), found.retyped);
+           }),
+           "exchange"_a)
+      .def("ids", &Replies::ids)
+      .def("wants_rows", &Replies::wants_rows)
+      .def("reply", blocking(&Replies::reply), "rows"_a, "found"_a)
+      .def("pool", blocking(&Replies::pool))
+      .def("found", blocking(&Replies::found))
+      .def("pack_gradient", blocking(&Replies::pack_gradient), "gradient"_a, "divisor"_a)
+      .def("served_gradient", blocking(&Replies::served_gradient));
+}
+
 }  // namespace
 
 void bind_embeddings(py::module_& module) {
@@ -90,14 +144,15 @@ void bind_embeddings(py::module_& module) {
       .value("WHOLE", Arrival::kWhole)
       .value("FIRST_ROWS", Arrival::kFirstRows)
       .value("UNSURE", Arrival::kUnsure);
-  bind_argument(module, "ShardCall", field("occurrences", &ShardCall::occurrences),
-                field("agree", &ShardCall::agree));
   py::class_<UseLock::ReadGuard, std::shared_ptr<UseLock::ReadGuard>>(module, "ReadGuard")
       .def("release", &UseLock::ReadGuard::release);
-  using Padding = std::optional<hash::Column>;
   py::class_<Table, std::shared_ptr<Table>>(module, "EmbeddingTable")
       .def(py::init(blocking(&Table::create)), "settings"_a, "weight"_a, "hooks"_a, "entries"_a)
       .def("handle", &Table::handle)
+      .def("set_share", blocking([](Table& table, int64_t rows, int64_t candidates) {
+             table.set_share({rows, candidates});
+           }),
+           "rows"_a, "candidates"_a)
       .def("find", blocking(&Table::find), "ids"_a, "padding"_a)
       .def("update", blocking(&Table::update), "ids"_a, "rows"_a, "padding"_a)
       .def("erase", blocking(&Table::erase), "ids"_a)
@@ -128,11 +183,11 @@ void bind_embeddings(py::module_& module) {
       .def("drop_gradient", [](Table& table) { table.deferred().take(); })
       .def("read_guard", blocking(&Table::read_guard), "urgent"_a = false);
   module
-      .def("look_up", blocking([](GivenFeature given, const std::optional<ShardCall>& shard_call) {
-             Found found = look_up(feature_of(given), shard_call);
+      .def("look_up", blocking([](GivenFeature given) {
+             Found found = look_up(feature_of(given));
              return std::pair(std::move(found.result), found.retyped);
            }),
-           "feature"_a, "shard_call"_a)
+           "feature"_a)
       .def("look_up_together", blocking([](std::vector<GivenFeature>& given) {
              Found found = look_up_together(converted(given, feature_of));
              return std::pair(std::move(found.result), found.retyped);
@@ -141,33 +196,14 @@ void bind_embeddings(py::module_& module) {
       .def("fields_of", blocking(py::overload_cast<const Keys&, const std::string&>(&fields_of)),
            "keys"_a, "kind"_a)
       .def("unpacked", blocking(&unpacked), "ids"_a)
-      .def("nulls_of", blocking([](const hash::Column& ids, const Padding& padding) {
-             const at::Tensor nulls = nulls_of(ids, padding);
-             return nulls.defined() ? MaybeTensor(nulls) : std::nullopt;
+      .def("check_bags",
+           blocking([](const GivenBags& bags, const std::vector<int64_t>& shape,
+                       const at::Tensor& weight) {
+             return checked_bags(bags_of(bags), shape, weight).count(0);
            }),
-           "ids"_a, "padding"_a)
+           "bags"_a, "shape"_a, "weight"_a)
       .def("reordered", blocking(&reordered), "column"_a, "old_rows"_a, "weight"_a);
   module.attr("MOMENT_SIZE") = kMomentSize;
-
-  bind_result(module, "Routed", field("distinct", &Routed::distinct),
-              field("counts", &Routed::counts), field("picks", &Routed::picks),
-              field("occurrences", &Routed::occurrences));
-  module.def("route", blocking(&route), "ids"_a, "kind"_a, "ranks"_a)
-      .def("check_bags",
-           blocking(
-               [](const GivenBags& bags, const std::vector<int64_t>& shape,
-                  const at::Tensor& weight) { return check_bags(bags_of(bags), shape, weight); }),
-           "bags"_a, "shape"_a, "weight"_a)
-      .def("pool_received",
-           blocking([](const at::Tensor& received, const at::Tensor& picks,
-                       const std::optional<GivenBags>& bags) {
-             return pool_received(received, picks, bags_of(bags));
-           }),
-           "received"_a, "picks"_a, "bags"_a)
-      .def("empty_rows", blocking([](const at::Tensor& like, int64_t count) {
-             return recycled_empty({count, like.size(1)}, like.options());
-           }),
-           "like"_a, "count"_a);
 
   py::class_<StepOptions>(module, "StepOptions")
       .def(py::init<int32_t, double, double, double, double, double, double, bool>(), "rule"_a,
@@ -177,6 +213,7 @@ void bind_embeddings(py::module_& module) {
   module.def("initial_state", blocking(&initial_state), "weight"_a, "options"_a)
       .def("step", blocking([](std::vector<GivenJob>& jobs) { step(converted(jobs, job_of)); }),
            "jobs"_a);
+  bind_shards(module);
 }
 
 }  // namespace pinion::python

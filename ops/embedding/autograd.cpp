@@ -79,14 +79,20 @@ at::Tensor columns_of(const SavedLookup& lookup, const at::Tensor& gradient) {
   }
   const int64_t first = *lookup.source.column;
   const int64_t width = lookup.shape[1].expect_int();
+  const Source& source = lookup.source;
+  const int64_t rows = source.is_block ? source.bags.count(source.rows.numel()) : gradient.size(0);
   if (!compat::is_plain(gradient) || gradient.requires_grad() || gradient.is_conj() ||
       gradient.is_neg() || gradient.scalar_type() != lookup.dtype) {
-    const at::Tensor part = gradient.narrow(1, first, width);
+    const at::Tensor part = source.is_block
+                                ? gradient.narrow(1, first, rows * width).reshape({rows, width})
+                                : gradient.narrow(1, first, width);
     return (part.is_complex() && !c10::isComplexType(lookup.dtype) ? at::real(part) : part)
         .to(lookup.dtype);
   }
-  return compat::view_of(gradient, lookup.dtype, {gradient.size(0), width}, gradient.strides(),
-                         gradient.storage_offset() + (first * gradient.stride(1)));
+  const int64_t step = gradient.stride(1);
+  return compat::view_of(gradient, lookup.dtype, {rows, width},
+                         {source.is_block ? width * step : gradient.stride(0), step},
+                         gradient.storage_offset() + (first * step));
 }
 
 at::Tensor traced_gradient(const SavedLookup& lookup, const at::Tensor& gradient) {

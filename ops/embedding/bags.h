@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/embedding/kernels.h"
 
 namespace pinion::embedding {
@@ -27,7 +28,8 @@ Bags traced_bags(const BagInput& input, c10::SymIntArrayRef id_shape, const at::
 // Copies, as the caller may reuse its tensors before the backward pass. The offsets are on the CPU,
 // and the weights stay where they are. Throws c10::ValueError unless the offsets cut all of the
 // positions into bags.
-Bags checked_bags(const BagInput& input, at::IntArrayRef id_shape, const at::Tensor& weight);
+PINION_INTERNAL Bags checked_bags(const BagInput& input, at::IntArrayRef id_shape,
+                                  const at::Tensor& weight);
 
 // The bag of each position along the first dimension, by operators that a compiler can trace. A
 // position outside all bags gets the nearest.

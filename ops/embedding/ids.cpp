@@ -100,6 +100,10 @@ void Ids::forget_candidates() {
   candidates_ = Candidates(index_.keys(none), none, index_.type().kind);
 }
 
+void Ids::set_share(const Share& share) {
+  share_ = {std::max(share.rows, rows()), share.candidates};
+}
+
 bool Ids::takes_any_type() const {
   return rows() == 0 && candidates_.size() == 0 && index_.type() == hash::KeyType();
 }
@@ -129,11 +133,12 @@ at::Tensor Ids::succeed(const Ids& old) {
                             ? old.find(hash::column_of(index_.keys(), index_.type().kind)).cpu()
                             : at::full({rows()}, -1, at::kLong);
   history_ = old.history_.reordered(span_of(old_rows));
+  set_share(old.share_);
   return old_rows;
 }
 
 Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
-                          const std::optional<at::Tensor>& counts)
+                          const Occurrences& occurrences)
     : rows(std::move(found)),
       misses(count_misses(span_of(rows))),
       row_count(ids.rows()),
@@ -146,7 +151,7 @@ Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found
   }
   const at::Tensor null = column.null.defined() ? column.null.cpu().contiguous() : at::Tensor();
   const bool* is_null = null.defined() ? null.const_data_ptr<bool>() : nullptr;
-  const at::Tensor missed = at::empty({misses + 1}, at::kLong);
+  missed = at::empty({misses + 1}, at::kLong);
   int64_t* next = span_of(missed).data();
   for (int64_t position = 0; const int64_t row : span_of(rows)) {
     *next = position++;
@@ -156,7 +161,8 @@ Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found
     next = std::remove_if(span_of(missed).data(), next, [&](int64_t at) { return is_null[at]; });
   }
   if (const int64_t count = next - span_of(missed).data(); count > 0) {
-    plan(column, missed.narrow(0, 0, count), admits, counts);
+    missed = missed.narrow(0, 0, count);
+    plan(column, admits, occurrences);
   }
 }
 
@@ -188,17 +194,21 @@ int64_t Ids::Admission::take_row() {
     return row_count++;
   }
   const int64_t victim = step_ ? step_->evict() : -1;
-  TORCH_CHECK_VALUE(victim >= 0, "the ids of this call need more than ", step_ ? "max_rows=" : "",
-                    ids_.max_rows(), " rows. Raise max_rows, or use smaller batches");
+  TORCH_CHECK_VALUE(victim >= 0, "the ids of this call need more than ",
+                    ids_.max_rows() == ids_.limits_.max_rows ? "max_rows=" : "", ids_.max_rows(),
+                    " rows", ids_.share_.rows < kMaxRows ? " of this shard" : "",
+                    ". Raise max_rows, or use smaller batches");
   return evictions.dropped.emplace_back(victim);
 }
 
-void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, Admits admits,
-                          const std::optional<at::Tensor>& counts) {
+void Ids::Admission::plan(const hash::Column& column, Admits admits, const Occurrences& given) {
   const auto [distinct, numbers] = hash::relabel(encode(column).take(missed).to(at::kCPU));
   const std::span occurrences = span_of(numbers);
   const int64_t least = admits == Admits::kAll ? 1 : ids_.limits_.min_count;
   std::vector<int64_t> totals(distinct.count(), 1);
+  const std::span positions = span_of(missed);
+  // For each id, where the feature starts that brings it to `least`.
+  std::vector<int64_t> admitted_from(given.feature_ends.size() > 1 ? totals.size() : 0);
   if (ids_.limits_.min_count > 1) {
     Candidates& candidates = candidates_ ? *candidates_ : ids_.candidates_;
     candidates.reserve(distinct);
@@ -206,20 +216,31 @@ void Ids::Admission::plan(const hash::Column& column, const at::Tensor& missed, 
     std::ranges::transform(span_of(seen_places_), totals.begin(),
                            [&](int64_t place) { return candidates.count_at(place); });
     for (size_t i = 0; i < occurrences.size(); ++i) {
-      totals[occurrences[i]] += counts ? span_of(*counts)[span_of(missed)[i]] : 1;
+      int64_t& total = totals[occurrences[i]];
+      if (!admitted_from.empty() && total < least) {
+        const auto end = std::ranges::upper_bound(given.feature_ends, positions[i]);
+        admitted_from[occurrences[i]] = end == given.feature_ends.begin() ? 0 : end[-1];
+      }
+      total += given.counts.empty() ? 1 : given.counts[positions[i]];
     }
   }
   std::vector<int64_t> new_rows(totals.size());
   std::ranges::transform(totals, new_rows.begin(),
                          [&](int64_t total) { return total >= least ? take_row() : -1; });
-  for (const int64_t* id = occurrences.data(); const int64_t position : span_of(missed)) {
-    misses -= (span_of(rows)[position] = new_rows[*id++]) >= 0 ? 1 : 0;
+  for (size_t i = 0; i < occurrences.size(); ++i) {
+    const int64_t row = new_rows[occurrences[i]];
+    if (row >= 0 && !admitted_from.empty() && positions[i] < admitted_from[occurrences[i]]) {
+      too_early.emplace_back(positions[i], row);
+    } else if (row >= 0) {
+      span_of(rows)[positions[i]] = row;
+      --misses;
+    }
   }
   admitted_ = {distinct, tensor_of(new_rows)};
   if (seen_places_.defined()) {
     std::vector<int64_t> left;  // the most recently seen first
     for (const int64_t id : std::views::reverse(occurrences)) {
-      if (new_rows[id] == -1 && std::ssize(left) < ids_.max_rows()) {
+      if (new_rows[id] == -1 && std::ssize(left) < ids_.max_candidates()) {
         new_rows[id] = -2;
         left.push_back(id);
       }
@@ -268,7 +289,7 @@ void Ids::Admission::commit(const std::function<void()>& change_rows) {
     step_->commit(row_count);
   }
   if (seen_places_.defined()) {
-    ids_.candidates_.replace(seen_places_, left_waiting_, left_counts_, ids_.max_rows());
+    ids_.candidates_.replace(seen_places_, left_waiting_, left_counts_, ids_.max_candidates());
   }
 }
 
@@ -311,7 +332,7 @@ void Ids::Erasure::commit(const std::function<void()>& change_rows) {
     ids_.history_.erase(moves, count);
   }
   const at::Tensor none = at::arange(0);
-  ids_.candidates_.replace(candidate_places_, index.keys(none), none, ids_.max_rows());
+  ids_.candidates_.replace(candidate_places_, index.keys(none), none, ids_.max_candidates());
 }
 
 }  // namespace pinion::embedding

@@ -8,6 +8,8 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "backend/embedding/last_access.h"
 #include "ops/embedding/candidates.h"
@@ -19,6 +21,19 @@ namespace pinion::embedding {
 struct Limits {
   int64_t min_count = 1;
   std::optional<int64_t> max_rows;
+};
+
+// How much of `max_rows` one rank's shard may fill.
+struct Share {
+  int64_t rows = kMaxRows;
+  int64_t candidates = kMaxRows;
+};
+
+// For a call that stands for several ranks and features.
+struct Occurrences {
+  std::vector<int64_t> counts;  // that each id stands for; empty if all are 1
+  // Where each feature's ids end. One gets no row for an id that only a later one admits.
+  std::vector<int64_t> feature_ends;
 };
 
 // All of it is on the CPU.
@@ -56,6 +71,8 @@ class Ids {
   [[nodiscard]] at::Tensor find(const hash::Column& ids) const;
   void move_to(at::Device device);
   void forget_candidates();
+  // It never goes below the present rows.
+  void set_share(const Share& share);
   // Continues the history of the ids that these replace. Returns each row's old row, or -1.
   at::Tensor succeed(const Ids& old);
 
@@ -65,17 +82,19 @@ class Ids {
     enum class Admits : uint8_t { kNone, kByCount, kAll };
 
     // Throws c10::ValueError if the call needs too many rows. `found` is find()'s result, on the
-    // CPU, and is changed in place. `counts` has the occurrences that each id stands for.
+    // CPU, and is changed in place.
     Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
-              const std::optional<at::Tensor>& counts);
+              const Occurrences& occurrences);
 
     [[nodiscard]] bool changes() const { return admitted_ || step_; }
 
     // Calls `change_rows`, which must not throw, unless it throws before any id has changed.
     void commit(const std::function<void()>& change_rows);
 
-    // As find() will give them afterwards.
+    // As find() will give them afterwards, but for the positions in `too_early`.
     at::Tensor rows;
+    std::vector<std::pair<int64_t, int64_t>> too_early;  // positions, and their ids' rows
+    at::Tensor missed;  // the positions that had no row; undefined if it admits none
     int64_t misses;
     int64_t row_count;  // afterwards
     Moves evictions;
@@ -83,8 +102,7 @@ class Ids {
     at::Tensor words;
 
    private:
-    void plan(const hash::Column& column, const at::Tensor& missed, Admits admits,
-              const std::optional<at::Tensor>& counts);
+    void plan(const hash::Column& column, Admits admits, const Occurrences& given);
     Keys encode(const hash::Column& column);
     [[nodiscard]] int64_t take_row();
 
@@ -117,9 +135,15 @@ class Ids {
 
  private:
   [[nodiscard]] bool takes_any_type() const;
-  [[nodiscard]] int64_t max_rows() const { return limits_.max_rows.value_or(kMaxRows); }
+  [[nodiscard]] int64_t max_rows() const {
+    return std::min(limits_.max_rows.value_or(kMaxRows), share_.rows);
+  }
+  [[nodiscard]] int64_t max_candidates() const {
+    return std::min(limits_.max_rows.value_or(kMaxRows), share_.candidates);
+  }
 
   Limits limits_;
+  Share share_;
   Index index_;
   Candidates candidates_;
   LastAccess last_access_;  // empty without max_rows

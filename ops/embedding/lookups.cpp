@@ -54,6 +54,7 @@ class Lookups {
     std::vector<Source> sources;
     sources.reserve(lookups.size());
     bool retyped = false;
+    const bool is_part = lookups.size() > 1 || request_ != nullptr;
     for (int64_t column = 0; Lookup& lookup : lookups) {
       Table& table = *lookup.feature.table;
       retyped |= table.ids_.index().type() != lookup.type;
@@ -65,10 +66,11 @@ class Lookups {
                            .table = table.weak_from_this(),
                            .moment = lookup.moment,
                            .may_defer = table.weight_.is(lookup.job.table),
-                           .column = lookups.size() > 1 ? std::optional(column) : std::nullopt});
+                           .column = is_part ? std::optional(column) : std::nullopt,
+                           .is_block = request_ != nullptr});
       }
       lookup.job.out.reset();
-      column += table.settings_.width;
+      column += columns_of(lookup);
     }
     return {with_gradient(std::move(result), std::move(sources)), retyped};
   }
@@ -80,40 +82,22 @@ class Lookups {
   using Admits = Ids::Admission::Admits;
 
   template <class Action>
-  static void naming(const Lookup& lookup, const Action& action) {
-    try {
-      action();
-    } catch (c10::Error& error) {
-      if (lookup.feature.name) {
-        error.add_context(c10::str("in the column '", *lookup.feature.name, "'"));
-      }
-      throw;
-    }
-  }
-
-  template <class Action>
   void for_each(const Action& action) {
     for (Lookup& lookup : lookups) {
-      naming(lookup, [&] { std::invoke(action, this, lookup); });
+      lookup.feature.naming([&] { std::invoke(action, this, lookup); });
     }
   }
 
   [[nodiscard]] bool trains(const Lookup& lookup) const { return lookup.learns && !repeats_; }
 
+  [[nodiscard]] int64_t columns_of(const Lookup& lookup) const {
+    return lookup.feature.table->settings_.width * (request_ != nullptr ? lookup.results : 1);
+  }
+
   void measure(Lookup& lookup) {
     const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
-    const int64_t count = c10::multiply_integers(ids.shape);
-    hash::Table::check_capacity(count);
-    lookup.results =
-        bags ? count_bags(*bags, c10::fromIntArrayRefSlow(ids.shape)).expect_int() : count;
-    const Lookup& first = lookups[0];
-    TORCH_CHECK_VALUE(lookup.results == first.results, "all columns must have one length, but '",
-                      first.feature.name.value_or(""), "' has ", first.results,
-                      " examples and this one has ", lookup.results);
-    TORCH_CHECK(weight.device() == first.feature.weight.device(),
-                "all tables of a collection must be on one device, but that of '",
-                first.feature.name.value_or(""), "' is on ", first.feature.weight.device(),
-                " and this one is on ", weight.device());
+    lookup.results = lookup.feature.results();
+    request_ == nullptr ? lookup.feature.check_beside(lookups[0].feature) : void();
     lookup.learns = mode.training && weight.requires_grad();
     lookup.has_gradient = needs_gradient(weight);
     lookup.round = uses_[table]++;
@@ -165,7 +149,8 @@ class Lookups {
         Lookup& lookup = lookups[i];
         lookup.job.rows = std::move(rows[i]);
         // A GPU counts an eval call's misses itself, and need not be waited for.
-        if (lookup.learns || hash::working_device(lookup.job.rows.device()).is_cpu()) {
+        if (lookup.learns || request_ != nullptr ||
+            hash::working_device(lookup.job.rows.device()).is_cpu()) {
           needed.push_back(&(lookup.host_rows = lookup.job.rows));
         }
         std::optional<BagInput>& bags = lookup.feature.bags;
@@ -189,16 +174,17 @@ class Lookups {
     int64_t width = 0;
     at::ScalarType dtype = lookups[0].job.table.scalar_type();
     for (const Lookup& lookup : lookups) {
-      width += lookup.job.table.size(1);
+      width += columns_of(lookup);
       dtype = c10::promoteTypes(dtype, lookup.job.table.scalar_type());
     }
-    const int64_t results = lookups[0].results;
+    const int64_t results = request_ != nullptr ? 1 : lookups[0].results;
     result = recycled_empty({results, width}, lookups[0].job.table.options().dtype(dtype));
     for (int64_t column = 0; Lookup& lookup : lookups) {
       const int64_t own = lookup.job.table.size(1);
       lookup.job.out =
-          compat::view_of(result, dtype, {results, own}, {width, 1}, results > 0 ? column : 0);
-      column += own;
+          compat::view_of(result, dtype, {lookup.results, own},
+                          {request_ != nullptr ? own : width, 1}, lookup.results > 0 ? column : 0);
+      column += columns_of(lookup);
     }
   }
 
@@ -259,12 +245,30 @@ class Lookups {
       }
       const Table::Admitting& own = admitting.emplace_back(
           *table, weight, ids, lookup.host_rows, mode.growing ? Admits::kByCount : Admits::kNone,
-          request_ != nullptr ? request_->occurrences : std::nullopt);
+          request_ != nullptr ? request_->occurrences[&lookup - lookups.data()] : kOnce);
       lookup.job.rows = own.admission.words.defined() ? lookup.host_rows : lookup.job.rows;
     } else if (lookup.learns) {
       repeat(lookup);
       lookup.job.rows = lookup.host_rows;
     }
+  }
+
+  // The other ranks get their rows before this one knows whether the call stands.
+  void exchange(const std::list<Table::Admitting>& admitting) {
+    std::vector<Preview> previews;
+    std::vector<PoolJob> jobs;
+    std::vector<at::Tensor> reserved;
+    previews.reserve(lookups.size());
+    jobs.reserve(lookups.size());
+    for (auto next = admitting.begin(); const Lookup& lookup : lookups) {
+      jobs.push_back({lookup.job.table, lookup.host_rows, lookup.job.bags, lookup.job.out});
+      previews.push_back(trains(lookup) ? next++->preview(jobs.back()) : Preview{jobs.back()});
+      if (const at::Tensor& rows = previews.back().new_rows; rows.defined() && !rows.is_cpu()) {
+        reserved.push_back(rows.new_empty({8 * rows.size(0)}, at::kLong));  // for the commit
+      }
+    }
+    pool_previews(std::move(previews));
+    request_->exchange(result, jobs);
   }
 
   void run(size_t round) {
@@ -276,14 +280,13 @@ class Lookups {
       return lookup.host_rows.defined() ? lookup.host_rows : lookup.job.rows;
     };
     const auto changes = [](const Table::Admitting& each) { return each.admission.changes(); };
-    if (round == 0 && std::ranges::any_of(admitting, changes)) {
+    if (request_ != nullptr) {
+      exchange(admitting);
+    } else if (round == 0 && std::ranges::any_of(admitting, changes)) {
       std::vector<at::Tensor> reserved;
       for (const Lookup& lookup : lookups) {
         reserve_for_pool(lookup.job, reserved);
       }
-    }
-    if (request_ != nullptr) {
-      request_->agree(rows_of(lookups[0]));
     }
     auto next = admitting.begin();
     for (Lookup& lookup : lookups) {
@@ -293,19 +296,25 @@ class Lookups {
       Table& table = *lookup.feature.table;
       if (trains(lookup)) {
         next->commit();
-        table.misses_.add(next++->admission.misses);
-        remembers_calls(table) ? table.recent_calls_.add(lookup.host_rows, table.ids_.history())
-                               : void();
+        const Ids::Admission& admission = next++->admission;
+        table.misses_.add(admission.misses);
+        if (remembers_calls(table)) {
+          table.recent_calls_.add(lookup.host_rows, admission.too_early, table.ids_.history());
+        }
         table.last_trained_ = table.ids_.history().now();
       } else if (!repeats_) {
         table.misses_.add(rows_of(lookup));
       }
       table.lookups_ += repeats_ ? 0 : lookup.job.rows.numel();
       lookup.moment = table.ids_.history().now();
-      jobs_.reserve(lookups.size());
-      jobs_.push_back(lookup.job);
+      if (request_ == nullptr) {
+        jobs_.reserve(lookups.size());
+        jobs_.push_back(lookup.job);
+      }
     }
   }
+
+  static inline const Occurrences kOnce;
 
   const ShardCall* request_;
   const bool repeats_ = compat::in_backward();
@@ -327,14 +336,36 @@ std::vector<Feature> only(Feature feature) {
 
 }  // namespace
 
-Found look_up(Feature feature, const std::optional<ShardCall>& request) {
+void Feature::drop_single_bags() {
+  if (bags && !bags->offsets && !bags->weights && ids.shape.size() == 1) {
+    bags.reset();
+  }
+}
+
+int64_t Feature::results() const {
+  const int64_t count = c10::multiply_integers(ids.shape);
+  hash::Table::check_capacity(count);
+  return bags ? count_bags(*bags, c10::fromIntArrayRefSlow(ids.shape)).expect_int() : count;
+}
+
+void Feature::check_beside(const Feature& first) const {
+  TORCH_CHECK_VALUE(results() == first.results(), "all columns must have one length, but '",
+                    first.name.value_or(""), "' has ", first.results(),
+                    " examples and this one has ", results());
+  TORCH_CHECK(weight.device() == first.weight.device(),
+              "all tables of a collection must be on one device, but that of '",
+              first.name.value_or(""), "' is on ", first.weight.device(), " and this one is on ",
+              weight.device());
+}
+
+Found look_up(Feature feature) {
   std::vector<int64_t> shape = feature.bags ? std::vector<int64_t>{0} : feature.ids.shape;
   std::optional<Bags> learned;
   if (feature.bags && feature.bags->weights && feature.bags->weights->requires_grad()) {
     learned = checked_bags(*feature.bags, feature.ids.shape, feature.weight);
     feature.bags.reset();
   }
-  Found found = Lookups(only(std::move(feature)), request ? &*request : nullptr).finish();
+  Found found = Lookups(only(std::move(feature)), nullptr).finish();
   if (learned) {
     found.result = weighted_sums(found.result, *learned);
   } else if (shape.size() != 1) {
@@ -346,13 +377,12 @@ Found look_up(Feature feature, const std::optional<ShardCall>& request) {
 
 Found look_up_together(std::vector<Feature> features) {
   TORCH_CHECK_VALUE(!features.empty(), "a collection needs at least one feature");
-  for (Feature& feature : features) {
-    if (feature.bags && !feature.bags->offsets && !feature.bags->weights &&
-        feature.ids.shape.size() == 1) {
-      feature.bags.reset();
-    }
-  }
+  std::ranges::for_each(features, &Feature::drop_single_bags);
   return Lookups(std::move(features), nullptr).finish();
+}
+
+Found look_up_for_ranks(std::vector<Feature> features, const ShardCall& call) {
+  return Lookups(std::move(features), &call).finish();
 }
 
 std::tuple<at::Tensor, at::Tensor, Moment> evaluate(Feature feature) {

@@ -5,7 +5,8 @@
 
 #include <functional>
 #include <optional>
-#include <string_view>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "backend/runtime/internal_api.h"
@@ -29,14 +30,34 @@ struct Feature {
   hash::Column ids;
   std::optional<BagInput> bags{};  // without them, each id is a result
   Mode mode{};
-  std::optional<std::string_view> name{};  // of its column in a collection, for errors
+  std::optional<std::string> name{};  // of its column in a collection, for errors
+
+  // In a collection, each of a vector's ids is a bag unless there are offsets.
+  void drop_single_bags();
+  [[nodiscard]] int64_t results() const;
+  // Throws unless the two can be side by side in one result.
+  void check_beside(const Feature& first) const;
+
+  // Adds the name to the errors of `action`.
+  template <class Action>
+  void naming(const Action& action) const {
+    try {
+      action();
+    } catch (c10::Error& error) {
+      if (name) {
+        error.add_context(c10::str("in the column '", *name, "'"));
+      }
+      throw;
+    }
+  }
 };
 
-// What a shard's lookup for other ranks adds to a call.
+// What a shard's lookup for all ranks adds to a call.
 struct ShardCall {
-  std::optional<at::Tensor> occurrences;  // of each id, on the CPU; 1 by default
-  // Gets the rows once all that may fail is done, and before any change. It may throw.
-  std::function<void(at::Tensor rows)> agree;
+  std::vector<Occurrences> occurrences;  // of each feature
+  // Gets the result, and the jobs that made it with their rows on the CPU, before any table has
+  // changed. It may throw.
+  std::function<void(const at::Tensor& result, std::span<const PoolJob> jobs)> exchange;
 };
 
 struct Found {
@@ -45,11 +66,15 @@ struct Found {
 };
 
 // Returns a row for each id, in the ids' shape, or for each bag.
-PINION_INTERNAL Found look_up(Feature feature, const std::optional<ShardCall>& request = {});
+PINION_INTERNAL Found look_up(Feature feature);
 
 // What looking each feature up in turn gives, side by side in one matrix. The weights of their bags
 // get no gradient. Without offsets, each of a vector's ids is a bag.
 PINION_INTERNAL Found look_up_together(std::vector<Feature> features);
+
+// Each feature has a table of its own, and any number of results. They follow one another in a
+// matrix of one row.
+Found look_up_for_ranks(std::vector<Feature> features, const ShardCall& call);
 
 // For compiled graphs: a matrix without a gradient, each id's row, and the table's moment.
 std::tuple<at::Tensor, at::Tensor, Moment> evaluate(Feature feature);

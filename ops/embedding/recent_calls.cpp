@@ -26,8 +26,12 @@ uint64_t checksum_of(std::span<const int64_t> rows) {
 
 }  // namespace
 
-void RecentCalls::add(const at::Tensor& rows, const History& history) {
-  calls_.push_front({checksum_of(span_of(rows)), history.now().admissions, -1});
+void RecentCalls::add(const at::Tensor& rows, const Hidden& hidden, const History& history) {
+  uint64_t checksum = checksum_of(span_of(rows));
+  for (const auto& [position, row] : hidden) {
+    checksum += term(position + 1, row);
+  }
+  calls_.push_front({checksum, history.now().admissions, -1, hidden});
   calls_.resize(std::min(calls_.size(), kRemembered));
 }
 
@@ -59,6 +63,9 @@ bool RecentCalls::restore(const at::Tensor& found, const History& history) {
   }
   for (int64_t& row : rows) {
     row = match != nullptr && row >= 0 && history.serial(row) >= match->admissions ? -1 : row;
+  }
+  for (size_t i = 0; match != nullptr && i < match->hidden.size(); ++i) {
+    rows[match->hidden[i].first] = -1;
   }
   return match != nullptr;
 }

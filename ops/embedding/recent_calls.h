@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <deque>
+#include <utility>
+#include <vector>
 
 #include "ops/embedding/history.h"
 
@@ -14,9 +16,11 @@ namespace pinion::embedding {
 class RecentCalls {
  public:
   static constexpr size_t kRemembered = 1024;
+  using Hidden = std::vector<std::pair<int64_t, int64_t>>;
 
   // Rows are vectors on the CPU. The caller excludes all other calls.
-  void add(const at::Tensor& rows, const History& history);
+  // `hidden` has the positions that got no row although their ids have one now, with those rows.
+  void add(const at::Tensor& rows, const Hidden& hidden, const History& history);
   // Takes the rows that the repeat has found, and hides those that were admitted after its call.
   // Returns false if no recent call had such rows. Several threads may call this at once.
   bool restore(const at::Tensor& found, const History& history);
@@ -26,6 +30,7 @@ class RecentCalls {
     uint64_t checksum;
     int64_t admissions;
     int repeated_in;  // the last backward pass that did; fork_safe_mutex() guards it
+    Hidden hidden;
   };
 
   std::deque<Call> calls_;  // the latest first

@@ -151,9 +151,8 @@ void Table::mark_written() {
 }
 
 Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids,
-                            at::Tensor found, Admits admits,
-                            const std::optional<at::Tensor>& counts)
-    : admission(table.ids_, ids, std::move(found), admits, counts),
+                            at::Tensor found, Admits admits, const Occurrences& occurrences)
+    : admission(table.ids_, ids, std::move(found), admits, occurrences),
       table_(table),
       weight_(weight),
       evicted_(std::ssize(admission.evictions.dropped)),
@@ -169,6 +168,26 @@ Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::
   }
 }
 
+Preview Table::Admitting::preview(const PoolJob& job) const {
+  if (admitted_ == 0) {
+    return {job};
+  }
+  Preview preview{job, recycled_empty({admitted_, job.table.size(1)}, job.table.options())};
+  initialize_rows(preview.new_rows, admission.words, table_.seed_, table_.initializer_);
+  ska::flat_hash_map<int64_t, int64_t> reused;
+  for (int64_t next = admitted_ - evicted_; const int64_t row : admission.evictions.dropped) {
+    reused[row] = next++;
+  }
+  const int64_t old_rows = table_.ids_.rows();
+  preview.job.rows = job.rows.clone();
+  for (const int64_t position : span_of(admission.missed)) {
+    if (int64_t& row = span_of(preview.job.rows)[position]; row >= 0) {
+      row = Preview::kFirstNewRow - (row >= old_rows ? row - old_rows : reused.at(row));
+    }
+  }
+  return preview;
+}
+
 void Table::Admitting::commit() {
   admission.commit([&] {
     if (change_) {
@@ -178,6 +197,11 @@ void Table::Admitting::commit() {
   });
   table_.admitted_ += admitted_;
   table_.evicted_ += evicted_;
+}
+
+void Table::set_share(const Share& share) {
+  const std::unique_lock lock = exclusive();
+  ids_.set_share(share);
 }
 
 at::Tensor Table::find(hash::Column ids, const std::optional<hash::Column>& padding) {
@@ -197,7 +221,7 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
                     shape, ", not ", rows.sizes());
   const PlainTensors plain;
   ids.null = nulls_of(ids, padding);
-  Admitting admitting(*this, own, ids, ids_.find(ids).cpu(), Admits::kAll, std::nullopt);
+  Admitting admitting(*this, own, ids, ids_.find(ids).cpu(), Admits::kAll, {});
   const at::Tensor& own_rows = admitting.admission.rows;
   ska::flat_hash_map<int64_t, int64_t> last_positions;
   for (int64_t position = 0; const int64_t row : span_of(own_rows)) {

@@ -4,6 +4,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <pinion/keys.h>
 
@@ -25,6 +26,7 @@
 #include "ops/embedding/ids.h"
 #include "ops/embedding/loans.h"
 #include "ops/embedding/miss_counter.h"
+#include "ops/embedding/preview.h"
 #include "ops/embedding/recent_calls.h"
 #include "ops/embedding/row_change.h"
 
@@ -79,7 +81,12 @@ class Table : public std::enable_shared_from_this<Table> {
   // Null if it no longer exists.
   static std::shared_ptr<Table> of(const at::Tensor& handle);
 
-  // Lookups are in lookups.h.
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  // For a shard, whose `max_rows` is that of all ranks together. It outlasts a load.
+  PINION_INTERNAL void set_share(const Share& share);
+
+  // Lookups are in lookups.h. This throws if one cannot take these ids, or this weight.
+  void check_ids(const hash::Column& ids, const at::Tensor& weight) const;
 
   // Each id's row, or -1.
   PINION_INTERNAL at::Tensor find(hash::Column ids, const std::optional<hash::Column>& padding);
@@ -155,8 +162,10 @@ class Table : public std::enable_shared_from_this<Table> {
    public:
     // The arguments are Ids::Admission's.
     Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids, at::Tensor found,
-              Ids::Admission::Admits admits, const std::optional<at::Tensor>& counts);
+              Ids::Admission::Admits admits, const Occurrences& occurrences);
 
+    // The job has the rows of `admission`.
+    [[nodiscard]] Preview preview(const PoolJob& job) const;
     void commit();
 
     Ids::Admission admission;
@@ -179,7 +188,6 @@ class Table : public std::enable_shared_from_this<Table> {
   // Loads a state_dict of this table's that has been written in place. The caller has the lock.
   void settle_loans();
   void check_weight(const at::Tensor& weight) const;
-  void check_ids(const hash::Column& ids, const at::Tensor& weight) const;
   // The weight, its gradient and the optimizers' state.
   std::vector<RowColumn> columns(const at::Tensor& weight);
   void check_change(const at::Tensor& weight, bool reassigns) const;

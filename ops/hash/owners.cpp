@@ -1,8 +1,12 @@
 #include "ops/hash/owners.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/real.h>
+
+#include <algorithm>
+#include <span>
 
 #include "ops/hash/key_types.h"
 #include "ops/hash/numbers.h"
@@ -78,8 +82,15 @@ at::Tensor value_words(const at::Tensor& items, const std::string& kind) {
 }
 
 at::Tensor owners(const Keys& keys, const std::string& kind, int64_t ranks) {
-  const at::Tensor words = keys.text ? unseeded_text_words(keys) : value_words(keys.items, kind);
-  return high_halves(high_halves(mixed(words)).mul_(ranks));
+  const bool are_words = kind == kNumberKind && keys.items.scalar_type() == at::kLong;
+  const at::Tensor words = keys.text   ? unseeded_text_words(keys)
+                           : are_words ? keys.items.contiguous()
+                                       : value_words(keys.items, kind).contiguous();
+  at::Tensor owners = at::detail::empty_cpu({keys.count()}, at::kLong);
+  std::ranges::transform(std::span(words.const_data_ptr<int64_t>(), words.numel()),
+                         owners.mutable_data_ptr<int64_t>(),
+                         [&](uint64_t word) { return ((mixed(word) >> 32U) * ranks) >> 32U; });
+  return owners;
 }
 
 }  // namespace pinion::hash

@@ -1,5 +1,6 @@
 """Runs functions on several ranks over Gloo, on loopback. Each rank runs this file."""
 
+import contextlib
 import datetime
 import importlib
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,6 +34,36 @@ def run_ranks(count, folder, driver, *functions, killed=()):
         results = list(pool.map(run, programs))
     failed = [rank for rank, result in enumerate(results) if result.returncode != 0]
     assert failed == list(killed), "\n".join(each.stdout + each.stderr for each in results)
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def exchanges():
+    """Gives a list, which gets the bytes that each exchange has sent to other ranks."""
+    sent = []
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        yield sent
+    for call in exchange.call_args_list:
+        _, _, _, sizes, group, _ = call.args
+        assert group is not dist.group.WORLD
+        sent.append(sum(sizes) - sizes[dist.get_rank()])
+
+
+def group_like_nccl():
+    """Rows on `pinion` are sent from there, as those on `cuda` are with NCCL. Gloo carries them."""
+    from torch_pinion.distributed import _channel
+
+    group, new_peers = dist.new_group(), _channel._new_peers
+    with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo,pinion:other"):
+        channel = _channel.channel_of(group)
+    with mock.patch.object(_channel, "_new_peers", lambda like, _: new_peers(like, "gloo")):
+        channel.rows("pinion")
+    return group
 
 
 def main(rank, count, folder, driver, *names):

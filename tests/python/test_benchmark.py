@@ -68,7 +68,7 @@ def test_the_sharding_benchmark_prints_every_row():
 
 def test_the_sharded_embedding_benchmark_prints_every_row():
     verdicts = verdicts_of("sharded_embedding.py", "--keys=2000", "--ids=256", "--ranks=2")
-    assert (len(verdicts), verdicts.count("skipped")) == (5, 2)
+    assert (len(verdicts), verdicts.count("skipped")) == (12, 6)
 
 
 def test_the_as_cuda_benchmark_prints_every_row():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
-from ranks import run_ranks
+from ranks import exchanges, gathered, group_like_nccl, run_ranks
 from support import ROOT, assert_same
 from torch.distributed import checkpoint
 from torch_pinion.distributed import ShardedHashTensor
@@ -67,28 +67,29 @@ def numbers_by_value(folder):
 
 
 def every_rank_sends_from_the_same_kind_of_device(folder):
-    """`pinion` stands for `cuda`: Gloo sends its tensors too, but the table is told otherwise."""
     if device() == "cpu":
         return
-    rank, config = dist.get_rank(), "cpu:gloo,pinion:other"
+    rank, group = dist.get_rank(), group_like_nccl()
     own, wires = ("pinion" if rank else "cpu"), []
     for home in ("pinion", own):
-        with mock.patch.object(dist, "get_backend_config", return_value=config):
-            table = ShardedHashTensor([rank], torch.tensor([1.0 * rank], device=home))
+        table = ShardedHashTensor([rank], torch.tensor([1.0 * rank], device=home), group)
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
             assert table[torch.tensor([1, 0], device=own)].tolist() == [1, 0]
-        wires.append({call.args[1].device.type for call in exchange.call_args_list})
-    assert wires == [{"pinion"}, {"cpu"}]
+        wires.append([call.args[1].device.type for call in exchange.call_args_list])
+    assert wires == [["cpu", "cpu", "pinion"], ["cpu"] * 3]
 
 
 def balance_and_one_request_for_each_key(folder):
     keys = torch.arange(30_000) << 20
     table = shard(keys, torch.ones(len(keys), 8))
     assert len(table.local_values) < 1.05 * len(keys) / dist.get_world_size()
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
-        table[keys[:5].repeat(1000)]
-    _, asked, answered = (call.args for call in exchange.call_args_list)
-    assert (asked[1].nbytes, answered[0].nbytes) == (5 * 8, 5 * 32)
+    sizes = []
+    for query in (keys[:0], keys[:5].repeat(1000)):
+        with exchanges() as sent:
+            table[query]
+        sizes.append(sum(gathered(torch.tensor(sent))))
+    others = dist.get_world_size() - 1
+    assert (sizes[1] - sizes[0]).tolist() == [0, others * 5 * 8, others * 5 * (32 + 4)]
 
 
 def gradients(folder):
@@ -111,11 +112,12 @@ def errors_reach_every_rank(folder):
     with pytest.raises(ValueError, match="must be alike"):
         ShardedHashTensor([rank], torch.ones(1, 1 + rank))
     table = ShardedHashTensor([rank], [rank])
-    with pytest.raises(TypeError if rank == 1 else RuntimeError, match=r"strings|on rank 1"):
+    with pytest.raises(TypeError, match=r"strings|on rank 1"):
         table[["text"] if rank == 1 else [0]]
     with pytest.raises(RuntimeError, match=r"query on pinion|on rank 1"):
         table[torch.zeros(1, device="pinion" if rank == 1 else "cpu")]
     assert table[[1, 0]].tolist() == [1, 0]
+    assert (table[[0]] if rank else table.contains([0, -1])).tolist() == ([0] if rank else [1, 0])
 
 
 def subgroup(folder):
@@ -168,16 +170,70 @@ def load(folder):
 
     with pytest.raises(KeyError, match="has no table 'other'"):
         ShardedHashTensor.load(folder / "saved", "other")
-    for damage, message in (({"version": 2}, "format 2"), ({"kind": "x"}, "damaged")):
+    for damage, message in (({"version": 3}, "format 3"), ({"kind": "x"}, "damaged")):
         with pytest.raises(ValueError, match=message):
             table.load_state_dict(table.state_dict() | damage)
     assert_same(table[keys], values)
 
 
+class Training:
+    """Each rank looks up all the keys, so the gradient does not depend on the number of ranks."""
+
+    KEYS = tuple(f"key {n}" for n in range(10, 30))
+
+    def __init__(self, keys=KEYS):
+        self.table = shard(list(keys), torch.zeros(20, 2, requires_grad=True))
+        self.optimizer = torch.optim.Adagrad([self.table.local_values], 0.1)
+
+    def run(self, steps):
+        for step in steps:
+            target = torch.arange(20.0, device=device()).view(-1, 1) + step
+            loss = (self.table[list(self.KEYS)] - target).square().sum() / dist.get_world_size()
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return self
+
+    def state(self, optimizer_first):
+        parts = [("table", self.table), ("a" if optimizer_first else "z", self.optimizer)]
+        return dict(parts[::-1] if optimizer_first else parts)
+
+
+def save_with_an_optimizer(folder):
+    training = Training().run(range(2))
+    for first in (False, True):
+        checkpoint.save(training.state(first), checkpoint_id=folder / f"trained-{first}")
+
+
+def optimizer_state_follows_its_rows(folder):
+    unbroken = Training().run(range(4)).table[list(Training.KEYS)]
+    for keys in (Training.KEYS[::-1], [key.upper() for key in Training.KEYS]):
+        for first in (False, True):
+            training = Training(keys)
+            checkpoint.load(training.state(first), checkpoint_id=folder / f"trained-{first}")
+            torch.testing.assert_close(
+                training.run(range(2, 4)).table[list(Training.KEYS)], unbroken
+            )
+
+    # Without a checkpoint of its own, it keeps the state of the keys that stay.
+    training = Training().run(range(2))
+    others = shard(
+        ["new", *Training.KEYS[::-1]], training.table.get(["new", *Training.KEYS[::-1]], 0)
+    )
+    training.table.load_state_dict(others.state_dict())
+    torch.testing.assert_close(training.run(range(2, 4)).table[list(Training.KEYS)], unbroken)
+
+    without_ids = training.optimizer.state_dict()
+    without_ids["state"][0] = {"step": torch.tensor(1.0), "sum": torch.ones(99, 2)}
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match="has no ids"):
+            training.optimizer.load_state_dict(without_ids)
+
+
 def test_a_checkpoint_loads_on_another_number_of_ranks(tmp_path):
-    run_ranks(2, tmp_path, "", save)
-    run_ranks(3, tmp_path, "sim", load)
-    run_ranks(1, tmp_path, "", load)
+    run_ranks(2, tmp_path, "", save, save_with_an_optimizer)
+    run_ranks(3, tmp_path, "sim", load, optimizer_state_follows_its_rows)
+    run_ranks(1, tmp_path, "", load, optimizer_state_follows_its_rows)
 
 
 def lose_a_rank(folder):

@@ -1,5 +1,6 @@
 """Checkpoints of sharded embeddings, between any numbers of ranks and a local module."""
 
+import copy
 import re
 import shutil
 import subprocess
@@ -10,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_pinion as pinion
-from ranks import run_ranks
+from ranks import gathered, run_ranks
 from support import ROOT, fields_of, run_command
-from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, gathered, rows_by_id
+from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -122,14 +123,53 @@ def eviction_goes_on_exactly(folder):
         assert_close(*(rows_by_id(getattr(job, name)) for job in jobs), rtol=0, atol=0)
 
 
-def an_overfull_shard_keeps_its_newest_rows(folder):
-    large, small = ShardedHashEmbedding(2, max_rows=400), ShardedHashEmbedding(2, max_rows=20)
-    for ids in (range(50, 55), range(50), range(50, 55)):
-        large(ids)
-    with pytest.warns(UserWarning, match="evicted"):
-        small.load_state_dict(large.state_dict())
-    assert sum(gathered(small.num_embeddings)) == 20
-    assert small.eval()(range(50, 55)).equal(large(range(50, 55)))
+def a_full_table_loads_whole_however_its_ids_fall(folder):
+    rank = dist.get_rank()
+    owned = gathered(ShardedHashEmbedding.from_pretrained(range(200), torch.ones(200, 1)).keys())
+    ids, waiting = (torch.cat([owned[0][at : at + 16], owned[1][at : at + 4]]) for at in (0, 30))
+    whole = HashEmbedding(2, max_rows=20, min_count=2)
+    whole(ids.repeat(2)), whole(waiting)
+    module = ShardedHashEmbedding(2, max_rows=20, min_count=2)
+    module.load_state_dict(whole.state_dict())
+    module = copy.deepcopy(module)
+    assert module(ids).equal(whole(ids))
+    assert module(waiting if rank == 0 else []).ne(0).all()
+    assert gathered(module.num_embeddings) == [16, 4]
+    module.reset_parameters()
+    for first in range(0, 200, 4):
+        module(range(first, first + 4))
+    assert gathered(module.num_embeddings) == [10, 10]
+    assert ShardedHashEmbedding.from_pretrained(ids, whole.weight, max_rows=20)(ids).equal(
+        whole.weight
+    )
+    with pytest.raises(RuntimeError, match="20 rows are more than max_rows=19"):
+        ShardedHashEmbedding(2, max_rows=19).load_state_dict(whole.state_dict())
+
+
+def write_each_ranks_part(folder):
+    job = Job(ShardedHashEmbedding, OPTIMIZERS[3]).run(STEPS[:3])
+    state = {name: each.state_dict() for name, each in job.state().items()}
+    torch.save(state, folder / f"part-{dist.get_rank()}")
+    dist.barrier()
+
+
+def one_ranks_part_is_refused(folder):
+    state = torch.load(folder / "part-0", "cpu")
+    for embedding in (ShardedHashEmbedding, HashEmbedding):
+        for name, target in Job(embedding, OPTIMIZERS[3]).state().items():
+            with pytest.raises((RuntimeError, ValueError), match=r"only one rank's part.*gather"):
+                target.load_state_dict(state[name])
+
+
+def each_rank_loads_its_own_part_and_a_local_module_all(folder):
+    job, local = Job(ShardedHashEmbedding, OPTIMIZERS[3]), Job(HashEmbedding, OPTIMIZERS[3])
+    state = torch.load(folder / f"part-{dist.get_rank()}", weights_only=False)
+    for name, target in job.state().items():
+        target.load_state_dict(state[name])
+    for name, target in local.state().items():
+        target.load_state_dict(job.state()[name].state_dict())
+    for each in (job, local):
+        each.assert_goes_on_unbroken(OPTIMIZERS[3])
 
 
 def a_damaged_state_changes_no_rank(folder):
@@ -166,11 +206,18 @@ def test_a_run_from_three_ranks_resumes_on_two_and_on_one(tmp_path):
     run_ranks(3, tmp_path, "", save)
     others = (
         eviction_goes_on_exactly,
-        an_overfull_shard_keeps_its_newest_rows,
+        a_full_table_loads_whole_however_its_ids_fall,
+        write_each_ranks_part,
+        one_ranks_part_is_refused,
+        each_rank_loads_its_own_part_and_a_local_module_all,
         a_damaged_state_changes_no_rank,
     )
     run_ranks(2, tmp_path, "sim", resume, *others, the_fixture_opens)
-    run_ranks(1, tmp_path, "", resume, the_fixture_opens)
+    run_ranks(1, tmp_path, "", resume, the_fixture_opens, one_ranks_part_is_refused)
+    with pytest.raises(RuntimeError, match="only one rank's part"):  # with no process group
+        Job(HashEmbedding, OPTIMIZERS[3]).load_state_dict(
+            torch.load(tmp_path / "part-0", "cpu")["model"]
+        )
 
 
 def test_a_job_on_two_machines_resumes_after_a_rank_is_killed(tmp_path):

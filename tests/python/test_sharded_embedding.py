@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import itertools
+import logging
 import os
 import random
 import signal
@@ -16,15 +17,14 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
-from ranks import run_ranks
+from ranks import exchanges, gathered, run_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_pinion.distributed import (
     ShardedHashEmbedding,
     ShardedHashEmbeddingBag,
-    _input_dist,
-    _saved_shards,
+    _exchange,
     exclude_shards,
 )
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
@@ -41,12 +41,6 @@ OPTIMIZERS = [
 
 def device():
     return "pinion" if hasattr(torch, "pinion") else "cpu"
-
-
-def gathered(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def rows_by_id(module):
@@ -130,17 +124,24 @@ def ids_have_one_owner_in_any_dtype(folder):
     assert sum(gathered(numbers.num_embeddings)) == sum(gathered(times.num_embeddings)) == 9
 
 
-def a_step_has_six_exchanges_of_distinct_ids(folder):
+def a_step_has_four_exchanges_of_distinct_ids(folder):
     module, ids = ShardedHashEmbedding(64, sparse=True), torch.arange(3000).repeat(5)
-    module(ids).sum().backward()
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+    with exchanges() as sent:
         module(ids).sum().backward()
-    assert exchange.call_count == 6
-    assert dist.group.WORLD not in [
-        call.kwargs.get("group") or call.args[4] for call in exchange.call_args_list
-    ]
-    sent = sum(gathered(sum(call.args[1].nbytes for call in exchange.call_args_list)))
-    assert 1 <= sent / (dist.get_world_size() * 3000 * (8 + 2 * 256)) < 1.01
+    assert len(sent) == 4
+    assert (
+        1 <= sum(gathered(sum(sent))) / ((dist.get_world_size() - 1) * 3000 * (8 + 2 * 256)) < 1.01
+    )
+
+
+def a_bag_sends_whichever_is_fewer_bytes(folder):
+    others = dist.get_world_size() - 1
+    for mode in ("sum", "mean"):
+        module = ShardedHashEmbeddingBag(64, mode=mode, sparse=True)
+        for ids, rows in [(torch.arange(6000), 100 * (others + 1)), (torch.arange(6000) % 60, 60)]:
+            with exchanges() as sent:
+                module(ids.view(100, 60)).sum().backward()
+            assert 1 <= sum(gathered(sent[2])) / (others * rows * 256) < 1.05
 
 
 def a_prefetch_changes_nothing_and_serves_only_its_own_ids(folder):
@@ -152,8 +153,9 @@ def a_prefetch_changes_nothing_and_serves_only_its_own_ids(folder):
     assert sum(gathered(module.num_embeddings)) == 0
     ids[0] += 10 * (rank == 1)
     assert module(ids).equal(local(ids))
-    with mock.patch.object(_input_dist, "send_ids", side_effect=AssertionError):
+    with exchanges() as sent:
         assert module([8]).equal(local([8]))
+    assert len(sent) == 2  # to agree on the prefetch, and the rows
 
 
 def errors_reach_every_rank_and_change_nothing(folder):
@@ -226,8 +228,8 @@ class Model(nn.Module):
         return checkpoint(lambda: self.top(self.ids(ids)).tanh(), use_reentrant=False).mean()
 
 
-def clip(model, shards, limit):
-    """The manual's recipe."""
+def clip_by_hand(model, shards, limit):
+    """As the manual of version 0.1.0 says."""
     dense = [p for p in model.parameters() if p not in shards]
     squares = sum(p.grad.coalesce().values().square().sum() for p in shards)
     dist.all_reduce(squares)
@@ -265,11 +267,13 @@ def inside_ddp_and_fsdp(folder):
         optimizers = [
             torch.optim.SGD(each.parameters(), 1, foreach=False) for each in (model, local)
         ]
-        for ids in torch.randint(40, (4, size, 10)):
+        for step, ids in enumerate(torch.randint(40, (4, size, 10))):
             parallel(ids[rank]).backward()
-            clip(model, shards, 0.5)
+            own = nn.utils.clip_grad_norm_(model.parameters(), 0.5) if step else None
+            step or clip_by_hand(model, shards, 0.5)
             local(ids).backward()
             norm = torch.cat([p.grad.to_dense().view(-1) for p in local.parameters()]).norm()
+            assert own is None or float(own) == pytest.approx(float(norm), rel=1e-5)
             for parameter in local.parameters():
                 parameter.grad.mul_(min(1, 0.5 / (float(norm) + 1e-6)))
             for optimizer in optimizers:
@@ -308,9 +312,14 @@ def a_rank_that_stops_is_an_error_within_the_timeout(folder):
     if dist.get_rank() == 1:
         time.sleep(60)
     start = time.monotonic()
-    with pytest.raises(RuntimeError, match="Timed out"):
+    with (
+        mock.patch.object(_exchange, "PATIENCE", datetime.timedelta(seconds=0.5)),
+        mock.patch.object(logging.getLogger("torch_pinion"), "warning") as log,
+        pytest.raises(RuntimeError, match=r"waited in vain.*Every rank.*Timed out"),
+    ):
         out.sum().backward()
-    assert time.monotonic() - start < 30
+    assert 1.5 < time.monotonic() - start < 30
+    assert "one rank alone" in log.call_args.args[-1]
     os.kill(others[1], signal.SIGKILL)
     with pytest.raises(RuntimeError):
         module([4])
@@ -337,19 +346,7 @@ def pads_initializes_and_averages_as_a_local_module(folder):
     assert not sharded.eval()(range(9)).any()
 
 
-def lightning_cannot_save_one_ranks_part(folder):
-    saved = []
-    strategy = type("Strategy", (), {"save_checkpoint": lambda _, state, path: saved.append(path)})
-    _saved_shards.refuse_saving_one_rank(mock.Mock(Strategy=strategy))
-    sharded = ShardedHashEmbedding(2)
-    with pytest.raises(RuntimeError, match="only rank 0's part"):
-        strategy().save_checkpoint({"state_dict": sharded.state_dict()}, "sharded")
-    strategy().save_checkpoint({"state_dict": HashEmbedding(2).state_dict()}, "local")
-    assert saved == ["local"]
-
-
 COMMON = [
-    lightning_cannot_save_one_ranks_part,
     pads_initializes_and_averages_as_a_local_module,
     training_matches_one_process,
     errors_reach_every_rank_and_change_nothing,
@@ -361,7 +358,8 @@ COMMON = [
 def test_three_ranks_on_the_cpu(tmp_path):
     others = [
         ids_have_one_owner_in_any_dtype,
-        a_step_has_six_exchanges_of_distinct_ids,
+        a_step_has_four_exchanges_of_distinct_ids,
+        a_bag_sends_whichever_is_fewer_bytes,
         max_rows_is_the_total,
         a_prefetch_changes_nothing_and_serves_only_its_own_ids,
         a_subgroup_leaves_the_other_ranks_alone,

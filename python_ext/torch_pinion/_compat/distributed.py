@@ -1,4 +1,4 @@
-"""The private API of `torch.distributed`, DDP and `GradScaler`."""
+"""The private API of `torch.distributed`, DDP, `GradScaler` and clipping."""
 
 import functools
 import hashlib
@@ -15,17 +15,20 @@ def private_group(like: dist.ProcessGroup, backend: str) -> dist.ProcessGroup:
     """A new group with the same ranks and timeout, which only those ranks make.
 
     It gets a special name: PyTorch's is a count of groups, which the other ranks would not advance.
+    And it is not split from the default group's communicator, which all ranks would have to join.
     """
     ranks = dist.get_process_group_ranks(like)
     prefix = f"pinion-{hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()}-"
     name = prefix + str(sum(each.startswith(prefix) for each in c10d._world.pg_names.values()))
     options = cast(Any, like._get_backend(like._device_types[0])).options
-    usual = c10d._process_group_name
+    world = cast(dist.ProcessGroup, dist.group.WORLD)
+    usual = c10d._process_group_name, world.bound_device_id
     c10d._process_group_name = cast(Any, lambda *_, **__: name)
+    world.bound_device_id = None
     try:
         group = dist.new_group(ranks, options._timeout, backend, use_local_synchronization=True)
     finally:
-        c10d._process_group_name = usual
+        c10d._process_group_name, world.bound_device_id = usual
     return cast(dist.ProcessGroup, group)
 
 
@@ -48,3 +51,14 @@ def after_unscaling(action: Callable[[torch.optim.Optimizer, list[Tensor]], None
         return flags
 
     torch.GradScaler._unscale_grads_ = unscale_and_act  # type: ignore[method-assign, assignment]
+
+
+def wrap_clipping(total_norm: Callable[..., Tensor], clip: Callable[..., None]) -> None:
+    """Each gets the function that it replaces, and then that function's arguments.
+
+    They go inside PyTorch's decorator, so that names which were imported earlier reach them too.
+    """
+    module: Any = nn.utils.clip_grad
+    for usual, own in ((module._get_total_norm, total_norm), (module._clip_grads_with_norm_, clip)):
+        (cell,) = usual.__closure__
+        cell.cell_contents = functools.partial(own, cell.cell_contents)

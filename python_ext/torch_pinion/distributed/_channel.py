@@ -1,31 +1,33 @@
-"""The process groups of sharded embeddings. Sharing one with DDP or a checkpoint would mix their
-messages, as those are sent from other threads."""
+"""The process groups of sharded embeddings and tables. Sharing one with DDP or a checkpoint would
+mix their messages, as those are sent from other threads."""
 
 import concurrent.futures
+import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from ._exchange import Peers, checked_group
+from ._exchange import Peers
 
 T = TypeVar("T")
 
 
 class Channel:
-    """The private process groups of all the embeddings that were given the same `group`.
+    """The private process groups of all the shards that were given the same `group`.
 
     Ids use a separate group, as they may be sent in the background. Rows use one group per device
     type, as each type has its own autograd thread, which sends their gradients.
     """
 
     def __init__(self, parent: dist.ProcessGroup) -> None:
-        self._has_nccl = "cuda:nccl" in dist.get_backend_config(parent)
+        pairs = (pair.split(":") for pair in dist.get_backend_config(parent).split(","))
+        self._direct = {kind: name for kind, name in pairs if kind != "cpu" and name != "gloo"}
         self._ids = _new_peers(parent, "gloo")
         self.rank, self.size = self._ids.rank, self._ids.size
-        self.modules = 0
+        self.numbers = itertools.count()  # for the modules and tables
         self._rows: dict[str, Peers] = {}
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "pinion-ids")
         self._last: concurrent.futures.Future[Any] | None = None
@@ -41,28 +43,34 @@ class Channel:
         self._last = future = self._worker.submit(exchange, self._ids)
         return future
 
+    def wire(self, device: torch.device) -> torch.device:
+        """From where the rows of shards on this device are sent."""
+        return device if device.type in self._direct else torch.device("cpu")
+
     def rows(self, device_type: str) -> Peers:
         """The group for rows. Every rank must pass the same device type."""
         if device_type not in self._rows:
-            is_direct = device_type == "cuda" and self._has_nccl
-            peers = _new_peers(self._ids.group, "cpu:gloo,cuda:nccl" if is_direct else "gloo")
-            if is_direct:
-                peers.wire = torch.device("cuda", torch.cuda.current_device())
-            self._rows[device_type] = peers
+            direct = self._direct.get(device_type)
+            backend = f"cpu:gloo,{device_type}:{direct}" if direct else "gloo"
+            self._rows[device_type] = _new_peers(self._ids.group, backend)
         return self._rows[device_type]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Channel":
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a sharded embedding cannot be pickled; use torch.distributed.checkpoint")
+        raise TypeError("a shard cannot be pickled; use torch.distributed.checkpoint, or gather()")
 
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
 
 def channel_of(group: dist.ProcessGroup | None) -> Channel:
-    parent = checked_group(group)
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group() first")
+    if dist.get_rank(group) < 0:
+        raise ValueError("this process is not a member of the group")
+    parent = group or cast(dist.ProcessGroup, dist.group.WORLD)
     if parent not in _channels:
         _channels[parent] = Channel(parent)
     return _channels[parent]

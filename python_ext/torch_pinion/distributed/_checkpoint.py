@@ -7,39 +7,22 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
-from .. import _C
 from .._keys.key_types import Encoded, KeyType
-from ._exchange import Peers, lengths_of
+from ._channel import Channel
+from ._columns import empty_column, joined, key_columns, own_part, to_owners
+from ._exchange import Peers
 
-VERSION = 1
+VERSION = 2
 
 State = dict[str, Any]
 
 
 def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
     """The state holds copies, as `checkpoint.load` writes into it and may fail half way."""
-    columns = {"keys": keys.items, "values": values}
-    if keys.text is not None:
-        columns |= {"keys": lengths_of(keys.items), "text": keys.text}
-    state: State = {"version": VERSION, "kind": kind}
-    for name, rows in columns.items():
-        state[name] = joined(peers, rows)
-    return state
-
-
-def joined(peers: Peers, rows: Tensor) -> DTensor:
-    """A copy of all ranks' rows, concatenated in rank order and split evenly as a `DTensor`."""
-    total = sum(peers.gather(len(rows)))
-    return _as_column(peers, peers.resplit(rows.to(peers.wire), _share(peers, total)), total)
-
-
-def empty_column(peers: Peers, saved: TensorStorageMetadata) -> DTensor:
-    shape = _share(peers, saved.size[0]), *saved.size[1:]
-    share = torch.empty(shape, dtype=saved.properties.dtype, device=peers.wire)
-    return _as_column(peers, share, saved.size[0])
+    items, text = key_columns(peers, keys)
+    state = {"version": VERSION, "kind": kind, "keys": items, "values": joined(peers, values)}
+    return state if keys.text is None else state | {"text": text}
 
 
 def read_state(peers: Peers, path: Any, name: str) -> State:
@@ -57,38 +40,27 @@ def read_state(peers: Peers, path: Any, name: str) -> State:
     return state
 
 
-def from_state(peers: Peers, state: State) -> tuple[Encoded, KeyType, Tensor]:
-    """The rows that this rank has read. They have not yet been sent to their owners."""
+def from_state(channel: Channel, state: State) -> tuple[Encoded, KeyType, Tensor]:
+    """The keys that this rank owns, and their rows."""
+    peers, items, text = channel.ids(), state.get("keys"), state.get("text")
     with peers.together():
-        if (version := state.get("version")) != VERSION:
+        if (version := state.get("version")) not in (1, VERSION):
             raise ValueError(
-                f"the saved table has format {version!r}, and this Pinion reads {VERSION}; "
+                f"the saved table has format {version!r}, and this Pinion reads up to {VERSION}; "
                 "a later format needs a later release"
             )
-        if not _C.is_kind(str(state.get("kind"))):
-            raise ValueError(f"the saved table is damaged: its kind is {state.get('kind')!r}")
-        items, values = state["keys"].to_local(), state["values"].to_local()
-        key_type = KeyType(state["kind"], items.dtype)
-        text = state["text"].to_local() if key_type.has_text else None
-        if items.dim() != 1 or len(items) != len(values):
-            raise ValueError("the saved table is damaged: its keys and values do not match")
-        if text is not None and (text.dtype != torch.uint8 or bool((items < 0).any())):
-            raise ValueError("the saved table is damaged: its keys are not strings")
-    if text is None:
-        return Encoded(items), key_type, values
-    size = int(items.sum())
-    if sum(peers.gather(size)) != len(state["text"]):
-        raise ValueError("the saved table is damaged: its keys and their text do not match")
-    return Encoded(items.cumsum(0).cpu(), peers.resplit(text, size).cpu()), key_type, values
+    try:
+        if version == 1 and text is not None:
+            items = _ends_of_version_1(peers, items)
+        keys, key_type, rows = to_owners(
+            channel, str(state.get("kind")), items, text, {"values": state.get("values")}
+        )
+    except ValueError as error:
+        raise ValueError(f"cannot load the table: {error}") from None
+    return keys, key_type, rows["values"]
 
 
-def _share(peers: Peers, total: int) -> int:
-    """This rank's number of rows when split as by `torch.chunk`, which `Shard` requires."""
-    most = -(-total // peers.size)
-    return max(0, min(most, total - most * peers.rank))
-
-
-def _as_column(peers: Peers, share: Tensor, total: int) -> DTensor:
-    whole = torch.empty((total, *share.shape[1:]), device="meta")
-    mesh = DeviceMesh.from_group(peers.group, share.device.type)
-    return DTensor.from_local(share, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+def _ends_of_version_1(peers: Peers, lengths: Any) -> Tensor:
+    with peers.together():
+        own = own_part(peers, lengths).to(torch.int64)
+    return joined(peers, own.cumsum(0) + sum(peers.gather(int(own.sum()))[: peers.rank]))

@@ -7,14 +7,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from .. import _C
 from .._keys.column import NUMBER
 from .._keys.key_types import Encoded, KeyType, encode_keys
-from ._checkpoint import joined
-from ._exchange import Peers, Route, lengths_of
-from ._sharded import group_by_owner
+from ..nn._parts import ONE_PART, live_meshes
+from ._channel import Channel
+from ._exchange import Peers
+from ._moves import spread
+
+
+def joined(peers: Peers, rows: Tensor) -> DTensor:
+    """A copy of all ranks' rows, concatenated in rank order and split evenly as a `DTensor`."""
+    total = sum(peers.gather(len(rows)))
+    return _as_column(peers, peers.resplit(rows, _share(peers, total)), total)
+
+
+def empty_column(peers: Peers, saved: TensorStorageMetadata) -> DTensor:
+    shape = _share(peers, saved.size[0]), *saved.size[1:]
+    share = torch.empty(shape, dtype=saved.properties.dtype, device="cpu")
+    return _as_column(peers, share, saved.size[0])
+
+
+def _share(peers: Peers, total: int) -> int:
+    """This rank's number of rows when split as by `torch.chunk`, which `Shard` requires."""
+    most = -(-total // peers.size)
+    return max(0, min(most, total - most * peers.rank))
+
+
+def _as_column(peers: Peers, share: Tensor, total: int) -> DTensor:
+    whole = torch.empty((total, *share.shape[1:]), device="meta")
+    mesh = DeviceMesh.from_group(peers.group, "cpu")
+    live_meshes[mesh] = peers
+    return DTensor.from_local(share, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
 def in_one_type(peers: Peers, keys: list[Encoded], own: KeyType) -> tuple[list[Encoded], KeyType]:
@@ -53,51 +81,48 @@ def kind_entry(key_type: KeyType) -> Tensor:
     return torch.tensor(list(key_type.kind.encode()), dtype=torch.uint8, device="cpu")
 
 
-def _part(peers: Peers, column: Any) -> Tensor:
+def own_part(peers: Peers, column: Any) -> Tensor:
     """This rank's even share of a column. A plain tensor is the whole column, on every rank."""
     if not isinstance(column, Tensor) or column.dim() == 0:
         raise ValueError("an entry is not a tensor of rows")
-    if isinstance(column, DTensor):
-        return column.to_local().detach().cpu()
-    size = -(-len(column) // peers.size)
-    return column.detach()[size * peers.rank : size * (peers.rank + 1)].cpu()
+    if not isinstance(column, DTensor):
+        size = -(-len(column) // peers.size)
+        return column.detach()[size * peers.rank : size * (peers.rank + 1)].cpu()
+    mesh = column.device_mesh
+    if (place := (*(mesh.get_coordinate() or ()), mesh.size())) != (peers.rank, peers.size):
+        raise ValueError(
+            f"it is the part of rank {place[0]} of {place[-1]}, and this is rank {peers.rank} of "
+            f"{peers.size}. {ONE_PART}"
+        )
+    return column.to_local().detach().cpu()
 
 
 def to_owners(
-    peers: Peers, kind: Any, items: Any, text: Any, columns: dict[str, Any]
+    channel: Channel, kind: str, items: Any, text: Any, columns: dict[str, Any]
 ) -> tuple[Encoded, KeyType, dict[str, Tensor]]:
     """This rank's keys and their rows of the columns, in the saved order."""
+    peers = channel.ids()
     with peers.together():
-        name = bytes(kind.tolist()).decode(errors="replace")
-        if not _C.is_kind(name):
-            raise ValueError("'key_kind' is an unknown kind of key")
-        own, own_text = _part(peers, items), _part(peers, text)
-        rows = {column: _part(peers, whole) for column, whole in columns.items()}
+        if not _C.is_kind(kind):
+            raise ValueError(f"it is damaged: {kind!r} is no kind of key")
+        own = own_part(peers, items)
+        keys, key_type = Encoded(own), KeyType(kind, own.dtype)
+        own_text = own_part(peers, text) if key_type.has_text else None
+        rows = {column: own_part(peers, whole) for column, whole in columns.items()}
         if own.dim() != 1 or any(len(each) != len(own) for each in rows.values()):
-            raise ValueError(f"its keys and {list(rows)} differ in number")
-    keys, key_type = Encoded(own), KeyType(name, own.dtype)
-    parts = peers.gather((len(own), int(own[-1]) if len(own) and key_type.has_text else 0))
-    if sum(count for count, _ in parts) != len(items):
-        raise ValueError(
-            "it is from another number of ranks. Use torch.distributed.checkpoint with "
-            "a LoadPlanner"
-        )
-    if key_type.has_text:
-        ends = [0, *(end for count, end in parts if count > 0)]
+            raise ValueError(f"it is damaged: its keys and {list(rows)} differ in number")
+        if own_text is not None and (own.dtype, own_text.dtype) != (torch.int64, torch.uint8):
+            raise ValueError("it is damaged: its keys are not strings")
+    if own_text is not None:
+        lasts = peers.gather(own[-1:].tolist())
+        ends = [0, *(end for last in lasts for end in last)]
         if ends != sorted(ends) or ends[-1] != len(text):
-            raise ValueError("its keys and their text do not match")
-        ends_here = own - ends[min(peers.rank, len(ends) - 1)]
-        keys = Encoded(ends_here, peers.resplit(own_text, int(lengths_of(ends_here).sum())))
-    keys, rows = spread(peers, keys, name, rows)
+            raise ValueError("it is damaged: its keys and their text do not match")
+        start, end = (ends[min(rank, len(ends) - 1)] for rank in (peers.rank, peers.rank + 1))
+        keys = Encoded(own - start, peers.resplit(own_text, end - start))
+    keys, rows = spread(channel, keys, key_type, rows)
     return keys, key_type, rows
 
 
-def spread(
-    peers: Peers, keys: Encoded, kind: str, columns: dict[str, Tensor]
-) -> tuple[Encoded, dict[str, Tensor]]:
-    with peers.together():
-        keys, order, counts = group_by_owner(keys, kind, peers.size)
-    route = Route(counts, *peers.exchange_counts([counts]))
-    return peers.send_keys(keys, route), {
-        name: peers.send(rows[order], route) for name, rows in columns.items()
-    }
+def kind_in(entry: Tensor) -> str:
+    return bytes(entry.tolist()).decode(errors="replace")

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import collections
 import weakref
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C, _compat
-from .._keys.bags import BagInput, read_bags
-from .._keys.column import NUMBER
-from .._keys.key_types import KeyArray
+from .._keys.bags import BagInput, read_bags_or_ids
+from .._keys.key_types import Encoded, KeyArray, KeyType
 from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
-from ..nn import HashEmbedding, HashEmbeddingBag
+from ..nn import HashEmbedding, HashEmbeddingBag, _optimizer_state
 from ..nn._module import EmbeddingModule
-from ..nn._optimizer_state import tables_in
-from ..nn._weight import table_of
-from ._channel import channel_of
-from ._input_dist import Batch, Prefetches, Shard, send_ids
-from ._output_dist import Lookup
+from ..nn._sharing import shards
+from ._calls import Call, CollectionCall
+from ._channel import Channel, channel_of
+from ._exchange import attempt
+from ._gradients import watch_gradients
+from ._lookup import Lookup
+from ._prefetches import Prefetches
 
 Module = TypeVar("Module", bound="ShardedModule")
 
@@ -36,18 +34,21 @@ class ShardedModule(EmbeddingModule):
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
     key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = initializer = None
 
+    _channel: Channel
+    _share: tuple[int, int] | None = None  # of max_rows: for rows, and for ids that wait for one
+
     def __init__(
         self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any
     ) -> None:
         from ._saved_shards import Saver  # imports torch.distributed.checkpoint, which is slow
 
         channel = channel_of(group)
-        peers, total = channel.ids(), options.get("max_rows")
+        peers = channel.ids()
         with peers.together():
             whole = EmbeddingModule(
                 embedding_dim, **{name: options[name] for name in _SHARED if name in options}
             )
-            if total is not None and total < peers.size:
+            if (total := whole._table.settings.max_rows) is not None and total < peers.size:
                 raise ValueError(
                     f"max_rows must be at least the number of ranks, {peers.size}, not {total}"
                 )
@@ -59,19 +60,29 @@ class ShardedModule(EmbeddingModule):
             raise ValueError(
                 f"the ranks must give a sharded embedding the same options, not {settings}"
             )
-        if total is not None:
-            options["max_rows"] = total // peers.size + (peers.rank < total % peers.size)
         with peers.together():
             super().__init__(embedding_dim, **options | {"seed": seeds[0]})
-        self._is_shard = peers.size > 1
-        self._channel, self._number, self._calls = channel, channel.modules, 0
-        channel.modules += 1
-        self._prefetches, self._saver = Prefetches(), Saver()
+        self._channel, self._number, self._saver = channel, next(channel.numbers), Saver()
+        self._prefetches: dict[int, Prefetches] = collections.defaultdict(Prefetches)  # by call
+        self._divide_max_rows([(0, 0)] * peers.size)
+        watch_gradients()
+
+    def _divide_max_rows(self, held: Sequence[Sequence[int]]) -> None:
+        """`held` has each rank's number of rows, and of ids that wait for one."""
+        if (total := self._table.settings.max_rows) is not None and len(held) > 1:
+            rows, waiting = (_shares(total, [each[i] for each in held]) for i in range(2))
+            self._share = rows[self._channel.rank], waiting[self._channel.rank]
         self._note_table()
-        _watch_scalers()
 
     def _note_table(self) -> None:
-        self._table.shard = weakref.ref(self)
+        shards[self.weight] = weakref.ref(self)
+        if self._share is not None:
+            self._table.core.set_share(*self._share)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight":
+            self._note_table()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -90,97 +101,73 @@ class ShardedModule(EmbeddingModule):
 
         Several ranks may give an id, if they give it the same row.
         """
-        peers = channel_of(options.get("group")).ids()
-        with peers.together():
+        with channel_of(options.get("group")).ids().together():
             rows = read_values(
                 weight, options.pop("dtype", None), options.pop("device", None)
             ).detach()
-            batch = Batch.of(EmbeddingModule.from_pretrained(keys, rows)._read(keys))
+            ids = EmbeddingModule.from_pretrained(keys, rows)._table.keys()
         module = cls(rows.size(1), device=rows.device, dtype=rows.dtype, **options)
-        module._saver.fill(module, batch, rows)
+        module._saver.fill(module, *ids, rows)
         module.weight.requires_grad_(not freeze)
         module.growing = not freeze
         return module
 
-    def _shard(self) -> Shard:
-        kind = self._table.key_type.kind
-        is_open = kind == NUMBER and len(self.weight) == 0
-        return Shard(
-            self._number,
-            "" if is_open else kind,
-            self.weight.device.type,
-            self._table.settings.min_count,
-        )
+    # Lookups
 
-    def _batch(self, read: Callable[[], Any]) -> Batch | Exception:
-        try:
-            ids = self._read(read())
-            nulls = _C.nulls_of(ids.native, self._native_padding())
-            return Batch.of(ids._replace(null=None if nulls is None else nulls.cpu()))
-        except Exception as error:
-            return error
+    def _can_trace(self) -> bool:
+        return False
 
-    def _flat(self, ids: Any) -> Any:
-        return ids
+    def _call(self, read: Callable[[], tuple[Any, BagInput | None]]) -> Call:
+        return Call([self], lambda: [self._feature(*read())], False)
+
+    _collection_call = CollectionCall
 
     @_compat.never_traced
-    def prefetch(self, ids: Any) -> None:
-        """Starts the exchange of ids for a later call with them. It admits and counts nothing.
-
-        An error in the ids is raised by that call.
-        """
-        if self._is_shard:
-            self._prefetches.start(
-                self._channel, self._shard(), self._batch(lambda: self._flat(ids))
-            )
-
-    @_compat.never_traced
-    def _look_up(self, read: Callable[[], tuple[Any, BagInput | None]]) -> Tensor:
-        if table_of(self.weight) is not self._table:
-            raise RuntimeError(
-                "the weight of this shard has been replaced. For FSDP2, pass "
-                "ignored_params=torch_pinion.distributed.exclude_shards(model)"
-            )
-        self._saver.settle(self, changes=self.training)
-        if not self._is_shard:
+    def _look_up(self, read: Callable[[], tuple[Any, BagInput | None]], has_bags: bool) -> Tensor:
+        if self._channel.size == 1:
+            self._saver.settle(self, changes=self.training)
             return self._embed(*read())
-        bags = None
-
-        def read_ids() -> Any:
-            nonlocal bags
-            ids, bags = read()
-            return ids
-
-        batch = self._batch(read_ids)
-        inputs = self._prefetches.take(self._channel, self._shard(), batch)
-        assert isinstance(batch, Batch)  # or take() has raised
-        learns = torch.is_grad_enabled() and self.weight.requires_grad
-        mode = self.training, self.growing, learns, self.weight.dtype, getattr(self, "mode", None)
-        self._calls += 1
-        call = zlib.crc32(repr((self._number, self._calls, mode)).encode())
-        admits = self.training and self.growing and self.weight.requires_grad
-        admits = admits and self._table.settings.min_count == 1
-        peers = self._channel.rows(inputs.device_type)
-        out = Lookup(peers, inputs, call, self.weight, self.sparse).run(
-            functools.partial(self._embed, inputs.received, None),
-            batch.shape,
-            bags,
-            may_miss=not admits or _compat.in_backward(),
-        )
-        return out if bags is not None else out.view(*batch.shape, self.embedding_dim)
+        out, shape = self._call(read).run()
+        return out if has_bags or len(shape) == 1 else out.view(*shape, self.embedding_dim)
 
     @_compat.never_traced
     def erase(self, ids: Any) -> Tensor:
         """Removes the ids that any rank passes. Returns which of this rank's ids had a row."""
         self._saver.settle(self, changes=True)
-        peers, batch = self._channel.ids(), self._batch(lambda: ids)
-        inputs = send_ids(peers, self._shard()._replace(number=~self._number), batch)
-        assert isinstance(batch, Batch)
+        peers, asks = self._channel.ids(), _C.Asks.PRESENCE
+        inputs = attempt(
+            lambda: _C.ShardInputs.of_features([self._feature(ids, None)], False, asks)
+        )
+
+        def find(replies: _C.Replies, exchange: Callable[[], None]) -> None:
+            replies.reply(None, self._own_table().core.find(replies.ids(), None) >= 0)
+            exchange()
+
+        replies, _ = Lookup(self._channel, peers, ~self._number, inputs).answer(inputs, find)
         with peers.together():
-            present = super().erase(inputs.received).cpu()
-        received = peers.send(present, inputs.route.back())
-        padded = torch.cat([received, received.new_zeros(1)])  # for the nulls
-        return padded[inputs.picks].view(batch.shape).to(self.weight.device)
+            self._table.erase(replies.ids())
+        return replies.found().to(self.weight.device)
+
+    @_compat.never_traced
+    def gather(self, rank: int = 0) -> Any:
+        """Returns a local module with all the ids and their rows on that rank, and else None.
+
+        Every rank must call it. `rank` is as `torch.distributed.get_rank()` gives it.
+        """
+        entries = self._saver.gather(self, rank)
+        if entries is None:
+            return None
+        settings = self._table.settings._asdict()
+        options = {"padding_idx": self.padding_idx, "sparse": self.sparse}
+        options |= {"device": self.weight.device, "dtype": self.weight.dtype}
+        local = self._new_local(settings.pop("width"), **settings, **options)
+        local.load_state_dict(entries)
+        local.weight.requires_grad_(self.weight.requires_grad)
+        local.growing = self.growing
+        return local.train(self.training)
+
+    def _new_local(self, embedding_dim: int, **options: Any) -> EmbeddingModule:
+        raise NotImplementedError
 
     def find(self, ids: Any) -> Tensor:
         """Returns each id's row of this rank's `weight`, or -1."""
@@ -202,10 +189,14 @@ class ShardedModule(EmbeddingModule):
         for module in (self, other):
             module._saver.settle(module, changes=True)
         super().follow(other)
+        if self._table.settings.max_rows == other._table.settings.max_rows:
+            self._share = other._share
+            self._note_table()
 
     def reset_parameters(self) -> None:
         self._saver.settle(self, changes=True)
         super().reset_parameters()
+        self._divide_max_rows([(0, 0)] * self._channel.size)
 
     def keys(self) -> KeyArray:
         """Returns the ids of this rank's rows."""
@@ -220,6 +211,17 @@ class ShardedModule(EmbeddingModule):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, shard {self._channel.rank} of {self._channel.size}"
 
+    # Checkpoints. The first two are what `OptimizerStates` asks of a shard.
+
+    def _own_keys(self) -> tuple[Encoded, KeyType]:
+        self._table.core.mark_checkpoint()
+        return self._table.keys()
+
+    def _state_by_row(self, optimizer: Any, group: dict[str, Any]) -> dict[str, Tensor]:
+        with self._table.held():
+            arrival = _C.Arrival.FIRST_ROWS
+            return _optimizer_state.attach(optimizer, self.weight, self._table, group, arrival)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update(
             {prefix + name: entry for name, entry in self._saver.entries(self).items()}
@@ -231,10 +233,21 @@ class ShardedModule(EmbeddingModule):
             self._saver.load(self, state_dict, prefix, lambda own: load(own, prefix, *others))
         except (TypeError, ValueError) as error:
             others[-1].append(f"cannot load '{prefix}weight': {error}")
-        self._note_table()
 
 
 _SHARED = ("dtype", "seed", "init_std", "min_count", "max_rows")
+
+
+def _shares(total: int, held: list[int]) -> list[int]:
+    """As equal as they can be, if each rank is to keep what it holds."""
+    shares, ranks = list(held), list(range(len(held)))
+    for rank in sorted(ranks, key=held.__getitem__, reverse=True) if sum(held) <= total else ():
+        if held[rank] > total // len(ranks):
+            total -= held[rank]
+            ranks.remove(rank)
+    for place, rank in enumerate(ranks):
+        shares[rank] = total // len(ranks) + (place < total % len(ranks))
+    return shares
 
 
 class ShardedHashEmbedding(ShardedModule, HashEmbedding):
@@ -249,20 +262,48 @@ class ShardedHashEmbedding(ShardedModule, HashEmbedding):
     """
 
     def _rows_of(self, ids: Any) -> Tensor:
-        return self._look_up(lambda: (ids, None))
+        return self._look_up(lambda: (ids, None), False)
+
+    @_compat.never_traced
+    def prefetch(self, ids: Any) -> None:
+        """Starts the exchange of ids for a later call with them. It admits and counts nothing.
+
+        An error in the ids is raised by that call.
+        """
+        self._call(lambda: (ids.values() if _is_jagged(ids) else ids, None)).prefetch()
+
+    def _new_local(self, embedding_dim: int, **options: Any) -> HashEmbedding:
+        return HashEmbedding(embedding_dim, **options)
+
+
+def _is_jagged(ids: Any) -> bool:
+    return isinstance(ids, Tensor) and ids.is_nested
 
 
 class ShardedHashEmbeddingBag(ShardedModule, HashEmbeddingBag):
     """Like `ShardedHashEmbedding`, for bags. `mode` and `include_last_offset` are keyword-only."""
 
-    def forward(self, ids: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
-        """Returns a row for each of this rank's bags."""
-        return self._look_up(lambda: self._read_bags(ids, offsets, per_sample_weights))
+    def _pool(self, ids: Any, offsets: Any, weights: Any) -> Tensor:
+        return self._look_up(lambda: self._read_bags(ids, offsets, weights), True)
 
-    def _flat(self, ids: Any) -> Any:
-        with contextlib.suppress(ValueError):  # a flat list, whose offsets come with the call
-            return read_bags(ids)[0]
-        return ids
+    @_compat.never_traced
+    def prefetch(self, ids: Any, offsets: Any = None, per_sample_weights: Any = None) -> None:
+        """As `ShardedHashEmbedding.prefetch`, with the arguments of the later call.
+
+        Flat ids may come without their offsets, but then the owners cannot send partial sums.
+        """
+
+        def read() -> tuple[Any, BagInput | None]:
+            if offsets is None:
+                flat, bounds = read_bags_or_ids(ids)
+                if bounds is None and len((flat := self._read(flat)).shape) == 1:
+                    return flat, BagInput(None, True, None, self._is_mean())
+            return self._read_bags(ids, offsets, per_sample_weights)
+
+        Call([self], lambda: [self._feature(*read())], True).prefetch()
+
+    def _new_local(self, embedding_dim: int, **options: Any) -> HashEmbeddingBag:
+        return HashEmbeddingBag(embedding_dim, self.mode, self.include_last_offset, **options)
 
 
 def exclude_shards(model: nn.Module) -> set[nn.Parameter]:
@@ -272,23 +313,7 @@ def exclude_shards(model: nn.Module) -> set[nn.Parameter]:
     """
     from .._compat.distributed import hide_from_ddp
 
-    shards = {module.weight for module in model.modules() if isinstance(module, ShardedModule)}
+    own = {module.weight for module in model.modules() if isinstance(module, ShardedModule)}
     named = model.named_parameters(remove_duplicate=False)
-    hide_from_ddp(model, [name for name, parameter in named if parameter in shards])
-    return shards
-
-
-@functools.cache
-def _watch_scalers() -> None:
-    from .._compat.distributed import after_unscaling
-
-    after_unscaling(_share_overflow)
-
-
-def _share_overflow(optimizer: torch.optim.Optimizer, flags: list[Tensor]) -> None:
-    modules = [table.shard and table.shard() for _, table, _ in tables_in(optimizer)]
-    for channel in dict.fromkeys(each._channel for each in modules if each and each._is_shard):
-        own = bytes([any(bool(flag) for flag in flags)])
-        if b"\1" in channel.rows("cpu").exchange_status(-(2**40), None, [own] * channel.size):
-            for flag in flags:
-                flag.fill_(1)
+    hide_from_ddp(model, [name for name, parameter in named if parameter in own])
+    return own

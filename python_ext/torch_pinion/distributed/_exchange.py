@@ -1,61 +1,99 @@
-"""All-to-all exchanges of rows and keys, in which every rank learns of any rank's error."""
+"""All-to-all exchanges, in which every rank learns of any rank's error."""
 
 import contextlib
+import datetime
 import itertools
+import logging
+import pickle
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._keys.key_types import Encoded
+T = TypeVar("T")
+Note = tuple[int, int, int]
+
+# It starts each message: whether the sender has failed, which call it makes, and a note.
+_STATUS = struct.Struct("<?7xq3q")
+_NO_NOTE = 0, 0, 0
+_TOGETHER, _GATHER, _SEND = -1, -2, -3  # calls
+
+PATIENCE = datetime.timedelta(seconds=60)  # after which a waiting rank logs the likely cause
+_SAME_CALLS = (
+    "Every rank must make the same calls to sharded embeddings and tables, in the same order and "
+    "mode, and backpropagate through each result. The usual causes are evaluating, clipping or "
+    "calling state_dict() on one rank alone (use gather()), and ranks that have different numbers "
+    "of batches (give the others empty ones)"
+)
 
 
-class Route(NamedTuple):
-    """How many consecutive rows go to each rank, and how many come from each."""
-
-    sent: list[int]
-    received: list[int]
-
-    def back(self) -> "Route":
-        return Route(self.received, self.sent)
+class Retry(Exception):
+    """Takes precedence over all other ranks' errors, so that every rank can catch it."""
 
 
-def checked_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """The group, or the default one, provided that this process is in it."""
-    if not dist.is_initialized():
-        raise RuntimeError("call torch.distributed.init_process_group() first")
-    if dist.get_rank(group) < 0:
-        raise ValueError("this process is not a member of the group")
-    return group or cast(dist.ProcessGroup, dist.group.WORLD)
+class Splits(NamedTuple):
+    """How many consecutive bytes or rows go to each rank, and how many come from each."""
+
+    sent: Sequence[int]
+    received: Sequence[int]
+
+    def back(self) -> "Splits":
+        return Splits(self.received, self.sent)
+
+
+def attempt(action: Callable[[], T]) -> T | Exception:
+    """For an error that the next exchange is to raise on every rank."""
+    try:
+        return action()
+    except Exception as error:
+        return error
 
 
 class Peers:
     """A process group. Every rank must make the same calls in the same order."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = checked_group(group)
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        pairs = dist.get_backend_config(group).split(",")
-        self._backends = dict(pair.split(":") for pair in pairs)
-        # The device from which the group sends tensors. It selects the backend, on which all ranks
-        # must agree, so it never depends on the tensor that one rank happens to send.
-        self.wire = torch.device("cpu")
-        if "cpu" not in self._backends:
-            self.wire = torch.device("cuda", torch.cuda.current_device())
+        self.exchanges = 0
 
-    def agree_on_wire(self, device: torch.device) -> None:
-        """Sends from `device`, if every rank has one of that type and a backend for it."""
-        direct = self._backends.get(device.type) not in (None, "gloo")
-        if set(self.gather(device.type)) == {device.type} and direct:
-            self.wire = device
+    def exchange(
+        self,
+        call: int,
+        outbox: Tensor,
+        inbox: Tensor,
+        splits: Splits,
+        error: Exception | None = None,
+        notes: Sequence[Note] | None = None,
+    ) -> list[Note]:
+        """Sends each rank a message of bytes, which starts with room for a status and a note.
 
-    def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
+        Raises on every rank if any has an error or makes another call. Returns the others' notes.
+        """
+        failed = error is not None
+        own = [_STATUS.pack(failed, call, *note) for note in notes or [_NO_NOTE] * self.size]
+        _write_statuses(outbox, splits.sent, own)
+        self._all_to_all(outbox, inbox, splits)
+        statuses = _read_statuses(inbox, splits.received)
+        if any(status[0] for status in statuses):
+            self._raise_failure(error)
+        if any(status[1] != call for status in statuses):
+            raise RuntimeError(f"the ranks have made different calls. {_SAME_CALLS}")
+        return [status[2:] for status in statuses]
+
+    def exchange_status(
+        self, call: int, error: Exception | None = None, notes: Sequence[Note] | None = None
+    ) -> list[Note]:
+        """An exchange with nothing else. All have one size, so any two of them can meet."""
+        sizes = [_STATUS.size] * self.size
+        outbox, inbox = (torch.empty(sum(sizes), dtype=torch.uint8, device="cpu") for _ in "ab")
+        return self.exchange(call, outbox, inbox, Splits(sizes, sizes), error, notes)
+
+    def gather_numbers(self, call: int, note: Note) -> list[Note]:
+        return self.exchange_status(call, None, [note] * self.size)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -63,101 +101,96 @@ class Peers:
         try:
             yield
         except Exception as error:
-            self.share_failure(error)
+            self.exchange_status(_TOGETHER, error)
         else:
-            self.share_failure(None)
+            self.exchange_status(_TOGETHER)
 
-    def share_failure(self, error: Exception | None) -> None:
-        """Raises on every rank if any has an error."""
-        kinds = (TypeError, ValueError, KeyError, torch.OutOfMemoryError)
-        kind = next((each for each in kinds if isinstance(error, each)), RuntimeError)
-        failures = self.gather(None if error is None else (kind, str(error)))
-        if error is not None:
-            raise error
-        for rank, failure in enumerate(failures):
-            if failure is not None:
-                raise failure[0](f"on rank {rank}: {failure[1]}")
+    def gather(self, value: Any) -> list[Any]:
+        data = bytearray(pickle.dumps(value))
+        sizes = [note[0] for note in self.gather_numbers(_GATHER, (len(data), 0, 0))]
+        outbox = torch.frombuffer(data * self.size, dtype=torch.uint8)
+        inbox = outbox.new_empty(sum(sizes))
+        self._all_to_all(outbox, inbox, Splits([len(data)] * self.size, sizes))
+        return [pickle.loads(part.numpy().tobytes()) for part in inbox.split(sizes)]
 
-    def exchange_status(
-        self, call: int, error: Exception | None, notes: Sequence[bytes] = ()
-    ) -> list[bytes]:
-        """A small all-to-all. Raises on every rank if any has an error or a different `call`.
-
-        `notes` has a message for each rank, all of one length. Returns those sent to this rank.
-        """
-        head = struct.pack("<?q", error is not None, call)
-        own = bytearray().join(head + note for note in notes or [b""] * self.size)
-        sent, received = torch.frombuffer(own, dtype=torch.uint8), bytearray(len(own))
-        dist.all_to_all_single(
-            torch.frombuffer(received, dtype=torch.uint8), sent, group=self.group
-        )
-        step = len(own) // self.size
-        parts = [bytes(received[start : start + step]) for start in range(0, len(own), step)]
-        if any(part[0] for part in parts):
-            self.share_failure(error)
-        if not all(part.startswith(head) for part in parts):
-            raise RuntimeError(
-                "the ranks have made different calls to sharded embeddings. Each must make the "
-                "same ones in the same order and mode, and backpropagate through each result"
-            )
-        return [part[len(head) :] for part in parts]
-
-    def exchange_counts(self, numbers: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Each sequence has a number per rank. Returns, for each, the numbers sent to this rank."""
-        table = torch.tensor(numbers, dtype=torch.int64, device=self.wire).t()
-        return self.send(table, Route([1] * self.size, [1] * self.size)).t().tolist()
-
-    def send(self, rows: Tensor, route: Route) -> Tensor:
-        result = rows.new_empty((sum(route.received), *rows.shape[1:]), device=self.wire)
-        self.send_into(result, rows, route)
-        return result.to(rows.device)
-
-    def send_into(self, result: Tensor, rows: Tensor, route: Route) -> None:
-        """`result` must be contiguous, and on the device `self.wire`."""
-        width = rows.shape[1:].numel() * rows.itemsize
-        dist.all_to_all_single(  # as bytes, since backends take only some dtypes
-            _bytes(result),
-            _bytes(rows.detach().to(self.wire)),
-            [count * width for count in route.received],
-            [count * width for count in route.sent],
-            self.group,
-        )
-
-    def send_keys(self, keys: Encoded, route: Route) -> Encoded:
-        if keys.text is None:
-            return Encoded(self.send(keys.items, route))
-        lengths = lengths_of(keys.items)
-        received = self.send(lengths, route)
-        sizes = [int(part.sum()) for part in lengths.split(route.sent)]
-        text_route = Route(sizes, [int(part.sum()) for part in received.split(route.received)])
-        return Encoded(received.cumsum(0), self.send(keys.text[: sum(sizes)], text_route))
+    def send(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Sends each rank so many consecutive rows. Returns this rank's, on the CPU."""
+        notes = self.exchange_status(_SEND, None, [(count, 0, 0) for count in counts])
+        received, width = [note[0] for note in notes], rows.shape[1:].numel() * rows.itemsize
+        result = rows.new_empty((sum(received), *rows.shape[1:]), device="cpu")
+        splits = Splits([each * width for each in counts], [each * width for each in received])
+        self._all_to_all(_bytes(rows.detach().cpu()), _bytes(result), splits)
+        return result
 
     def resplit(self, rows: Tensor, wanted: int) -> Tensor:
         """Repartitions the concatenation of all ranks' rows, so that this rank gets `wanted`."""
-        counts = self.exchange_counts([[len(rows)] * self.size, [wanted] * self.size])
-        old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in counts)
-        route = Route(
-            [_overlap(old[self.rank], span) for span in new],
-            [_overlap(new[self.rank], span) for span in old],
-        )
-        return self.send(rows, route)
+        held, wishes, _ = zip(*self.gather_numbers(_SEND, (len(rows), wanted, 0)), strict=True)
+        old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in (held, wishes))
+        return self.send(rows, [_overlap(old[self.rank], span) for span in new])
+
+    def _raise_failure(self, error: Exception | None) -> NoReturn:
+        kinds = (Retry, TypeError, ValueError, KeyError, torch.OutOfMemoryError)
+        kind = next((each for each in kinds if isinstance(error, each)), RuntimeError)
+        text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+        failures = self.gather(None if error is None else (kind, text))
+        if any(failure and failure[0] is Retry for failure in failures):
+            raise Retry
+        if error is not None:
+            raise error
+        rank, (kind, message) = next(each for each in enumerate(failures) if each[1])
+        raise kind(f"on rank {rank}: {message}")
+
+    def _all_to_all(self, outbox: Tensor, inbox: Tensor, splits: Splits) -> None:
+        self.exchanges += 1
+        sizes = list(splits.received), list(splits.sent)
+        try:
+            work = dist.all_to_all_single(inbox, outbox, *sizes, self.group, outbox.is_cpu)
+            if work is not None:
+                _wait(work)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"this rank waited in vain for another, which has stopped or makes other calls. "
+                f"{_SAME_CALLS}. The backend said: {error}"
+            ) from error
 
 
-class Send(torch.autograd.Function):
-    """`Peers.send`, whose gradients return the way that the rows came."""
+def _wait(work: dist.Work) -> None:
+    """A group's own timeout is half an hour by default."""
+    try:
+        work.wait(PATIENCE)
+    except RuntimeError:
+        if not work.is_completed():
+            logging.getLogger("torch_pinion").warning(
+                "Rank %d has waited %g s for another. %s",
+                *(dist.get_rank(), PATIENCE.total_seconds(), _SAME_CALLS),
+            )
+        work.wait()
 
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, peers: Peers, route: Route) -> Tensor:
-        ctx.peers, ctx.route = peers, route
-        return peers.send(rows, route)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return Send.apply(gradients[0], ctx.peers, ctx.route.back()), None, None
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(sizes)][:-1]
 
 
-def lengths_of(ends: Tensor) -> Tensor:
-    return ends.diff(prepend=ends.new_zeros(1))
+def _status_places(box: Tensor, sizes: Sequence[int]) -> Tensor:
+    places = torch.tensor(_starts(sizes), device="cpu").view(-1, 1)
+    return (places + torch.arange(_STATUS.size, device="cpu")).view(-1).to(box.device)
+
+
+def _write_statuses(box: Tensor, sizes: Sequence[int], statuses: list[bytes]) -> None:
+    if box.is_cpu:
+        memory = box.numpy().data
+        for start, status in zip(_starts(sizes), statuses, strict=True):
+            memory[start : start + _STATUS.size] = status
+    else:
+        own = torch.frombuffer(bytearray().join(statuses), dtype=torch.uint8)
+        box.index_copy_(0, _status_places(box, sizes), own.to(box.device))
+
+
+def _read_statuses(box: Tensor, sizes: Sequence[int]) -> list[Any]:
+    if not box.is_cpu:
+        box, sizes = box[_status_places(box, sizes)].cpu(), [_STATUS.size] * len(sizes)
+    memory = box.numpy().data
+    return [_STATUS.unpack_from(memory, start) for start in _starts(sizes)]
 
 
 def _overlap(span: tuple[int, int], other: tuple[int, int]) -> int:
@@ -165,5 +198,6 @@ def _overlap(span: tuple[int, int], other: tuple[int, int]) -> int:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
+    """Backends take only some dtypes."""
     flat = tensor.resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from .. import _C
 from ..nn import _optimizer_state
-from ..nn._checkpoints import ALL_ENTRIES, KEY_FIELDS, lenders
+from ..nn._checkpoints import ALL_ENTRIES, KEY_FIELDS, is_embedding, lenders
 from ..nn._weight import EmbeddingWeight, table_of
-from ._checkpoint import empty_column
+from ._columns import empty_column
 
 _STATE = re.compile(r"(.*\.|)state\.(\d+)\.")  # an optimizer's prefix, and a parameter's number
 
@@ -126,13 +126,13 @@ class LoadPlanner(DefaultLoadPlanner):
             ):
                 entries[name] = self._replace(prefix + name, None, module._channel.ids())
         if "key_kind" not in entries:  # unsharded state is in the order of its module's ids
-            if module not in self._modules:
+            if is_embedding(module) and module not in self._modules:
                 return
             for name in KEY_FIELDS:
                 self._drop(prefix + name)
 
         def load() -> None:
-            if "key_kind" not in entries:
+            if "key_kind" not in entries and module in self._modules:
                 own = self._modules[module]
                 fields = _C.unpacked(own["ids"]) if "ids" in own else own
                 entries.update({name: fields[name] for name in KEY_FIELDS})

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +13,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C
-from .._keys.column import NUMBER, first_true
+from .._keys.column import first_true
 from .._keys.encoding import as_keys
 from .._keys.key_types import Encoded, KeyArray, KeyType
 from .._keys.values import read_values
 from .._tables.table import Table, find_duplicate
 from .._tables.values import Number, checked_default
-from ._exchange import Peers, Route, Send
-
-_FAILED, _WANTS_ROWS, _WANTS_FOUND = 1, 2, 4
+from ..nn._sharing import shards
+from ._channel import channel_of
+from ._exchange import Peers, attempt
+from ._gradients import watch_gradients
+from ._lookup import Lookup
+from ._moves import spread
+from ._saved_state import OptimizerStates
 
 
 class ShardedHashTensor:
@@ -35,8 +42,8 @@ class ShardedHashTensor:
     """
 
     def __init__(self, key: Any, value: Any, group: dist.ProcessGroup | None = None) -> None:
-        self._peers = Peers(group)
-        with self._peers.together():
+        self._channel = channel_of(group)
+        with self._channel.ids().together():
             keys, key_type = as_keys(key)
             values = read_values(value, None, None)
             if keys.items.dim() != 1 or values.shape[:1] != keys.items.shape:
@@ -44,21 +51,20 @@ class ShardedHashTensor:
                     "ShardedHashTensor: expected a vector of keys and a row for each, but the "
                     f"shapes are {tuple(keys.items.shape)} and {tuple(values.shape)}"
                 )
-        self._fill(*_agreed(self._peers, keys, key_type, values))
+        keys, key_type, values = _agreed(self._channel.ids(), keys, key_type, values)
+        keys, rows = spread(self._channel, keys, key_type, {"values": values})
+        self._fill(keys, key_type, rows["values"].to(values.device), values.requires_grad)
 
-    def _fill(self, keys: Encoded, key_type: KeyType, values: Tensor) -> None:
-        self._peers.agree_on_wire(values.device)
-        self._table, rows = self._spread(keys, key_type, values)
-        self._values = nn.Parameter(rows, values.requires_grad)
-        self._length = sum(self._peers.gather(len(rows)))
+    def _fill(self, keys: Encoded, key_type: KeyType, rows: Tensor, requires_grad: bool) -> None:
+        self._table, self._length = self._build(keys, key_type, rows.device)
+        self._values = nn.Parameter(rows, requires_grad)
+        self._number, self._saver = next(self._channel.numbers), OptimizerStates()
+        shards[self._values] = weakref.ref(self)
+        watch_gradients()
 
-    def _spread(self, keys: Encoded, key_type: KeyType, values: Tensor) -> tuple[Table, Tensor]:
-        """Sends each row to its owner, and returns this rank's."""
-        peers, device = self._peers, values.device
-        keys, order, counts = group_by_owner(keys, key_type.kind, peers.size)
-        route = Route(counts, *peers.exchange_counts([counts]))
-        keys = peers.send_keys(keys, route)
-        rows = peers.send(values.detach()[order.to(device)], route)
+    def _build(self, keys: Encoded, key_type: KeyType, device: torch.device) -> tuple[Table, int]:
+        """The table of this rank's keys, and the number of all ranks' keys."""
+        peers = self._channel.ids()
         with peers.together():
             try:
                 table = Table.build(keys, key_type.kind, device, fixed=True)
@@ -68,7 +74,7 @@ class ShardedHashTensor:
                     raise
                 message = f"keys must be distinct over all ranks, but {duplicate[0]} is repeated"
                 raise ValueError(message) from None
-        return table, rows
+        return table, sum(peers.gather(len(keys.items)))
 
     # This rank's shard
 
@@ -95,18 +101,20 @@ class ShardedHashTensor:
 
     def get(self, query: Any, default: Number | None = None) -> Tensor:
         """Returns the rows of this rank's query. A missing key is as in `HashTensor.get`."""
-        dtype = self._values.dtype
-        wanted = _WANTS_ROWS | (0 if default is None and dtype.is_signed else _WANTS_FOUND)
-        rows, found = self._ask(query, wanted, default)
-        if default is not None:
-            missing = ~found.view(found.shape + (1,) * (rows.dim() - found.dim()))
-            return torch.where(missing, rows.new_tensor(checked_default(default, dtype)), rows)
-        if not dtype.is_signed and (position := first_true(~found)) is not None:
+        values, dtype = self._values, self._values.dtype
+        lookup, replies, served = self._ask(query, _C.Asks.ROWS, default)
+        found = replies.found()
+        rows = lookup.pool(replies, served, [], 1).view(found.shape + values.shape[1:])
+        if (position := first_true(~found)) is None:
+            return rows
+        if default is None and not dtype.is_signed:
             raise KeyError(
                 f"the key at position {position} is missing; "
                 f"{dtype} has no marker for that, so give a default"
             )
-        return rows
+        marker = math.nan if dtype.is_floating_point or dtype.is_complex else -1
+        fill = rows.new_tensor(marker if default is None else checked_default(default, dtype))
+        return rows.where(found.view(found.shape + (1,) * (values.dim() - 1)).to(rows.device), fill)
 
     def __getitem__(self, query: Any) -> Tensor:
         return self.get(query)
@@ -115,75 +123,72 @@ class ShardedHashTensor:
 
     def contains(self, query: Any) -> Tensor:
         """Returns a bool mask in the query's shape."""
-        return self._ask(query, _WANTS_FOUND)[1]
+        return self._ask(query, _C.Asks.PRESENCE)[1].found().to(self._values.device)
 
-    def _ask(self, query: Any, wanted: int, default: Number | None = None) -> tuple[Tensor, Tensor]:
-        """The rows and whether they were found, each only if some rank wants it."""
-        peers, table, values = self._peers, self._table, self._values
-        try:
+    def _ask(
+        self, query: Any, asks: _C.Asks, default: Number | None = None
+    ) -> tuple[Lookup, _C.Replies, Any]:
+        """The last is the rows that this rank has served, if any rank wanted them."""
+        self._saver.settle(self, changes=True)
+        channel, table, values = self._channel, self._table, self._values
+
+        def read() -> _C.ShardInputs:
             if default is not None:
                 checked_default(default, values.dtype)
-            keys, counts, picks = self._distinct(query)
-        except Exception:
-            peers.exchange_counts([[0] * peers.size, [_FAILED] * peers.size])
-            raise
-        received, flags = peers.exchange_counts([counts, [wanted] * peers.size])
-        if _FAILED in flags:
-            raise RuntimeError(f"the query on rank {flags.index(_FAILED)} raised an error")
-        route = Route(counts, received)
-        owned = peers.send_keys(keys, route)
+            keys = table.query(query)
+            if not keys.items.is_cpu and keys.items.device != values.device:
+                raise RuntimeError(
+                    f"the table is on {values.device} and the query on {keys.items.device}; "
+                    "move it with .to()"
+                )
+            width = values.shape[1:].numel()
+            return _C.ShardInputs.of_keys(keys.native_query, table.kind, asks, width, values)
 
-        rows = found = picks
-        if any(flag & _WANTS_ROWS for flag in flags):
-            marker = float("nan") if values.is_floating_point() or values.is_complex() else -1
-            marker = marker if values.dtype.is_signed else 0
-            returned = Send.apply(table.gather(owned, values, marker, None), peers, route.back())
-            rows = _picked(returned, picks, marker)
-        if any(flag & _WANTS_FOUND for flag in flags):
-            found = _picked(peers.send(table.find(owned) >= 0, route.back()), picks, False)
-        return rows, found
+        def serve(replies: _C.Replies, exchange: Callable[[], None]) -> Tensor | None:
+            keys = Encoded.of(_C.encode_query(replies.ids(), table.native))
+            rows = table.gather(keys, values, 0, None) if replies.wants_rows() else None
+            replies.reply(rows, table.find(keys) >= 0)
+            exchange()
+            return rows
 
-    def _distinct(self, query: Any) -> tuple[Encoded, list[int], Tensor]:
-        """The distinct keys by owner, the count per rank, and each query key's position or -1."""
-        table, device = self._table, self._values.device
-        keys = table.query(query)
-        if not keys.items.is_cpu and keys.items.device != device:
-            raise RuntimeError(
-                f"the table is on {device} and the query on {keys.items.device}; move it with .to()"
-            )
-        if table.kind == NUMBER:  # every rank must send keys of the same dtype
-            keys = keys.cast_exactly(table.keys.dtype)
-        distinct, inverse = keys.unique()
-        grouped, order, counts = group_by_owner(distinct, table.kind, self._peers.size)
-        places = torch.empty_like(order)
-        places[order] = torch.arange(len(order), device=order.device)
-        picks = places[inverse.view(-1)].view(inverse.shape)
-        return grouped, counts, (picks if keys.valid is None else picks.where(keys.valid, -1))
+        inputs = attempt(read)
+        lookup = Lookup(channel, channel.ids(), self._number, inputs)
+        return lookup, *lookup.answer(inputs, serve)
 
-    # torch.distributed.checkpoint
+    # torch.distributed.checkpoint. The first two are what `OptimizerStates` asks of a shard.
+
+    def _own_keys(self) -> tuple[Encoded, KeyType]:
+        return self._table.keys_at(), self._table.key_type
+
+    def _state_by_row(self, optimizer: Any, group: dict[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: each
+            for name, each in optimizer.state.get(self._values, {}).items()
+            if isinstance(each, Tensor) and each.shape[:1] == self._values.shape[:1]
+        }
 
     def state_dict(self) -> dict[str, Any]:
         from ._checkpoint import to_state
 
-        return to_state(self._peers, self._table.keys_at(), self._table.kind, self._values)
+        return to_state(self._channel.ids(), self._table.keys_at(), self._table.kind, self._values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """`local_values` stays the same parameter, in the same order if the keys are unchanged."""
         from ._checkpoint import from_state
 
-        keys, key_type, values = from_state(self._peers, state_dict)
+        keys, key_type, rows = from_state(self._channel, state_dict)
         own = self._values
-        table, rows = self._spread(keys, key_type, values.to(own.device, own.dtype))
+        rows = rows.to(own.device, own.dtype)
+        table, self._length = self._build(keys, key_type, own.device)
         if key_type == self._table.key_type and rows.shape == own.shape:
             positions = table.find(self._table.keys_at())
             if first_true(positions < 0) is None:
-                table, rows = self._table, rows[positions]
-        self._length = sum(self._peers.gather(len(rows)))
-        if table is self._table:
-            own.detach().copy_(rows)
-        else:
-            self._table, own.data, own.grad = table, rows, None
-            _C.refresh_leaf_shape(own)
+                own.detach().copy_(rows[positions])
+                return
+        self._saver.keep_by_id(self)
+        self._table, own.data, own.grad = table, rows, None
+        _C.refresh_leaf_shape(own)
+        self._saver.align(self)
 
     @classmethod
     def load(
@@ -198,17 +203,10 @@ class ShardedHashTensor:
         from ._checkpoint import from_state, read_state
 
         result = cls.__new__(cls)
-        result._peers = peers = Peers(group)
-        keys, key_type, values = from_state(peers, read_state(peers, path, name))
-        result._fill(keys, key_type, values.to(device))
+        result._channel = channel = channel_of(group)
+        keys, key_type, rows = from_state(channel, read_state(channel.ids(), path, name))
+        result._fill(keys, key_type, rows.to(device), False)
         return result
-
-
-def group_by_owner(keys: Encoded, kind: str, ranks: int) -> tuple[Encoded, Tensor, list[int]]:
-    """A vector of keys sorted by owner, their former positions, and each rank's count."""
-    owners = keys.native.owners(kind, ranks)
-    order = owners.to(torch.int32).argsort(stable=True)
-    return keys.take(order), order, owners.bincount(minlength=ranks).tolist()
 
 
 def _agreed(
@@ -229,12 +227,3 @@ def _agreed(
     key_type, dtype, shape, requires_grad = types[0]
     none = values.new_empty((0, *shape), dtype=dtype, requires_grad=requires_grad)
     return as_keys([], key_type.name)[0], key_type, none
-
-
-def _picked(received: Tensor, picks: Tensor, marker: Number) -> Tensor:
-    """The received rows at `picks`, and the marker where that is -1."""
-    if first_true(picks < 0) is not None:
-        received = torch.cat([received, received.new_full((1, *received.shape[1:]), marker)])
-        picks = picks % len(received)
-    rows = received.index_select(0, picks.reshape(-1).to(received.device))
-    return rows.view(picks.shape + received.shape[1:])

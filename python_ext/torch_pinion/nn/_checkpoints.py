@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _C, _compat, _migrations
+from ._parts import whole
 from ._table import Entries, Table
 from ._weight import load_weight, table_of
 
@@ -86,11 +87,11 @@ def _receive(
         errors.remove(load.error)
         load.error = None
     try:
-        whole, missing = complete(load.entries | entries, table.settings.width)
-        load.entries = whole if missing and not load.is_done else {}
+        given, missing = complete(load.entries | entries, table.settings.width)
+        load.entries = given if missing and not load.is_done else {}
         if not missing:
             load.is_done = True
-            table.load(whole)
+            table.load(given)
             if load.was_empty:
                 missing_keys[:] = [key for key in missing_keys if key not in load.absent]
         elif not load.is_done:
@@ -126,6 +127,7 @@ def load_module(
     missing = ["weight", *ID_ENTRIES]
     try:
         if entries:
+            entries = whole(entries)
             entries |= _migrations.embedding_seed(entries, metadata, table.settings.seed)
             entries, missing = complete(entries, module.embedding_dim)
             if metadata.get("assign_to_params_buffers") and not missing:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import _C, _compat
-from .._keys.bags import BagInput, read_bags_or_ids, starts_with_a_bag
+from .. import _compat
+from .._keys.bags import starts_with_a_bag
 from .._keys.key_types import Encoded
-from . import _batches, _configs
+from . import _batches, _configs, _features
 from ._bag import HashEmbeddingBag
-from ._batches import Jagged
 from ._keyed_tensor import KeyedTensor
 from ._named_bags import NamedBags
 
 Collection = TypeVar("Collection", bound="HashEmbeddingBagCollection")
-
-# By mode, for a tensor whose rows, or whose elements if it is a vector, are the examples.
-_BY_EXAMPLE = {mode: BagInput(None, True, None, mode == "mean") for mode in ("sum", "mean")}
 
 
 class HashEmbeddingBagCollection(torch.nn.Module):
@@ -118,38 +116,38 @@ class HashEmbeddingBagCollection(torch.nn.Module):
     def _look_up(self, batch: Any) -> KeyedTensor:
         if self.training and _compat.is_recording_a_program():
             raise RuntimeError("a collection can be exported only in eval mode. Call eval() first")
+        bags = self._bags()
+        if (call := self._sharded_call(bags, batch)) is not None:
+            return self._keyed(bags, call.run())
         columns = _batches.columns_of(batch, self._columns, self._is_weighted)
-        bags, features, together = self._bags(), [], True
-        for bag, column, name in zip(bags, columns, self._columns, strict=True):
-            bounds = _BY_EXAMPLE.get(bag.mode)
-            if type(column) is not Tensor or column.is_nested or bounds is None:
-                column, bounds = _read(bag, column, name)
-                together = together and not _requires_grad(bounds.weights)
-            features.append(bag._feature(column, bounds, name))
-            together = together and _is_plain(bag)
-        if not together:
-            return self._keyed(bags, self._in_turn(bags, columns))
-        values, retyped = _C.look_up_together(features)
-        for bag in bags if retyped else ():
-            bag._table.note_type()
-        return self._keyed(bags, values)
+        return self._keyed(bags, _features.look_up(bags, columns, self._columns))
 
-    def _in_turn(self, bags: list[HashEmbeddingBag], columns: list[Any]) -> Tensor:
-        """For bags that must see their calls, and for weights that need a gradient."""
-        calls = [
-            _arguments(bag, column, name)
-            for bag, column, name in zip(bags, columns, self._columns, strict=True)
-        ]
-        self._check_lengths([examples for examples, _ in calls])
-        return torch.cat([bag(*call) for bag, (_, call) in zip(bags, calls, strict=True)], 1)
+    # Sharded bags
 
-    def _check_lengths(self, lengths: list[int]) -> None:
-        for name, length in zip(self._columns, lengths, strict=True):
-            if length != lengths[0]:
-                raise ValueError(
-                    f"all columns must have one length, but {self._columns[0]!r} has {lengths[0]} "
-                    f"examples and {name!r} has {length}"
-                )
+    def _sharded_call(self, bags: list[Any], batch: Any) -> Any:
+        for bag in bags:
+            if bag._channel is not None:
+                names, is_weighted = self._columns, self._is_weighted
+                read = functools.partial(_batches.columns_of, batch, names, is_weighted)
+                return bag._collection_call(bags, names, read)
+        return None
+
+    @_compat.never_traced
+    def prefetch(self, batch: Any) -> None:
+        """Starts to send the sharded bags' ids, for a later call with this batch."""
+        if (call := self._sharded_call(self._bags(), batch)) is not None:
+            call.prefetch()
+
+    def gather(self: Collection, rank: int = 0) -> Collection | None:
+        """Returns a copy with local bags, which have all ranks' ids, on that rank, and else None.
+
+        Every rank must call it.
+        """
+        bags: dict[int, Any] = {id(bag): bag for bag in self.tables.values()}
+        local = {key: bag.gather(rank) for key, bag in bags.items() if bag._channel is not None}
+        if not local:
+            raise RuntimeError("gather() is for a collection with sharded bags, and this has none")
+        return None if None in local.values() else copy.deepcopy(self, local)
 
     # Compiled and exported graphs have an operator for each feature. These have no generator and no
     # comprehension over `zip`, which Dynamo refuses once their caller has run outside a graph.
@@ -159,7 +157,7 @@ class HashEmbeddingBagCollection(torch.nn.Module):
             if not self.tables[name]._can_trace():
                 return False
         if _batches.is_keyed_jagged(batch):
-            return all(map(_is_plain, self._bags()))
+            return all(map(_features.is_plain, self._bags()))
         if self._is_weighted or not isinstance(batch, Mapping):
             return False
         _batches.check_names(self._columns, batch)
@@ -170,7 +168,7 @@ class HashEmbeddingBagCollection(torch.nn.Module):
         if not _batches.is_keyed_jagged(batch):
             for bag, name in zip(bags, self._columns, strict=True):
                 results.append(bag(_as_bags(batch[name])))
-            self._check_lengths([result.size(0) for result in results])
+            _features.check_lengths(self._columns, [result.size(0) for result in results])
             return results
         places, examples = _batches.windows_of(batch, self._columns)
         ids, weights = Encoded(batch.values()), _batches.weights_in(batch, self._is_weighted)
@@ -187,42 +185,6 @@ def _is_traceable(column: Any) -> bool:
     if isinstance(column, list | tuple):
         return len(column) == 0 or not isinstance(column[0], Tensor | tuple)
     return isinstance(column, Tensor)
-
-
-def _is_plain(bag: HashEmbeddingBag) -> bool:
-    return type(bag).forward is HashEmbeddingBag.forward and not _compat.has_call_hooks(bag)
-
-
-def _requires_grad(weights: Tensor | None) -> bool:
-    return weights is not None and weights.requires_grad and torch.is_grad_enabled()
-
-
-def _read(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[Any, BagInput]:
-    """The ids, as a tensor or a `Column`, and their bags."""
-    if type(column) is Jagged:
-        return column.ids, BagInput(column.offsets, True, column.weights, bag._is_mean(), True)
-    try:
-        _batches.check_column(column)
-        ids, offsets = read_bags_or_ids(column)
-        ids = ids if type(ids) is Tensor else bag._read(ids)
-        if offsets is not None and len(ids.shape) != 1:
-            raise ValueError("each bag must be a flat list of ids")
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{error} (in the column {name!r})") from error
-    return ids, BagInput(offsets, True, None, bag._is_mean())
-
-
-def _arguments(bag: HashEmbeddingBag, column: Any, name: str) -> tuple[int, Any]:
-    """The number of examples, and the arguments of the bag's own call."""
-    ids, bounds = _read(bag, column, name)
-    end = int(bag.include_last_offset)
-    if bounds.offsets is None and len(ids.shape) == 1:
-        return ids.shape[0], (column, torch.arange(ids.shape[0] + end, device="cpu"))
-    examples = _C.check_bags(bounds, ids.shape, bag.weight)
-    if type(column) is not Jagged:
-        return examples, (column,)
-    return examples, (ids, (column.offsets - column.offsets[0])[: examples + end], column.weights)
 
 
 def _as_bags(column: Any) -> Any:

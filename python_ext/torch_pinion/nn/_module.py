@@ -36,6 +36,7 @@ class EmbeddingModule(torch.nn.Module):
     _version = 2  # of the entries in `state_dict`
 
     _table: Table
+    _channel: Any = None  # a sharded module's process groups
     _padding: Column | None = None
     _traced_padding: Encoded | None = None
 
@@ -238,10 +239,8 @@ class EmbeddingModule(torch.nn.Module):
         )
 
     @_compat.never_traced
-    def _embed(
-        self, ids: Any, bags: BagInput | None, shard_call: _C.ShardCall | None = None
-    ) -> Tensor:
-        out, retyped = _C.look_up(self._feature(ids, bags), shard_call)
+    def _embed(self, ids: Any, bags: BagInput | None) -> Tensor:
+        out, retyped = _C.look_up(self._feature(ids, bags))
         if retyped:
             self._table.note_type()
         return out

@@ -14,8 +14,10 @@ from torch.optim import optimizer as optimizers
 from torch.optim.optimizer import Optimizer
 
 from .. import _C, _compat
-from ._checkpoints import lenders
+from ._checkpoints import KEY_FIELDS, lenders
 from ._guards import GuardedArguments
+from ._parts import whole
+from ._sharing import shard_of
 from ._table import Table
 from ._weight import EmbeddingWeight, forget_ids, table_of
 
@@ -62,6 +64,7 @@ def tracked_tables(optimizer: Optimizer) -> defaultdict[Table, Tracked]:
         tables = _known[optimizer] = defaultdict(Tracked)
         if _compat.takes_state_dict_hooks(optimizer):
             optimizer.register_state_dict_post_hook(_after_state_dict, prepend=True)
+            optimizer.register_load_state_dict_pre_hook(_before_loading, prepend=True)
             optimizer.register_load_state_dict_post_hook(forget, prepend=True)
     return tables
 
@@ -101,6 +104,7 @@ def attach(
     notes, state = tracked(optimizer, table), optimizer.state.get(weight, {})
     if notes.has_other_tensors(state):
         notes.by_row = _find_by_row(optimizer, weight, table, arrival)
+        state = optimizer.state.get(weight, {})
         notes.columns = [
             _C.RowColumn(value, fill_of(group, state, name)) for name, value in notes.by_row.items()
         ]
@@ -120,6 +124,8 @@ def _find_by_row(
     is_known = _is_of_known_class(cast(type, type(optimizer)))
     lengths = (rows,) if arrival == _C.Arrival.CURRENT else (0, rows, table.core.checkpoint_rows())
     state = optimizer.state.get(weight, {})
+    if "key_kind" in state:  # loaded before the optimizer had hooks
+        state = optimizer.state[weight] = _as_local(state)
     for name, value in list(state.items()):
         if forget_ids(value) and not is_known and isinstance(name, str):
             state[name + _STARTS_AS_ROW] = torch.ones((), device="cpu")
@@ -234,3 +240,16 @@ def _after_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             saved["state"][keys[weight]] = saved["state"][keys[weight]] | aliases
             for name, alias in aliases.items():
                 lenders[alias] = weakref.ref(optimizer), weakref.ref(weight), name
+
+
+def _as_local(state: dict[Any, Any]) -> dict[Any, Any]:
+    """A shard's state has ids of its own, which are in the order of its module's."""
+    return {name: each for name, each in whole(state).items() if name not in KEY_FIELDS}
+
+
+def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    keys, states = saved_keys(optimizer, saved), dict(saved["state"])
+    for weight, _, _ in tables_in(optimizer):
+        if "key_kind" in states.get(keys.get(weight), ()) and shard_of(weight) is None:
+            states[keys[weight]] = _as_local(states[keys[weight]])
+    return saved | {"state": states}

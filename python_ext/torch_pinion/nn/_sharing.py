@@ -4,11 +4,26 @@ import functools
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
 from ._checkpoints import ALL_ENTRIES, is_embedding
 from ._table import SAME_IDS_ON_ALL_RANKS, Table
 from ._weight import table_of
+
+# For each parameter that is one rank's part, a weak reference to its sharded module or table.
+shards = WeakIdKeyDictionary()
+
+
+def shard_of(parameter: torch.Tensor) -> Any:
+    owner = shards.get(parameter)
+    return owner and owner()
+
+
+def split_shard_of(parameter: torch.Tensor) -> Any:
+    """None too if its group has only one rank."""
+    owner = shard_of(parameter)
+    return owner if owner is not None and owner._channel.size > 1 else None
 
 
 @functools.cache
@@ -18,19 +33,31 @@ def watch_ddp() -> None:
 
 def _on_ddp(wrapper: Any, is_new: bool) -> set[int]:
     embeddings = [each for each in wrapper.module.modules() if is_embedding(each)]
+    sparse = {id(module.weight) for module in embeddings if module.sparse}
     for name, parameter in wrapper.module.named_parameters():
         if name not in wrapper.parameters_to_ignore and (table := table_of(parameter)) is not None:
-            if table.shard is not None and table.shard()._is_shard:  # type: ignore[union-attr]
+            if split_shard_of(parameter) is not None:
                 raise RuntimeError(
                     "DistributedDataParallel would overwrite each rank's shard with rank 0's. Call "
                     "torch_pinion.distributed.exclude_shards(model) before wrapping the model"
                 )
+            if id(parameter) in sparse and parameter.requires_grad:
+                _check_sparse_backend(name, parameter.device, wrapper.process_group)
             if is_new:
                 _check_same_ids(table, name, parameter.device, wrapper.process_group)
             table.wrappers.add(wrapper)
     if is_new and embeddings:
         wrapper.register_load_state_dict_pre_hook(_prefix_ids)
-    return {id(module.weight) for module in embeddings if module.sparse}
+    return sparse
+
+
+def _check_sparse_backend(name: str, device: torch.device, group: Any) -> None:
+    if f"{device.type}:nccl" in torch.distributed.get_backend_config(group):
+        raise RuntimeError(
+            f"DistributedDataParallel: {name!r} has sparse gradients, which NCCL cannot reduce. "
+            "Use a ShardedHashEmbedding or ShardedHashEmbeddingBag, which may be sparse; or pass "
+            "sparse=False; or give DDP a process_group with the backend 'gloo'"
+        )
 
 
 def _prefix_ids(wrapper: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -46,7 +46,6 @@ class Table:
         self.weight = weakref.ref(weight)
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
         self.averages: weakref.WeakSet[Table] = weakref.WeakSet()  # they erase what this does
-        self.shard: weakref.ref[Any] | None = None  # the sharded module, if this is one rank's part
         # On request, and not just because a tensor with its rows was sent to another process.
         self.is_shared = _in_shared_memory(weight)
         self.load_in_progress: Any = None
