@@ -1,5 +1,9 @@
 // Embeddings, their shards and their optimizers.
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <chrono>
 #include <string>
+#include <thread>
 #include <variant>
 
 #include "ops/embedding/lookups.h"
@@ -73,6 +77,14 @@ void bind_shards(py::module_& module) {
                return recycled_empty({count}, at::device(device).dtype(at::kByte));
              }),
              "count"_a, "device"_a);
+  module.def(
+      "yield_until_done", blocking([](const c10::intrusive_ptr<c10d::Work>& work, double seconds) {
+        const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+        while (!work->isCompleted() && std::chrono::steady_clock::now() < end) {
+          std::this_thread::yield();
+        }
+      }),
+      "work"_a, "seconds"_a);
   py::enum_<Asks>(module, "Asks")
       .value("ROWS", Asks::kRows)
       .value("PRESENCE", Asks::kPresence)

@@ -68,6 +68,9 @@ struct Unique {
 
 // The same as cpu_insert() into an empty table, but faster if that table would not fit the cache.
 uint64_t cpu_unique(const Unique& unique, const PinionThreads& threads);
+// The same on one thread, which is faster while its table fits the cache. It needs no
+// `scratch`.
+uint64_t cpu_unique_few(const Unique& unique);
 
 void cpu_hash_texts(const PinionHashText& texts, std::span<uint64_t> words, uint64_t seed,
                     const PinionThreads& threads);

@@ -215,6 +215,40 @@ class Numbering {
 
 }  // namespace
 
+uint64_t cpu_unique_few(const Unique& unique) {
+  const auto [keys, count, seed, rows, scratch, items, distinct, item_bytes] = unique;
+  // Whether a key is new is unpredictable, so that has no branch. Only a collision has, and the
+  // table is sparse.
+  const int bits = std::bit_width((2 * count) + std::min<uint64_t>(6 * count, 1U << 15U) + 1);
+  std::vector<uint32_t> slots(uint64_t{1} << bits);  // a number plus 1, or 0
+  const auto words = std::make_unique_for_overwrite<uint64_t[]>(count + 1);
+  const auto firsts = std::make_unique_for_overwrite<uint32_t[]>(count + 1);
+  uint32_t next = 1;
+  for (uint64_t i = 0; i < count; ++i) {
+    const uint64_t key = words[next] = keys[i];
+    firsts[next] = static_cast<uint32_t>(i);
+    for (uint64_t slot = hash_key(key, seed) >> (64 - bits);;
+         slot = (slot + 1) & (slots.size() - 1)) {
+      const uint32_t is_new = slots[slot] == 0 ? 1 : 0;
+      if (const uint32_t number = slots[slot] | (next & -is_new); words[number] == key) [[likely]] {
+        slots[slot] = number;
+        rows[i] = number - 1;
+        next += is_new;
+        break;
+      }
+    }
+  }
+  const auto copy = [&, to = static_cast<std::byte*>(distinct),
+                     from = static_cast<const std::byte*>(items)](auto bytes) {
+    for (uint32_t number = 1; number < next; ++number) {
+      std::memcpy(to + ((number - 1) * bytes), from + (firsts[number] * bytes), bytes);
+    }
+  };
+  item_bytes == sizeof(uint64_t) ? copy(std::integral_constant<size_t, sizeof(uint64_t)>())
+                                 : copy(item_bytes);
+  return next - 1;
+}
+
 uint64_t cpu_unique(const Unique& unique, const PinionThreads& threads) {
   return unique.count > 0 ? Numbering(unique, threads).run() : 0;
 }

@@ -153,7 +153,7 @@ class Backward {
       }
     }
     if (!deferred_.empty()) {
-      kept_.emplace(gradient_);
+      kept_.emplace(gradient_, lookups_[0].source.is_block);
     }
     gradient_.reset();
     return results;

@@ -29,6 +29,7 @@ struct Source {
   at::Tensor traced_moment{};
   bool may_defer = false;           // whether the values are that table's own weight
   std::optional<int64_t> column{};  // the first, if the result has other columns too
+  // For a shard, whose result only Pinion sees.
   bool is_block = false;  // whether all its rows follow one another there, in a result of one row
 };
 

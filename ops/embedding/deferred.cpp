@@ -11,11 +11,12 @@
 
 namespace pinion::embedding {
 
-KeptGradient::KeptGradient(const at::Tensor& gradient) {
+KeptGradient::KeptGradient(const at::Tensor& gradient, bool is_private) {
   constexpr size_t kMostCopied = size_t{256} << 10U;  // which takes no time worth saving
   const at::Tensor rows = with_contiguous_rows(gradient);
-  is_copy_ = rows.nbytes() < kMostCopied || !compat::can_copy_on_write(rows);
-  gradient_ = is_copy_ ? rows.clone(at::MemoryFormat::Contiguous) : rows.tensor_data();
+  is_own_ = is_private || rows.nbytes() < kMostCopied || !compat::can_copy_on_write(rows);
+  gradient_ =
+      is_own_ && !is_private ? rows.clone(at::MemoryFormat::Contiguous) : rows.tensor_data();
   writes_ = compat::write_count(gradient_);
 }
 
@@ -24,7 +25,7 @@ at::Tensor KeptGradient::secure() const {
               "the gradient of an embedding's result was modified in place during the backward "
               "pass, and a fused optimizer still needs it. Hooks and autograd functions must not "
               "write to the gradients that they are given");
-  if (is_copy_ || !compat::storage_has_other_users(gradient_)) {
+  if (is_own_ || !compat::storage_has_other_users(gradient_)) {
     return gradient_;
   }
   static std::mutex mutex;

@@ -16,7 +16,8 @@ namespace pinion::embedding {
 // Keeps a result's gradient until the step, although whoever else has it may write to it by then.
 class KeptGradient {
  public:
-  explicit KeptGradient(const at::Tensor& gradient);
+  // With `is_private`, nobody else has it.
+  KeptGradient(const at::Tensor& gradient, bool is_private);
 
   // Returns a matrix that nobody else can change. Call it at the end of the backward pass: by then,
   // only a gradient that the caller gave is still shared.
@@ -24,7 +25,7 @@ class KeptGradient {
 
  private:
   at::Tensor gradient_;
-  bool is_copy_;
+  bool is_own_;
   int64_t writes_;
 };
 

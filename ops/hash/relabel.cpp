@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backend/hash/cpu_kernels.h"
+#include "backend/torch/compat.h"
 #include "backend/torch/threads.h"
 #include "ops/hash/launch.h"
 #include "ops/hash/lookup.h"
@@ -21,6 +22,9 @@ namespace {
 // Numbers the keys in a table that fits the cache. Gives up if too many of them are distinct.
 std::optional<uint64_t> number_in_small_table(const Unique& unique) {
   constexpr uint64_t kCapacity = uint64_t{1} << 18U;
+  if (unique.count <= (torch_threads().count() > 2 ? kCapacity / 32 : kCapacity / 2)) {
+    return cpu_unique_few(unique);
+  }
   constexpr uint64_t kSample = kCapacity / 8;
   const bool always_fits = unique.count <= 2 * kCapacity;
   const uint64_t capacity = always_fits ? unique.count : kCapacity;
@@ -77,7 +81,7 @@ at::Tensor first_items(const at::Tensor& words, const at::Tensor& items, const a
     unique.scratch = static_cast<uint32_t*>(scratch.mutable_data_ptr());
     count = cpu_unique(unique, torch_threads());
   }
-  return distinct.narrow(0, 0, static_cast<int64_t>(*count));
+  return compat::view_of(distinct, distinct.scalar_type(), {static_cast<int64_t>(*count)}, {1}, 0);
 }
 
 Relabelled relabel_on_cpu(const Keys& keys) {
@@ -87,8 +91,9 @@ Relabelled relabel_on_cpu(const Keys& keys) {
     const at::Tensor distinct = first_items(
         number_words(keys.items, keys.items.scalar_type()).values, keys.items, rows, seed);
     // Copy a small result, so that it does not keep the input-sized buffer alive.
-    return {.distinct = 2 * distinct.numel() < keys.count() ? distinct.clone() : distinct,
-            .rows = rows};
+    constexpr int64_t kMostSpare = 1 << 16;
+    const bool copies = keys.count() - distinct.numel() > std::max(distinct.numel(), kMostSpare);
+    return {.distinct = copies ? distinct.clone() : distinct, .rows = rows};
   }
   const at::Tensor firsts =
       first_items(text_words(keys, seed), at::arange(keys.count()), rows, seed);
@@ -123,9 +128,10 @@ Relabelled relabel(const Keys& keys) {
   if (!keys.text && !working_device(device).is_cpu()) {
     return relabel_on_gpu(keys);
   }
-  const Relabelled result =
-      relabel_on_cpu(keys.text ? checked_texts(keys) : Keys(keys.items.cpu().contiguous()));
-  return {.distinct = result.distinct.to(device), .rows = result.rows.to(device)};
+  const Relabelled result = relabel_on_cpu(
+      keys.text ? checked_texts(keys)
+                : Keys((device.is_cpu() ? keys.items : keys.items.cpu()).contiguous()));
+  return device.is_cpu() ? result : Relabelled{result.distinct.to(device), result.rows.to(device)};
 }
 
 uint64_t fresh_seed() {

@@ -1,6 +1,7 @@
 #include "ops/shards/replies.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/real.h>
 
 #include <numeric>
@@ -63,6 +64,50 @@ at::Tensor without_misses(const at::Tensor& picks, const int32_t* counts) {
   return kept;
 }
 
+// Gives each partial sum its bag's gradient.
+PoolJob spread_over_sums(const at::Tensor& gradient, const PoolJob& forward) {
+  const std::span picks = span_of(forward.rows);
+  const std::span offsets = span_of(forward.bags.offsets);
+  PoolJob job{
+      gradient, embedding::empty_vector(std::ssize(picks)), {at::arange(std::ssize(picks) + 1)}};
+  const std::span bags = span_of(job.rows);
+  for (int64_t bag = 0; bag + 1 < std::ssize(offsets); ++bag) {
+    for (const int64_t pick : picks.subspan(offsets[bag], offsets[bag + 1] - offsets[bag])) {
+      bags[pick] = bag;
+    }
+  }
+  if (const at::Tensor& shares = forward.bags.weights; shares.defined()) {
+    job.bags.weights = shares.clone().index_copy_(0, forward.rows, shares);
+  }
+  return job;
+}
+
+at::Tensor gradient_of_weights(const at::Tensor& gradient, const PoolJob& forward) {
+  const at::Tensor& weights = forward.bags.weights;
+  const at::Tensor rows = embedding::pool(forward.table, forward.rows, {});
+  const at::Tensor spread =
+      gradient.index_select(0, embedding::bag_of_each(rows, forward.bags.offsets));
+  return at::real(rows.conj().mul(spread))
+      .sum(1, false, weights.scalar_type())
+      .to(weights.device());
+}
+
+// By the weights, which saves a pass over the rows.
+void divide(std::vector<PoolJob>& jobs, int64_t divisor) {
+  const double factor = 1 / static_cast<double>(divisor);
+  int64_t longest = 0;
+  for (const PoolJob& job : jobs) {
+    longest = std::max(longest, job.bags.weights.defined() ? 0 : job.rows.numel());
+  }
+  const at::ScalarType real = embedding::real_dtype(jobs[0].table.scalar_type());
+  const at::Tensor factors = at::full({longest}, factor, real);
+  for (PoolJob& job : jobs) {
+    at::Tensor& weights = job.bags.weights;
+    weights = weights.defined() ? weights.mul(factor)
+                                : compat::view_of(factors, real, {job.rows.numel()}, {1}, 0);
+  }
+}
+
 }  // namespace
 
 Replies::Replies(const Route& route, const Inputs& inputs, const at::Tensor& requests,
@@ -90,6 +135,7 @@ Replies::Replies(const Route& route, const Inputs& inputs, const at::Tensor& req
                          picks,
                          sum_offsets.defined(),
                          asked_.rows_size / element,
+                         std::reduce(results.begin(), results.end()),
                          width,
                          learned});
     width += input.width;
@@ -110,9 +156,7 @@ Replies::Replies(const Route& route, const Inputs& inputs, const at::Tensor& req
   result_ = recycled_empty({inputs.each[0].results(), width}, inputs.options);
   for (size_t i = 0; i < poolings_.size(); ++i) {
     Pooling& pooling = poolings_[i];
-    const std::vector<int64_t>& results = route.features[i].results;
-    pooling.job.table = block_of(arriving_, pooling.start,
-                                 std::reduce(results.begin(), results.end()), inputs.each[i].width);
+    pooling.job.table = block_of(arriving_, pooling.start, pooling.rows, inputs.each[i].width);
     pooling.job.out = columns_of(result_, pooling.column, inputs.each[i].width);
     result_.is_cpu() ? void() : embedding::reserve_for_pool(pooling.job, reserved_);
   }
@@ -181,7 +225,7 @@ at::Tensor Replies::pool() {
   std::vector<PoolJob> jobs;
   jobs.reserve(poolings_.size());
   for (size_t i = 0; i < poolings_.size(); ++i) {
-    auto& [job, picks, has_sums, start, column, learned] = poolings_[i];
+    auto& [job, picks, has_sums, start, count, column, learned] = poolings_[i];
     if (inputs_.each[i].bags.mean) {
       const int32_t* own = counts.data() + asked_.at(i, 0).counts_start;
       has_sums ? void(job.bags.weights = shares_of(job, own))
@@ -205,42 +249,31 @@ std::vector<at::Tensor> Replies::pack_gradient(const at::Tensor& gradient, int64
   const auto element = static_cast<int64_t>(inputs_.options.dtype().itemsize());
   const at::Tensor whole =
       embedding::with_contiguous_rows(gradient.to_dense().resolve_conj().resolve_neg());
-  const at::Tensor rows = recycled_empty({asked_.rows_size / element}, inputs_.options);
-  const bool divides_first = divisor > 1 && whole.numel() < rows.numel();
-  const at::Tensor divided =
-      divides_first ? embedding::with_contiguous_rows(whole.div(divisor)) : whole;
-  std::vector<embedding::LookupGradient> lookups;
+  std::vector<PoolJob> jobs(poolings_.size());
+  std::vector<embedding::LookupGradient> of_rows;
   std::vector<at::Tensor> of_weights;
   for (size_t i = 0; i < poolings_.size(); ++i) {
-    const auto& [job, picks, has_sums, start, column, learned] = poolings_[i];
-    const int64_t width = inputs_.each[i].width;
-    const int64_t end = i + 1 < poolings_.size() ? poolings_[i + 1].start : rows.numel();
-    lookups.push_back({columns_of(divided, column, width), picks,
-                       (end - start) / std::max<int64_t>(width, 1), job.bags, job.rows});
-    if (learned.defined()) {
-      const at::Tensor found = embedding::pool(job.table, picks, {});
-      const at::Tensor spread =
-          columns_of(whole, column, width)
-              .index_select(0, embedding::bag_of_each(found, job.bags.offsets));
-      of_weights.push_back(at::real(found.conj().mul(spread))
-                               .sum(1, false, learned.scalar_type())
-                               .to(learned.device()));
-    }
+    const auto& [job, picks, has_sums, start, rows, column, learned] = poolings_[i];
+    const at::Tensor own = columns_of(whole, column, inputs_.each[i].width);
+    has_sums ? void(jobs[i] = spread_over_sums(own, job))
+             : of_rows.push_back({own, picks, rows, job.bags, job.rows});
+    learned.defined() ? of_weights.push_back(gradient_of_weights(own, job)) : void();
   }
   // Each asked row has some position, so the groups are those rows in order.
-  std::vector<PoolJob> jobs;
-  for (auto& [distinct, sums] : rows.numel() > 0 ? embedding::group_gradients(std::move(lookups))
-                                                 : std::vector<embedding::GroupedGradient>()) {
-    sums.out = block_of(rows, poolings_[jobs.size()].start, distinct.numel(), sums.table.size(1));
-    jobs.push_back(std::move(sums));
+  std::vector grouped = embedding::group_gradients(std::move(of_rows));
+  const at::Tensor all = recycled_empty({asked_.rows_size / element}, inputs_.options);
+  for (auto next = grouped.begin(); const Pooling& pooling : poolings_) {
+    PoolJob& job = jobs[&pooling - poolings_.data()];
+    job = std::move(pooling.has_sums ? job : next++->sums);
+    job.out = block_of(all, pooling.start, pooling.rows, job.table.size(1));
   }
+  divide(jobs, divisor);
   embedding::pool(std::move(jobs));
-  divisor > 1 && !divides_first ? void(rows.div_(divisor)) : void();
-  sent_ = rows.to(asked_.messages.device());
+  sent_ = all.to(asked_.messages.device());
   pack(asked_, rank_, sent_, {});
   arriving_ = recycled_empty({served_.rows_size / element}, inputs_.options);
-  if (!rows.is_cpu()) {
-    reserved_ = {rows.new_empty({backward_reserve_}, at::kByte)};
+  if (!all.is_cpu()) {
+    reserved_ = {all.new_empty({backward_reserve_}, at::kByte)};
   }
   return of_weights;
 }

@@ -52,6 +52,7 @@ class Replies {
     at::Tensor picks;
     bool has_sums;
     int64_t start;  // among the elements of the asked rows
+    int64_t rows;
     int64_t column;
     at::Tensor learned;  // weights
   };

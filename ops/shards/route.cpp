@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <numeric>
+#include <ranges>
 
 #include "ops/embedding/vectors.h"
 #include "ops/hash/owners.h"
@@ -30,24 +31,28 @@ struct Outgoing {
   std::vector<uint32_t> lengths{};  // of the bags
 };
 
-std::vector<int64_t> starts_of(const std::vector<int64_t>& counts) {
-  std::vector<int64_t> starts(counts.size() + 1);
-  std::partial_sum(counts.begin(), counts.end(), starts.begin() + 1);
-  return starts;
-}
-
 int64_t text_bytes(const Keys& keys) {
   return keys.text && keys.count() > 0 ? span_of(keys.items).back() : 0;
 }
 
-// Sets `order` and `starts`. Each owner becomes its key's place in that order.
-void group_by_owner(Outgoing& out, std::span<int64_t> owners, int64_t ranks) {
-  std::vector<int64_t> counts(ranks);
-  for (const int64_t owner : owners) {
-    ++counts[owner];
+// Sets `starts`, and makes room in `order`. Returns the place of each rank's first key there.
+std::vector<int64_t> count_owners(Outgoing& out, std::span<const int64_t> owners, int64_t ranks) {
+  constexpr size_t kLanes = 4;  // so that an increment need not wait for the last one
+  std::vector<int64_t> lanes(kLanes * ranks);
+  for (size_t i = 0; i < owners.size(); ++i) {
+    ++lanes[(owners[i] * kLanes) + (i % kLanes)];
   }
-  std::vector<int64_t> next = out.starts = starts_of(counts);
+  out.starts.assign(1, 0);
+  for (auto own = lanes.begin(); own != lanes.end(); own += kLanes) {
+    out.starts.push_back(std::accumulate(own, own + kLanes, out.starts.back()));
+  }
   out.order = empty_vector(std::ssize(owners));
+  return out.starts;
+}
+
+// Each owner becomes its key's place in `order`.
+void group_by_owner(Outgoing& out, std::span<int64_t> owners, int64_t ranks) {
+  std::vector<int64_t> next = count_owners(out, owners, ranks);
   const std::span order = span_of(out.order);
   for (int64_t key = 0; int64_t& owner : owners) {
     owner = next[owner]++;
@@ -55,16 +60,39 @@ void group_by_owner(Outgoing& out, std::span<int64_t> owners, int64_t ranks) {
   }
 }
 
-// Calls visit(bag, owner, is_first) for each id, where `is_first` is of that owner in that bag.
-template <class Visit>
-void for_each_id(std::span<const int64_t> offsets, std::span<const int64_t> owners, int64_t ranks,
-                 const Visit& visit) {
-  std::vector<size_t> last_bag(ranks, SIZE_MAX);
-  for (size_t bag = 0; bag + 1 < offsets.size(); ++bag) {
-    for (const int64_t owner : owners.subspan(offsets[bag], offsets[bag + 1] - offsets[bag])) {
-      visit(bag, owner, std::exchange(last_bag[owner], bag) != bag);
+// The ids of one bag that one rank owns.
+struct PartialSum {
+  uint32_t owner;
+  uint32_t length;
+};
+
+// Groups the ids by owner, and sets `ends` to cut the result into bags.
+std::vector<PartialSum> split_bags(Outgoing& out, std::span<const int64_t> owners,
+                                   std::span<const int64_t> offsets, std::span<int64_t> ends,
+                                   int64_t ranks) {
+  std::vector<int64_t> next = count_owners(out, owners, ranks);
+  std::vector<int64_t> counted = next;
+  const std::span order = span_of(out.order);
+  std::vector<PartialSum> sums;
+  sums.reserve(std::min(owners.size(), offsets.size() * ranks));
+  const auto end_sum = [&](int64_t owner) {
+    if (const int64_t length = next[owner] - std::exchange(counted[owner], next[owner]);
+        length > 0) {
+      sums.push_back({static_cast<uint32_t>(owner), static_cast<uint32_t>(length)});
     }
+  };
+  ends[0] = 0;
+  for (size_t bag = 0; bag + 1 < offsets.size(); ++bag) {
+    const std::span own = owners.subspan(offsets[bag], offsets[bag + 1] - offsets[bag]);
+    for (int64_t position = offsets[bag]; const int64_t owner : own) {
+      order[next[owner]++] = position++;
+    }
+    ranks <= std::ssize(own)
+        ? void(std::ranges::for_each(std::views::iota(0, static_cast<int>(ranks)), end_sum))
+        : void(std::ranges::for_each(own, end_sum));
+    ends[bag + 1] = std::ssize(sums);
   }
+  return sums;
 }
 
 // Plans one feature without nulls.
@@ -114,12 +142,9 @@ class Planner {
     const std::span owners = span_of(own);
     std::ranges::transform(numbers, owners.begin(),
                            [&](int64_t id) { return distinct_owners[id]; });
-    const std::span offsets = span_of(bags_.offsets);
-    std::vector<int64_t> sums(ranks_);
-    for_each_id(offsets, owners, ranks_,
-                [&](size_t, int64_t owner, bool is_first) { sums[owner] += is_first ? 1 : 0; });
-    std::vector<int64_t> next = starts_of(sums);
-    const int64_t total = next.back();
+    const at::Tensor ends = empty_vector(bags_.offsets.numel());
+    const std::vector sums = split_bags(out, owners, span_of(bags_.offsets), span_of(ends), ranks_);
+    const int64_t total = std::ssize(sums);
     const auto bytes = [&](const Keys& keys, int64_t rows) {  // a row comes, and its gradient goes
       return static_cast<int64_t>(keys.items.nbytes()) + text_bytes(keys) + (2 * rows * row_bytes);
     };
@@ -128,23 +153,17 @@ class Planner {
     if (bytes(out.keys, total) + static_cast<int64_t>(extra) >= bytes(distinct, distinct.count())) {
       return false;
     }
-    feature = {empty_vector(total + 1), empty_vector(std::ssize(offsets)), sums};
-    const std::span picks = span_of(feature.picks);
-    const std::span ends = span_of(feature.sum_offsets);
-    std::ranges::fill(ends, 0);
+    feature = {empty_vector(total), ends, std::vector<int64_t>(ranks_)};
+    for (const PartialSum& sum : sums) {
+      ++feature.results[sum.owner];
+    }
+    std::vector<int64_t> next(ranks_);
+    std::exclusive_scan(feature.results.begin(), feature.results.end(), next.begin(), int64_t{0});
     out.lengths.resize(total);
-    int64_t made = 0;
-    // Which rank owns an id is unpredictable, so this has no branch.
-    for_each_id(offsets, owners, ranks_, [&](size_t bag, int64_t owner, bool is_first) {
-      const int64_t sum = (next[owner] += is_first ? 1 : 0) - 1;
-      ++out.lengths[sum];
-      picks[made] = sum;
-      ends[bag + 1] = made += is_first ? 1 : 0;
-    });
-    std::partial_sum(ends.begin(), ends.end(), ends.begin(), std::ranges::max);  // empty bags
-    feature.picks = feature.picks.narrow(0, 0, total);
+    for (int64_t* pick = span_of(feature.picks).data(); const auto [owner, length] : sums) {
+      out.lengths[*pick++ = next[owner]++] = length;
+    }
     out.weights = bags_.weights;
-    group_by_owner(out, owners, ranks_);
     return true;
   }
 

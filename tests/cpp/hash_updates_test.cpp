@@ -158,14 +158,16 @@ TEST_P(HashUpdates, UniqueNumbersKeysInOrderOfFirstOccurrence) {
         expected_rows.push_back(model.try_emplace(keys[i], model.size()).first->second);
         expected_items.resize(model.size(), items[i]);
       }
-      Rows rows(count);
       std::vector<uint32_t> scratch(count);
-      std::vector<uint16_t> distinct(count);
-      distinct.resize(cpu_unique({keys.data(), count, 7, rows.data(), scratch.data(), items.data(),
-                                  distinct.data(), sizeof(uint16_t)},
-                                 threads()));
-      EXPECT_EQ(rows, expected_rows);
-      EXPECT_EQ(distinct, expected_items);
+      for (const bool are_few : {false, true}) {
+        Rows rows(count);
+        std::vector<uint16_t> distinct(count);
+        const Unique unique{keys.data(), count, 7, rows.data(), scratch.data(), items.data(),
+                            distinct.data(), sizeof(uint16_t)};
+        distinct.resize(are_few ? cpu_unique_few(unique) : cpu_unique(unique, threads()));
+        EXPECT_EQ(rows, expected_rows);
+        EXPECT_EQ(distinct, expected_items);
+      }
     }
   }
 }

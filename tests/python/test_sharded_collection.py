@@ -1,7 +1,9 @@
 """A collection of sharded bags, against a local one that trains on the ranks' joined batches."""
 
+import contextlib
 import copy
 import functools
+import gc
 import itertools
 import math
 import random
@@ -21,6 +23,7 @@ from torch.nn.utils import get_total_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint as recomputed
 from torch_pinion.distributed import LoadPlanner, ShardedHashEmbeddingBag, exclude_shards
+from torch_pinion.distributed._lookup import Lookup
 from torch_pinion.nn import HashEmbeddingBag, HashEmbeddingBagCollection
 from torchrec_like import Keyed
 
@@ -169,6 +172,17 @@ def a_step_has_four_exchanges(folder):
                 assert collection.tables["t0"].weight.grad is None
                 optimizer.step()
         assert len(sent) == 3 * 4
+
+
+def a_step_leaves_nothing_for_the_garbage_collector(folder):
+    collection = collection_of(2, sharded_bag())
+    gc.collect()
+    gc.disable()
+    collection({"t0": [1], "t1": [2]}).values().sum().backward()
+    with contextlib.suppress(TypeError):
+        collection({"t0": [1], "t1": ["text"]})
+    assert not [each for each in gc.get_objects() if type(each) is Lookup]
+    gc.enable()
 
 
 def an_admitting_call_gives_the_bits_of_the_next(folder):
@@ -349,6 +363,7 @@ def nccl_is_not_asked_for_what_it_lacks(folder):
 COMMON = [
     trains_as_one_process,
     a_step_has_four_exchanges,
+    a_step_leaves_nothing_for_the_garbage_collector,
     an_admitting_call_gives_the_bits_of_the_next,
     a_mean_of_halves_does_not_overflow,
     a_refused_call_admits_nothing,

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _C
 from ..nn import _features
 from ..nn._weight import table_of
-from ._exchange import attempt
+from ._exchange import attempt, result_of
 from ._lookup import Inputs
 from ._prefetches import Prefetches
 
@@ -62,8 +62,8 @@ class Call:
         )
         for module in self._modules if retyped else ():
             module._table.note_type()
-        assert not isinstance(inputs, Exception)  # or answer() has raised
-        return lookup.pool(replies, served, inputs.learned_weights(), channel.size), inputs.shape
+        own = result_of(inputs)
+        return lookup.pool(replies, served, own.learned_weights(), channel.size), own.shape
 
 
 class CollectionCall:

@@ -2,15 +2,17 @@
 mix their messages, as those are sent from other threads."""
 
 import concurrent.futures
+import contextlib
 import itertools
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from ._exchange import Peers
+from ._exchange import BACKGROUND, Peers
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ class Channel:
         self.rank, self.size = self._ids.rank, self._ids.size
         self.numbers = itertools.count()  # for the modules and tables
         self._rows: dict[str, Peers] = {}
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "pinion-ids")
+        self._worker = concurrent.futures.ThreadPoolExecutor(1, BACKGROUND)
         self._last: concurrent.futures.Future[Any] | None = None
 
     def ids(self) -> Peers:
@@ -79,4 +81,24 @@ def channel_of(group: dist.ProcessGroup | None) -> Channel:
 def _new_peers(like: dist.ProcessGroup, backend: str) -> Peers:
     from .._compat.distributed import private_group
 
-    return Peers(private_group(like, backend))
+    with _as_batch_threads():
+        return Peers(private_group(like, backend))
+
+
+@contextlib.contextmanager
+def _as_batch_threads() -> Iterator[None]:
+    """Threads that start meanwhile will not preempt another when they wake.
+
+    Gloo's polling thread spins while a sender holds a connection's lock. If it has just taken that
+    sender's core, both lose a time slice, which is longer than a small exchange takes.
+    """
+    is_changed = False
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

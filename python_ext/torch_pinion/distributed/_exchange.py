@@ -6,13 +6,15 @@ import itertools
 import logging
 import pickle
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _C
 T = TypeVar("T")
 Note = tuple[int, int, int]
 
@@ -21,6 +23,8 @@ _STATUS = struct.Struct("<?7xq3q")
 _NO_NOTE = 0, 0, 0
 _TOGETHER, _GATHER, _SEND = -1, -2, -3  # calls
 
+BACKGROUND = "pinion-ids"  # the name of the threads that prefetch
+_POLLING_SECONDS = 0.0005  # waking a thread that has slept costs as much as a small exchange
 PATIENCE = datetime.timedelta(seconds=60)  # after which a waiting rank logs the likely cause
 _SAME_CALLS = (
     "Every rank must make the same calls to sharded embeddings and tables, in the same order and "
@@ -44,12 +48,25 @@ class Splits(NamedTuple):
         return Splits(self.received, self.sent)
 
 
-def attempt(action: Callable[[], T]) -> T | Exception:
-    """For an error that the next exchange is to raise on every rank."""
+class Failure:
+    """An error that the next exchange is to raise on every rank."""
+
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+
+def attempt(action: Callable[[], T]) -> T | Failure:
     try:
         return action()
     except Exception as error:
-        return error
+        return Failure(error)
+
+
+def result_of(attempted: T | Failure) -> T:
+    """A failure lets go of its error, or the traceback's frames would keep each other alive."""
+    if isinstance(attempted, Failure):
+        raise attempted._errors.pop()
+    return attempted
 
 
 class Peers:
@@ -71,7 +88,8 @@ class Peers:
     ) -> list[Note]:
         """Sends each rank a message of bytes, which starts with room for a status and a note.
 
-        Raises on every rank if any has an error or makes another call. Returns the others' notes.
+        Returns the others' notes. Raises if another rank has an error or makes another call. The
+        caller raises its own `error`.
         """
         failed = error is not None
         own = [_STATUS.pack(failed, call, *note) for note in notes or [_NO_NOTE] * self.size]
@@ -79,8 +97,8 @@ class Peers:
         self._all_to_all(outbox, inbox, splits)
         statuses = _read_statuses(inbox, splits.received)
         if any(status[0] for status in statuses):
-            self._raise_failure(error)
-        if any(status[1] != call for status in statuses):
+            self._share_failure(error)
+        elif any(status[1] != call for status in statuses):
             raise RuntimeError(f"the ranks have made different calls. {_SAME_CALLS}")
         return [status[2:] for status in statuses]
 
@@ -102,6 +120,7 @@ class Peers:
             yield
         except Exception as error:
             self.exchange_status(_TOGETHER, error)
+            raise
         else:
             self.exchange_status(_TOGETHER)
 
@@ -128,17 +147,16 @@ class Peers:
         old, new = (list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in (held, wishes))
         return self.send(rows, [_overlap(old[self.rank], span) for span in new])
 
-    def _raise_failure(self, error: Exception | None) -> NoReturn:
+    def _share_failure(self, error: Exception | None) -> None:
         kinds = (Retry, TypeError, ValueError, KeyError, torch.OutOfMemoryError)
         kind = next((each for each in kinds if isinstance(error, each)), RuntimeError)
         text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
         failures = self.gather(None if error is None else (kind, text))
         if any(failure and failure[0] is Retry for failure in failures):
             raise Retry
-        if error is not None:
-            raise error
-        rank, (kind, message) = next(each for each in enumerate(failures) if each[1])
-        raise kind(f"on rank {rank}: {message}")
+        if error is None:
+            rank, (kind, message) = next(each for each in enumerate(failures) if each[1])
+            raise kind(f"on rank {rank}: {message}")
 
     def _all_to_all(self, outbox: Tensor, inbox: Tensor, splits: Splits) -> None:
         self.exchanges += 1
@@ -156,6 +174,8 @@ class Peers:
 
 def _wait(work: dist.Work) -> None:
     """A group's own timeout is half an hour by default."""
+    if not threading.current_thread().name.startswith(BACKGROUND):
+        _C.yield_until_done(work, _POLLING_SECONDS)
     try:
         work.wait(PATIENCE)
     except RuntimeError:

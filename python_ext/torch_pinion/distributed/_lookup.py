@@ -13,10 +13,10 @@ from torch.autograd.function import once_differentiable
 
 from .. import _C
 from ._channel import Channel
-from ._exchange import Peers, Splits
+from ._exchange import Failure, Peers, Splits, result_of
 
 T = TypeVar("T")
-Inputs = _C.ShardInputs | Exception
+Inputs = _C.ShardInputs | Failure
 Serve = Callable[[_C.Replies, Callable[[], None]], T]
 """Packs this rank's replies, and then calls the function that exchanges them."""
 
@@ -29,8 +29,7 @@ class Lookup:
     def __init__(self, channel: Channel, peers: Peers, call: int, inputs: Inputs) -> None:
         self._channel = channel
         try:
-            if isinstance(inputs, Exception):
-                raise inputs
+            inputs = result_of(inputs)
             self.route = route = _C.Route(inputs, peers.rank, peers.size)
         except Exception as error:
             peers.exchange_status(call, error)
@@ -44,15 +43,15 @@ class Lookup:
         is_alike = len(set(kinds)) == 1
         self._device_type = device.type if is_alike else "mixed"
 
-        # A rank without this memory could not take part in the later exchanges, even to fail.
-        wire, failure = channel.wire(device) if is_alike else _CPU, None
-        try:
+        self._requests = _C.empty_bytes(sum(self._request_bytes), _CPU)
+        ids = route.requests, self._requests, Splits(sent, self._request_bytes)
+        try:  # a rank without this memory could not take part in the later exchanges, even to fail
+            wire = channel.wire(device) if is_alike else _CPU
             self._served, self._asked = (_C.empty_bytes(sum(each), wire) for each in self._splits)
         except Exception as error:
-            failure = error
-        self._requests = _C.empty_bytes(sum(self._request_bytes), _CPU)
-        splits = Splits(sent, self._request_bytes)
-        peers.exchange(call, route.requests, self._requests, splits, failure)
+            peers.exchange(call, *ids, error)
+            raise
+        peers.exchange(call, *ids)
 
     def read_requests(self, inputs: _C.ShardInputs) -> _C.Replies:
         requests = self._requests, self._request_bytes
@@ -69,12 +68,9 @@ class Lookup:
             peers.exchange(call, self._served, self._asked, self._splits, error)
 
         try:
-            if isinstance(inputs, Exception):
-                raise inputs
-            replies = self.read_requests(inputs)
+            replies = self.read_requests(result_of(inputs))
             return replies, serve(replies, exchange)
         except Exception as error:
-            replies = cast(Any, None)  # or the traceback would keep its device memory
             if not has_sent:
                 exchange(error)
             raise
@@ -89,12 +85,14 @@ class Lookup:
         self, replies: _C.Replies, gradient: Tensor, divisor: int
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the gradients of the served rows, and of the weights."""
-        peers, failure = self._channel.rows(self._device_type), None
+        peers = self._channel.rows(self._device_type)
+        gradients = ~self._call, self._asked, self._served, self._splits.back()
         try:
             of_weights = replies.pack_gradient(gradient, divisor)
         except Exception as error:
-            failure = error
-        peers.exchange(~self._call, self._asked, self._served, self._splits.back(), failure)
+            peers.exchange(*gradients, error)
+            raise
+        peers.exchange(*gradients)
         return replies.served_gradient(), of_weights
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import _C
 from .._keys.key_types import Encoded, KeyType
 from ._channel import Channel
-from ._exchange import attempt
+from ._exchange import attempt, result_of
 from ._lookup import Lookup
 
 _MOVE = -(2**42)  # a call
@@ -21,9 +21,8 @@ def spread(
         lambda: _C.ShardInputs.of_keys(keys.native_query, key_type.kind, _C.Asks.EACH, 0, like)
     )
     lookup = Lookup(channel, peers, _MOVE, inputs)
-    assert not isinstance(inputs, Exception)  # or that has raised
     places, counts = lookup.route.picks, lookup.route.counts
-    own, _ = lookup.read_requests(inputs).ids().encode(_C.KeyType(*key_type))
+    own, _ = lookup.read_requests(result_of(inputs)).ids().encode(_C.KeyType(*key_type))
     order = torch.empty_like(places).index_copy_(0, places, torch.arange(len(places), device="cpu"))
     return Encoded.of(own), {
         name: peers.send(rows.detach().index_select(0, order.to(rows.device)), counts)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from .. import _C
 from ._channel import Channel
-from ._exchange import Retry
+from ._exchange import Failure, Retry
 from ._lookup import Inputs, Lookup, Serve
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Prefetches:
         return Prefetches()
 
     def start(self, channel: Channel, call: int, inputs: Inputs) -> None:
-        own = inputs if isinstance(inputs, Exception) else inputs.snapshot()
+        own = inputs if isinstance(inputs, Failure) else inputs.snapshot()
         self._started.append(channel.start(lambda peers: Lookup(channel, peers, call, own)))
 
     def answer(
@@ -40,7 +40,8 @@ class Prefetches:
         if started and started[0] is not self._missed and started[0].exception() is None:
             self._missed, lookup = started[0], started[0].result()
             try:
-                answer = lookup.answer(inputs if _serves(started[0], inputs) else Retry(), serve)
+                own = inputs if _serves(started[0], inputs) else Failure(Retry())
+                answer = lookup.answer(own, serve)
             except Retry:
                 pass
             else:
@@ -63,6 +64,6 @@ class Prefetches:
 
 
 def _serves(started: Future[Lookup], inputs: Inputs) -> bool:
-    if isinstance(inputs, Exception) or started.exception() is not None:
+    if isinstance(inputs, Failure) or started.exception() is not None:
         return False
     return started.result().route.serves(inputs)
