@@ -90,7 +90,8 @@ $(TESTS): test-%: package
 
 test-as-cuda: package
 	$(PYTEST) tests/python/test_as_cuda.py --setup unregistered --libraries $(ARGS)
-	$(PYTEST) tests/python/test_embedding_trainers.py --setup unregistered --libraries $(ARGS)
+	$(PYTEST) tests/python/test_embedding_trainers.py tests/python/test_sharded_recipes.py \
+		--setup unregistered --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup host --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup sim --libraries $(ARGS)
 

@@ -41,7 +41,8 @@ def load(peers: Job, workload: Workload, rows: Tensor) -> None:
 
 def draw(workload: Workload, ranks: int) -> Tensor:
     """By rank, batch, table and position."""
-    return draw_rows(replace(workload, batches=ranks * workload.batches)).unflatten(0, (ranks, -1))
+    rows = draw_rows(replace(workload, batches=ranks * workload.batches))
+    return rows.view(ranks, -1, *rows.shape[1:])
 
 
 def turn(peers: Job) -> list[float]:

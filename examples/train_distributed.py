@@ -44,11 +44,8 @@ def main() -> None:
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     training_ids, test_ids = share_of(training_ids), share_of(test_ids)
-    # The Prefetcher's thread queries while DDP reduces, so the table has a group of its own.
-    group = dist.new_group()
-    assert isinstance(group, dist.ProcessGroup)  # every rank is a member
     features = pinion.distributed.ShardedHashTensor(
-        graph.ids[rank::ranks], graph.features[rank::ranks], group
+        graph.ids[rank::ranks], graph.features[rank::ranks]
     )
     batches = Batches(graph, features.get, seed=rank)
 

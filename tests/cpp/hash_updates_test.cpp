@@ -162,7 +162,8 @@ TEST_P(HashUpdates, UniqueNumbersKeysInOrderOfFirstOccurrence) {
       for (const bool are_few : {false, true}) {
         Rows rows(count);
         std::vector<uint16_t> distinct(count);
-        const Unique unique{keys.data(), count, 7, rows.data(), scratch.data(), items.data(),
+        const Unique unique{keys.data(),     count,           7,
+                            rows.data(),     scratch.data(),  items.data(),
                             distinct.data(), sizeof(uint16_t)};
         distinct.resize(are_few ? cpu_unique_few(unique) : cpu_unique(unique, threads()));
         EXPECT_EQ(rows, expected_rows);

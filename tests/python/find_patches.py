@@ -1,5 +1,7 @@
 """Prints as JSON what each of several steps changes in other libraries' modules and classes."""
 
+import functools
+import gc
 import importlib
 import inspect
 import json
@@ -14,6 +16,7 @@ import torch.utils.cpp_extension
 
 CONTAINERS = (dict, list, set)
 LIBRARIES = (
+    "accelerate",
     "torch",
     "triton",
     "lightning",
@@ -61,6 +64,9 @@ def add_optional_libraries():
     )
     name = "lightning.pytorch.strategies"
     add_module(name, **class_in(name, "Strategy", save_checkpoint=print))
+    name = "lightning.fabric.strategies"
+    add_module(name, **class_in(name, "Strategy", _convert_stateful_objects_in_state=print))
+    add_module("accelerate.checkpointing", save=print, load_model=print)
     name = "transformers.training_args"
     add_module(name, **class_in(name, "TrainingArguments", device=property(print)))
     name = "triton.runtime.jit"
@@ -78,22 +84,24 @@ def attributes():
                 if issubclass(type(each), type) and id(each) not in owners:
                     owners[id(each)] = f"{each.__module__}.{each.__qualname__}", each
     return {
-        (identity, key): (
-            name,
-            value,
-            items_of(value) if issubclass(type(value), CONTAINERS) else (),
-        )
+        (identity, key): (name, value, items_of(value))
         for identity, (name, owner) in owners.items()
         if "pinion" not in name
         for key, value in vars(owner).items()
     }
 
 
-def items_of(container):
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+def items_of(value):
+    """A decorator's wrapper contains its function."""
+    if type(value) is types.FunctionType and "__wrapped__" in vars(value):
+        return gc.get_referents(*value.__closure__ or ())
+    if not issubclass(type(value), CONTAINERS):
+        return ()
+    return [*value, *value.values()] if isinstance(value, dict) else [*value]
 
 
 def is_pinions(value):
+    value = value.func if type(value) is functools.partial else value
     value = value.fget if type(value) is property else value
     value = value.__func__ if type(value) in (staticmethod, classmethod) else value
     if type(value) is types.FunctionType:  # functools.wraps() copies __module__

@@ -59,6 +59,8 @@ def test_python_code_runs(code, tmp_path):
         pytest.skip("needs a GPU")
     if '"opencl"' in code and not has_opencl():
         pytest.skip("needs OpenCL")
+    if re.search("import (lightning|accelerate)", code):
+        pytest.skip("test_sharded_recipes.py runs it")
     script = tmp_path / "example.py"
     pyg = "import pyg_peer; pyg_peer.import_pyg()\n" if "torch_geometric" in code else ""
     script.write_text(pyg + code)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from ranks import gathered, run_ranks
-from support import ROOT, fields_of, run_command
+from support import ROOT, fields_of, run_command, run_script
 from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint
@@ -220,7 +220,8 @@ def test_a_run_from_three_ranks_resumes_on_two_and_on_one(tmp_path):
         )
 
 
-def test_a_job_on_two_machines_resumes_after_a_rank_is_killed(tmp_path):
+def killed_and_resumed(example, *arguments):
+    """The output of an example on two machines."""
     isolated = ["unshare", "--map-root-user", "--net"]
     probe = [
         *isolated,
@@ -230,9 +231,24 @@ def test_a_job_on_two_machines_resumes_after_a_rank_is_killed(tmp_path):
         pytest.skip("needs unshare, nsenter and ip")
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         pytest.skip("no right to make network namespaces")
+    script = ROOT / "tests/python/two_machines.py"
+    return run_command(*isolated, sys.executable, script, example, *arguments).stdout
+
+
+def test_a_job_on_two_machines_resumes_after_a_rank_is_killed(tmp_path):
     movielens = ROOT.parent / "shared/data/ml-latest-small.zip"
     data = ["--data", movielens] if movielens.exists() else []
-    script = ROOT / "tests/python/two_machines.py"
-    output = run_command(*isolated, sys.executable, script, tmp_path, "--epochs=3", *data).stdout
+    output = killed_and_resumed(ROOT / "examples/train_sharded.py", tmp_path, "--epochs=3", *data)
     assert re.search(r"resumed after epoch [12]\n(epoch 2/3\n)?epoch 3/3\n", output), output
     assert float(output.split()[-1]) < 0.88
+
+
+def test_the_dlrm_example_survives_a_killed_rank_and_ends_as_one_process_does(tmp_path):
+    example = ROOT / "examples/train_dlrm.py"
+    output = killed_and_resumed(example, tmp_path)
+    assert re.search("resumed after epoch [12]", output), output
+    (loss, rows), (expected_loss, expected_rows) = (
+        each.splitlines()[-2:] for each in (output, run_script(example).stdout)
+    )
+    assert rows == expected_rows
+    assert float(loss.split()[-1]) == pytest.approx(float(expected_loss.split()[-1]), abs=0.003)

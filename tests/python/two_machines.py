@@ -1,4 +1,4 @@
-"""Runs the sharded example in two network namespaces, kills a rank, and starts the job again.
+"""Runs a sharded example in two network namespaces, kills a rank, and starts the job again.
 
 It must itself run in a new network namespace, which is the first machine.
 """
@@ -9,8 +9,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-
-EXAMPLE = Path(__file__).parents[2] / "examples/train_sharded.py"
 
 
 def start(entries, port, *arguments):
@@ -23,7 +21,6 @@ def start(entries, port, *arguments):
                 *launch,
                 f"--node-rank={rank}",
                 f"--local-addr=192.0.2.{rank + 1}",
-                EXAMPLE,
                 *arguments,
             ],
             env=os.environ | {"GLOO_SOCKET_IFNAME": f"wire{rank}", "OMP_NUM_THREADS": "1"},
@@ -32,7 +29,7 @@ def start(entries, port, *arguments):
     ]
 
 
-def main(folder, *arguments):
+def main(example, folder, *arguments):
     holder = ["unshare", "--net", "sh", "-c", "echo; read never"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as second:
         second.stdout.readline()
@@ -49,7 +46,7 @@ def main(folder, *arguments):
             ):
                 subprocess.run([*entry, "ip", *command.split()], check=True)
 
-        jobs = start(entries, 29500, "--checkpoints", folder, *arguments)
+        jobs = start(entries, 29500, example, "--checkpoints", folder, *arguments)
         while not Path(folder, "epoch-1/.metadata").exists():
             assert all(job.poll() is None for job in jobs)
             time.sleep(0.01)
@@ -57,7 +54,8 @@ def main(folder, *arguments):
         os.kill(int(worker), signal.SIGKILL)
         assert all(job.wait() != 0 for job in jobs)
         assert all(
-            job.wait() == 0 for job in start(entries, 29501, "--checkpoints", folder, *arguments)
+            job.wait() == 0
+            for job in start(entries, 29501, example, "--checkpoints", folder, *arguments)
         )
 
 

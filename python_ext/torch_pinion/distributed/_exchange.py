@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _C
+
 T = TypeVar("T")
 Note = tuple[int, int, int]
 

@@ -50,7 +50,7 @@ def _total_norm(
     with _compat.without_torch_function():
         owners = {id(each.grad): split_shard_of(each) for each in list(shards)}
     sharded: dict[Channel, list[Tensor]] = {}
-    replicated = []
+    replicated: list[Tensor] = []
     for tensor in tensors:
         shard = owners.get(id(tensor))
         (replicated if shard is None else sharded.setdefault(shard._channel, [])).append(tensor)

@@ -121,16 +121,9 @@ def _count(module: Any, own: Entries) -> list[tuple[int, int]]:
 def _as_fields(entries: Entries) -> Entries:
     """A local module's entries, with the ids in separate ones."""
     if "ids" not in entries:
-        return _dropped_if_empty(entries) | entries
+        return {"key_text": torch.empty(0, dtype=torch.uint8, device="cpu")} | entries
     without_limits = Settings(entries["weight"].size(-1), min_count=2, max_rows=2**31 - 1)
     return _trial_load(without_limits, entries) | {"weight": entries["weight"]}
-
-
-def _dropped_if_empty(entries: Entries) -> Entries:
-    none = torch.empty(0, dtype=torch.int64, device="cpu")
-    text = none.to(torch.uint8)
-    waiting = {"waiting_keys": none.to(entries["keys"].dtype), "waiting_counts": none}
-    return {"key_text": text} | (waiting | {"waiting_text": text} if "ages" in entries else {})
 
 
 def _trial_load(settings: Settings, entries: Entries) -> Entries:

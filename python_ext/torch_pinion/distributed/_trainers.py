@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import _compat
-from ..nn._parts import collected
+from ..nn._parts import collected, is_part
+from ..nn._sharing import shard_of
 
 
 @functools.cache
@@ -19,7 +20,10 @@ def watch_trainers() -> None:
 def _with_whole_shards(state: Any, rank: int | None) -> Any:
     """Copies only the containers that have a shard's entries."""
     if not isinstance(state, dict | list):
-        return collected(state, rank)
+        whole = collected(state, rank)
+        if whole is not state and whole.numel() == 0:  # Accelerate drops those that have no address
+            whole = whole.new_empty(1, *whole.shape[1:])[:0]
+        return whole
     result = state
     for key, entry in state.items() if isinstance(state, dict) else enumerate(state):
         if (own := _with_whole_shards(entry, rank)) is not entry:
@@ -50,7 +54,7 @@ def patch_lightning(strategies: ModuleType) -> None:
 
 
 def patch_accelerate(checkpointing: Any) -> None:
-    save = checkpointing.save
+    save, load_model = checkpointing.save, checkpointing.load_model
 
     @functools.wraps(save)
     def collect_and_save(obj: Any, f: Any, save_on_each_node: bool = False, **kwargs: Any) -> None:
@@ -61,4 +65,20 @@ def patch_accelerate(checkpointing: Any) -> None:
             **kwargs,
         )
 
-    checkpointing.save = collect_and_save
+    @functools.wraps(load_model)
+    def load_shards_too(model: Any, *args: Any, **kwargs: Any) -> Any:
+        has_shards = any(shard_of(each) is not None for each in model.parameters())
+        return load_model(_WithPlainEntries(model) if has_shards else model, *args, **kwargs)
+
+    checkpointing.save, checkpointing.load_model = collect_and_save, load_shards_too
+
+
+class _WithPlainEntries:
+    """safetensors looks for tied weights by the addresses of the entries, which DTensors lack."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.load_state_dict = model, model.load_state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        entries = self._model.state_dict().items()
+        return {name: each.to_local() if is_part(each) else each for name, each in entries}

@@ -36,11 +36,11 @@ def read(bags: Bags, columns: Sequence[Any], names: Sequence[str]) -> list[Any]:
 
 def look_up(bags: Bags, columns: Sequence[Any], names: Sequence[str]) -> Tensor:
     """Calls the bags in turn if one must see its calls or is sharded, or if weights learn."""
-    together = not any(
-        [type(column) is Jagged and _requires_grad(column.weights) for column in columns]
-    )
-    for bag in bags:
-        together = together and is_plain(bag) and (bag._channel is None or bag._channel.size == 1)
+    together = True
+    for bag, column in zip(bags, columns, strict=True):
+        is_local = bag._channel is None or bag._channel.size == 1
+        learns = type(column) is Jagged and _requires_grad(column.weights)
+        together = together and is_local and not learns and is_plain(bag)
     if not together:
         calls = zip(bags, arguments_of(bags, columns, names), strict=True)
         return torch.cat([bag(*arguments) for bag, arguments in calls], 1)
