@@ -55,4 +55,9 @@ inline void after_backward(std::function<void()> action) {
   torch::autograd::Engine::get_default_engine().queue_callback(std::move(action));
 }
 
+// The gradient of a step function, such as sgn(), is a tensor of zeros that has no memory.
+inline at::Tensor with_memory(const at::Tensor& gradient) {
+  return gradient._is_zerotensor() ? gradient.clone() : gradient;
+}
+
 }  // namespace pinion::compat

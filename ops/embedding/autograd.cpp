@@ -258,7 +258,7 @@ class LookupRows : public torch::autograd::Function<LookupRows> {
     if (!compat::backward_keeps_graph() && lookups[0].source.rows.defined()) {
       context->saved_data.clear();
     }
-    const auto pass = std::make_shared<Backward>(saved, gradients[0]);
+    const auto pass = std::make_shared<Backward>(saved, compat::with_memory(gradients[0]));
     variable_list results = pass->run(*context);
     if (pass->has_tables() && compat::in_backward()) {
       compat::after_backward([pass] { pass->finish(); });

@@ -22,7 +22,8 @@ Input input_of(Feature& feature) {
   auto& [table, weight, ids, bags, mode, name] = feature;
   ids.null = embedding::nulls_of(ids, mode.padding);
   const bool is_one_run = ids.runs.size() == 1 && !ids.runs[0].where.defined() &&
-                          ids.runs[0].origin != hash::Origin::kHugeInteger;
+                          ids.runs[0].origin != hash::Origin::kHugeInteger &&
+                          ids.text.has_value() == hash::is_text_kind(ids.category);
   const auto [keys, type] = is_one_run
                                 ? std::pair(Keys(ids.runs[0].values, ids.text), ids.runs[0].type)
                                 : hash::encode_keys(ids, std::nullopt);
@@ -63,6 +64,7 @@ Inputs Inputs::of_features(std::vector<Feature> features, bool is_collection, As
     is_collection ? feature.drop_single_bags() : void();
     feature.naming([&] {
       feature.check_beside(features[0]);
+      const auto held = feature.table->read_guard();
       feature.table->check_ids(feature.ids, feature.weight);
       inputs.each.push_back(input_of(feature));
     });

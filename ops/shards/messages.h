@@ -26,7 +26,7 @@ struct Part {
   int64_t text_bytes;
   int64_t results;  // the keys, or the bags
   // Of the sender's ids, even if this rank owns none of them. Empty if it has only nulls.
-  std::array<char, 16> kind;
+  std::array<char, 24> kind;
   at::ScalarType dtype;
   hash::Origin origin;
   bool has_bags;

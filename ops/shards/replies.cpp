@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/compat_autograd.h"
 #include "ops/embedding/gradients.h"
 #include "ops/embedding/vectors.h"
 #include "ops/memory/recycled.h"
@@ -178,6 +179,13 @@ embedding::Found Replies::serve(const std::function<void()>& exchange) {
     const int64_t rows = ids + (features[i].mode.sparse ? 0 : weight.size(0) + ids);
     backward_reserve_ += (rows * weight.size(1) * static_cast<int64_t>(weight.itemsize())) +
                          (4 * ids * int64_t{sizeof(int64_t)});
+    // The owner of these numbers may be an empty shard, which would take any kind of id. A lookup
+    // here would not object, as an empty column of numbers passes for one of nulls.
+    if (ids == 0 && request.ids.category == hash::kNumberKind) {
+      const std::string own = features[i].table->key_type().category();
+      TORCH_CHECK_TYPE(own == hash::kNumberKind, "cannot query a table of ",
+                       hash::describe_category(own), " with numbers");
+    }
     features[i].ids = std::move(request.ids);
     features[i].bags = std::move(request.bags);
     call.occurrences.push_back(std::move(request.occurrences));
@@ -247,8 +255,9 @@ at::Tensor Replies::found() {
 std::vector<at::Tensor> Replies::pack_gradient(const at::Tensor& gradient, int64_t divisor) {
   const PlainTensors plain;
   const auto element = static_cast<int64_t>(inputs_.options.dtype().itemsize());
-  const at::Tensor whole =
-      embedding::with_contiguous_rows(gradient.to_dense().resolve_conj().resolve_neg());
+  TORCH_CHECK_TYPE(!compat::is_wrapper(gradient), "a sharded lookup needs a plain gradient");
+  const at::Tensor whole = embedding::with_contiguous_rows(
+      compat::with_memory(gradient).to_dense().resolve_conj().resolve_neg());
   std::vector<PoolJob> jobs(poolings_.size());
   std::vector<embedding::LookupGradient> of_rows;
   std::vector<at::Tensor> of_weights;

@@ -271,3 +271,13 @@ def test_an_optimizer_that_was_pickled_without_the_option_is_not_fused():
     assert module.weight.grad is not None
     optimizer.step()
     torch.testing.assert_close(module([7]), before - 1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradient_without_memory_is_zeros(device, fused):
+    module = pinion.nn.HashEmbedding(3, sparse=True, device=device)
+    optimizer = pinion.optim.SGD(module.parameters(), 1, fused=fused)
+    rows = module([1, 2])
+    rows.sgn().sum().backward()
+    optimizer.step()
+    assert module.weight.equal(rows)

@@ -186,6 +186,41 @@ def errors_reach_every_rank_and_change_nothing(folder):
     assert module([0, 1, 2]).tolist() == [[0], [1], [2]]
 
 
+def an_empty_shard_takes_no_other_kind_of_id(folder):
+    for first, others in (("a", range(9)), (1, "abcdefghi")):
+        module = ShardedHashEmbedding(2)
+        module([first])
+        for other in others:
+            with pytest.raises(TypeError, match="cannot query"):
+                module([other])
+        assert sum(gathered(module.num_embeddings)) == 1
+
+
+def odd_ids_rows_and_gradients_are_as_in_a_local_module(folder):
+    cases = [
+        ([["", ""], ["", None]], torch.float32, torch.sgn),  # whose gradient has no memory
+        ([[0.1, 2], [2**70, float("nan")]], torch.complex64, torch.conj),
+        (torch.arange(12).view(3, 4).t(), torch.bfloat16, lambda rows: rows[..., ::2]),
+        (5, torch.float64, torch.neg),
+        (torch.empty(0, 3), torch.float32, torch.sum),
+    ]
+    for ids, dtype, function in cases:
+        sharded, local = (
+            each(3, dtype=dtype, seed=0) for each in (ShardedHashEmbedding, HashEmbedding)
+        )
+        for module in (sharded, local):
+            function(module(ids)).abs().sum().backward()
+            torch.optim.SGD(module.parameters(), 1).step()
+        assert_close(sharded(ids), local(ids))
+
+
+def a_slow_rank_is_waited_for(folder):
+    module = ShardedHashEmbedding(2, seed=0)
+    with mock.patch.object(_exchange, "PATIENCE", datetime.timedelta(seconds=0.05)):
+        time.sleep(0.3 * (dist.get_rank() == 0))
+        assert module([1]).equal(HashEmbedding(2, seed=0)([1]))
+
+
 def max_rows_is_the_total(folder):
     module = ShardedHashEmbedding(2, max_rows=31)
     for first in range(0, 200, 5):
@@ -361,6 +396,9 @@ def test_three_ranks_on_the_cpu(tmp_path):
         a_step_has_four_exchanges_of_distinct_ids,
         a_bag_sends_whichever_is_fewer_bytes,
         max_rows_is_the_total,
+        an_empty_shard_takes_no_other_kind_of_id,
+        odd_ids_rows_and_gradients_are_as_in_a_local_module,
+        a_slow_rank_is_waited_for,
         a_prefetch_changes_nothing_and_serves_only_its_own_ids,
         a_subgroup_leaves_the_other_ranks_alone,
     ]

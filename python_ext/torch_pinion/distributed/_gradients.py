@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,9 @@ def _total_norm(
     )
     whole = torch.tensor(norms or [0.0], dtype=torch.float64, device="cpu")
     total = torch.linalg.vector_norm(whole, order).to(tensors[0].device, dtype)
-    return usual(total, torch.inf, error_if_nonfinite)  # for its error
+    if error_if_nonfinite and not total.isfinite():
+        usual(total, norm_type, True)  # raises PyTorch's error
+    return cast(Tensor, total)
 
 
 def _norms_of_ranks(channel: Channel, gradients: list[Tensor], order: float) -> list[float]:

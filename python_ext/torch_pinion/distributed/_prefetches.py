@@ -1,12 +1,15 @@
 """Lookups whose ids are sent in the background, before their call."""
 
+import contextlib
 from collections import deque
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import torch
+
 from .. import _C
 from ._channel import Channel
-from ._exchange import Failure, Retry
+from ._exchange import Failure, Peers, Retry
 from ._lookup import Inputs, Lookup, Serve
 
 T = TypeVar("T")
@@ -26,7 +29,15 @@ class Prefetches:
 
     def start(self, channel: Channel, call: int, inputs: Inputs) -> None:
         own = inputs if isinstance(inputs, Failure) else inputs.snapshot()
-        self._started.append(channel.start(lambda peers: Lookup(channel, peers, call, own)))
+        stream: Any = contextlib.nullcontext()
+        if not isinstance(own, Failure) and (wire := channel.wire(own.device)).type != "cpu":
+            stream = torch.accelerator.current_stream(wire)  # on which the call will use the memory
+
+        def send(peers: Peers) -> Lookup:
+            with stream:
+                return Lookup(channel, peers, call, own)
+
+        self._started.append(channel.start(send))
 
     def answer(
         self, channel: Channel, call: int, inputs: Inputs, serve: Serve[T]
