@@ -13,11 +13,11 @@ from key_kinds import KINDS, as_python, containers, make_keys
 from ranks import exchanges, gathered, group_like_nccl, run_ranks
 from support import ROOT, assert_same
 from torch.distributed import checkpoint
-from torch_pinion.distributed import ShardedHashTensor
+from torch_pinion.distributed import LoadPlanner, ShardedHashTensor
 
 pytestmark = pytest.mark.setups("unregistered")
 
-FIXTURE = ROOT / "tests/fixtures/sharded_1"
+FIXTURES = [ROOT / f"tests/fixtures/sharded_{version}" for version in (1, 2)]
 
 
 def device():
@@ -150,7 +150,7 @@ def save(folder):
 
 
 def load(folder):
-    for path in (folder / "saved", FIXTURE):
+    for path in (folder / "saved", *FIXTURES):
         for name, (keys, values) in saved_contents().items():
             table = ShardedHashTensor.load(path, name, device=device())
             assert len(table) == len(keys)
@@ -230,10 +230,30 @@ def optimizer_state_follows_its_rows(folder):
             training.optimizer.load_state_dict(without_ids)
 
 
+def state_that_was_saved_by_position_loads_where_it_is_whole(folder):
+    """As version 0.1.0 saved it: in each rank's own file, or in a checkpoint from one rank."""
+    unbroken = Training().run(range(4)).table[list(Training.KEYS)]
+    training, resumed = Training().run(range(2)), Training()
+    state = {0: dict(training.optimizer.state[training.table.local_values])}
+    old = training.optimizer.state_dict() | {"state": state}
+    if dist.get_world_size() == 1:
+        checkpoint.save({"table": training.table, "a": old}, checkpoint_id=folder / "old")
+        resumed = Training([key.upper() for key in Training.KEYS])
+        checkpoint.load(resumed.state(True), checkpoint_id=folder / "old", planner=LoadPlanner())
+    else:
+        resumed.table.load_state_dict(training.table.state_dict())
+        resumed.optimizer.load_state_dict(old)
+    torch.testing.assert_close(resumed.run(range(2, 4)).table[list(Training.KEYS)], unbroken)
+
+
 def test_a_checkpoint_loads_on_another_number_of_ranks(tmp_path):
     run_ranks(2, tmp_path, "", save, save_with_an_optimizer)
-    run_ranks(3, tmp_path, "sim", load, optimizer_state_follows_its_rows)
-    run_ranks(1, tmp_path, "", load, optimizer_state_follows_its_rows)
+    states = (
+        optimizer_state_follows_its_rows,
+        state_that_was_saved_by_position_loads_where_it_is_whole,
+    )
+    run_ranks(3, tmp_path, "sim", load, *states)
+    run_ranks(1, tmp_path, "", load, *states)
 
 
 def lose_a_rank(folder):
