@@ -90,7 +90,8 @@ void bind_shards(py::module_& module) {
       .value("PRESENCE", Asks::kPresence)
       .value("EACH", Asks::kEach);
   bind_result(module, "ShardInputs", field("shape", &Inputs::shape),
-              field("layout", &Inputs::layout), field("modes", &Inputs::modes))
+              field("layout", &Inputs::layout), field("modes", &Inputs::modes),
+              field("initializers", &Inputs::initializers))
       .def_static("of_features",
                   blocking([](std::vector<GivenFeature>& given, bool is_collection, Asks asks) {
                     return Inputs::of_features(converted(given, feature_of), is_collection, asks);

@@ -219,7 +219,7 @@ uint64_t cpu_unique_few(const Unique& unique) {
   const auto [keys, count, seed, rows, scratch, items, distinct, item_bytes] = unique;
   // Whether a key is new is unpredictable, so that has no branch. Only a collision has, and the
   // table is sparse.
-  const int bits = std::bit_width((2 * count) + std::min<uint64_t>(6 * count, 1U << 15U) + 1);
+  const uint64_t bits = std::bit_width((2 * count) + std::min<uint64_t>(6 * count, 1U << 15U) + 1);
   std::vector<uint32_t> slots(uint64_t{1} << bits);  // a number plus 1, or 0
   const auto words = std::make_unique_for_overwrite<uint64_t[]>(count + 1);
   const auto firsts = std::make_unique_for_overwrite<uint32_t[]>(count + 1);

@@ -91,7 +91,7 @@ Relabelled relabel_on_cpu(const Keys& keys) {
     const at::Tensor distinct = first_items(
         number_words(keys.items, keys.items.scalar_type()).values, keys.items, rows, seed);
     // Copy a small result, so that it does not keep the input-sized buffer alive.
-    constexpr int64_t kMostSpare = 1 << 16;
+    constexpr int64_t kMostSpare = 65536;
     const bool copies = keys.count() - distinct.numel() > std::max(distinct.numel(), kMostSpare);
     return {.distinct = copies ? distinct.clone() : distinct, .rows = rows};
   }

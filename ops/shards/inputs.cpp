@@ -1,5 +1,7 @@
 #include "ops/shards/inputs.h"
 
+#include <bit>
+
 #include "ops/embedding/nulls.h"
 #include "ops/memory/packed_copies.h"
 
@@ -91,6 +93,10 @@ Inputs Inputs::of_features(std::vector<Feature> features, bool is_collection, As
                           embedding::needs_gradient(weight) ? 1 : 0});
     input->table = std::ranges::find(inputs.tables, table, &Feature::table) - inputs.tables.begin();
     if (input++->table == inputs.tables.size()) {
+      const auto [uniform, scale, shift, low, high] = table->initializer();
+      const auto bits = [](double number) { return std::bit_cast<int64_t>(number); };
+      add_to(inputs.initializers,
+             {uniform ? 1 : 0, bits(scale), bits(shift), bits(low), bits(high)});
       inputs.tables.push_back(
           {table, weight, {}, std::nullopt, {mode.training, mode.growing, mode.sparse}, name});
     }

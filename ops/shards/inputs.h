@@ -54,10 +54,11 @@ struct Inputs {
   std::vector<embedding::Feature> tables{};  // each one's first feature, without its ids and bags
   std::vector<int64_t> shape{};              // of the first feature's ids
 
-  // Checksums, which must be equal on all ranks: of what the layout of the messages depends on, and
-  // of whether the tables train.
+  // Checksums, which must be equal on all ranks: of what the layout of the messages depends on, of
+  // whether the tables train, and of how they draw new rows.
   int64_t layout = 0;
   int64_t modes = 0;
+  int64_t initializers = 0;
 };
 
 }  // namespace pinion::shards

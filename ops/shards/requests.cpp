@@ -129,20 +129,21 @@ std::optional<embedding::BagInput> bags_of(const Inputs& inputs, std::span<const
     return std::nullopt;
   }
   const Input& first_input = *parts[0].input;
-  embedding::BagInput bags{empty_vector(total(parts, &Part::results) + 1), true, std::nullopt,
-                           first_input.reports_found};
+  const at::Tensor offsets = empty_vector(total(parts, &Part::results) + 1);
+  at::Tensor weights;
   if (std::ranges::any_of(parts, &Part::has_weights, &Arrived::part)) {
-    bags.weights = at::ones({total(parts, &Part::keys)}, weight_dtype(inputs, first_input));
+    weights = at::ones({total(parts, &Part::keys)}, weight_dtype(inputs, first_input));
   }
-  int64_t* end = span_of(*bags.offsets).data();
+  int64_t* end = span_of(offsets).data();
   *end = 0;
   for (const Arrived& each : parts) {
-    each.part.has_weights ? copy_into(*bags.weights, *end, each.weights, each.part.keys) : void();
+    each.part.has_weights ? copy_into(weights, *end, each.weights, each.part.keys) : void();
     for (int64_t bag = 0; bag < each.part.results; ++bag, ++end) {
       end[1] = *end + (each.part.has_bags ? each.number(bag) : 1);
     }
   }
-  return bags;
+  return {{offsets, true, weights.defined() ? std::optional(weights) : std::nullopt,
+           first_input.reports_found}};
 }
 
 embedding::Occurrences occurrences_of(std::span<const Arrived> parts, size_t ranks) {
@@ -168,7 +169,7 @@ Requests::Requests(const Inputs& inputs, const at::Tensor& messages,
     : features(inputs.each.size()) {
   const size_t ranks = sizes.size();
   std::iota(features.begin(), features.end(), 0);
-  std::ranges::stable_sort(features, {}, [&](size_t i) { return inputs.each[i].table; });
+  std::ranges::sort(features, {}, [&](size_t i) { return std::pair(inputs.each[i].table, i); });
   std::vector<size_t> places(features.size());
   for (size_t place = 0; const size_t feature : features) {
     places[feature] = place++;

@@ -12,7 +12,12 @@ import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
 from ranks import exchanges, gathered, group_like_nccl, run_ranks
 from support import ROOT, assert_same
+from torch import nn
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch_pinion.distributed import LoadPlanner, ShardedHashTensor
 
 pytestmark = pytest.mark.setups("unregistered")
@@ -157,6 +162,9 @@ def load(folder):
             assert set(as_python(table.local_keys())) <= set(keys)
             assert table[keys].tolist() == values.tolist()
 
+    assert not table.local_values.requires_grad
+    assert ShardedHashTensor.load(FIXTURES[1], "trainable").local_values.requires_grad
+
     keys, values = saved_contents()["int"]
     for placeholders in (keys[::-1], list(range(len(keys)))):
         table = shard(placeholders, torch.zeros_like(values, requires_grad=True))
@@ -230,6 +238,32 @@ def optimizer_state_follows_its_rows(folder):
             training.optimizer.load_state_dict(without_ids)
 
 
+def a_loaded_table_trains_on_with_adam(folder):
+    def state_of(training):
+        return get_optimizer_state_dict(holder(training), training.optimizer)
+
+    def holder(training):
+        return nn.ParameterList([training.table.local_values])
+
+    first, resumed = Training(), Training()
+    first.optimizer = torch.optim.Adam([first.table.local_values], 0.1)
+    state = {"table": first.run(range(2)).table, "optimizer": state_of(first)}
+    checkpoint.save(state, checkpoint_id=folder / "adam")
+    resumed.table = ShardedHashTensor.load(folder / "adam", "table", device=device())
+    resumed.optimizer = torch.optim.Adam([resumed.table.local_values], 0.1)
+    checkpoint.load(state := {"optimizer": state_of(resumed)}, checkpoint_id=folder / "adam")
+    set_optimizer_state_dict(holder(resumed), resumed.optimizer, state["optimizer"])
+    torch.testing.assert_close(
+        *(each.run(range(2, 4)).table[list(Training.KEYS)] for each in (resumed, first))
+    )
+    if dist.get_world_size() > 1:
+        with pytest.raises(RuntimeError, match="without their keys"):
+            holder(first).state_dict()
+        with pytest.raises(RuntimeError, match="exclude_shards"):
+            nn.parallel.DistributedDataParallel(holder(first))
+        assert pinion.distributed.exclude_shards(holder(first)) == {first.table.local_values}
+
+
 def state_that_was_saved_by_position_loads_where_it_is_whole(folder):
     """As version 0.1.0 saved it: in each rank's own file, or in a checkpoint from one rank."""
     unbroken = Training().run(range(4)).table[list(Training.KEYS)]
@@ -250,6 +284,7 @@ def test_a_checkpoint_loads_on_another_number_of_ranks(tmp_path):
     run_ranks(2, tmp_path, "", save, save_with_an_optimizer)
     states = (
         optimizer_state_follows_its_rows,
+        a_loaded_table_trains_on_with_adam,
         state_that_was_saved_by_position_loads_where_it_is_whole,
     )
     run_ranks(3, tmp_path, "sim", load, *states)

@@ -135,10 +135,11 @@ def a_full_table_loads_whole_however_its_ids_fall(folder):
     assert module(ids).equal(whole(ids))
     assert module(waiting if rank == 0 else []).ne(0).all()
     assert gathered(module.num_embeddings) == [16, 4]
-    module.reset_parameters()
-    for first in range(0, 200, 4):
-        module(range(first, first + 4))
-    assert gathered(module.num_embeddings) == [10, 10]
+    for empty in (lambda each: each.erase(range(200)), ShardedHashEmbedding.reset_parameters):
+        empty(emptied := copy.deepcopy(module))
+        for first in range(0, 200, 4):
+            emptied(range(first, first + 4))
+        assert gathered(emptied.num_embeddings) == [10, 10]
     assert ShardedHashEmbedding.from_pretrained(ids, whole.weight, max_rows=20)(ids).equal(
         whole.weight
     )

@@ -317,6 +317,40 @@ def norms_of_any_order_are_the_whole_models(folder):
         nn.utils.clip_grad_norm_(bag.parameters(), 1, error_if_nonfinite=True)
 
 
+def ranks_that_disagree_about_their_tables_are_refused(folder):
+    rank, bag = dist.get_rank(), sharded_bag()
+    names = ["user", "item"][:: 1 if rank else -1]
+    batch = {"user": [[1]], "item": [[2]]}
+    with pytest.raises(RuntimeError, match="tables in the same order"):
+        HashEmbeddingBagCollection({name: bag(2) for name in names})(batch)
+    exclude_shards(model := nn.ModuleDict([(name, bag(2)) for name in names]))
+    with pytest.raises(RuntimeError, match="tables in the same order"):
+        model[names[0]](batch[names[0]])
+    module = bag(2)
+    with pytest.raises(RuntimeError, match="different calls"):
+        (copy.deepcopy(module) if rank else module)([[1]])
+    if rank == 0:
+        nn.init.zeros_(module.weight)
+    for call in (lambda: module([[1]]), module.state_dict):
+        with pytest.raises(RuntimeError, match="different distributions"):
+            call()
+    assert sum(gathered(module.num_embeddings)) == 0
+
+
+def what_needs_a_whole_weight_refuses_a_shard(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    module = sharded_bag()(2)
+    zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
+    for optimizer in (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon, zero):
+        with pytest.raises(ValueError, match="needs the whole of each parameter"):
+            optimizer([module.weight])
+    with pytest.raises(ValueError, match="sharded over its group"):
+        HashEmbeddingBag(2).weight = module.weight
+    with pytest.raises(RuntimeError, match="what gather"):
+        torch.export.export(module.eval(), (torch.ones(1, 1),), strict=False)
+
+
 def run_steps(model, optimizer, steps, rank=None):
     module = model if rank is None else in_parallel(model)
     for step in steps:
@@ -372,6 +406,8 @@ COMMON = [
     gather_gives_one_rank_a_local_copy,
     norms_of_any_order_are_the_whole_models,
     nccl_is_not_asked_for_what_it_lacks,
+    ranks_that_disagree_about_their_tables_are_refused,
+    what_needs_a_whole_weight_refuses_a_shard,
 ]
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, _compat
 from ..nn import _features
 from ..nn._weight import table_of
 from ._exchange import attempt, result_of
@@ -22,13 +23,26 @@ Read = Callable[[], list[Any]]
 """Returns a feature for each module. Its errors are raised on every rank."""
 
 
+def checksum(*names: str) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return zlib.crc32("\0".join(names).encode(errors="surrogatepass"))
+
+
+def refuse_export() -> None:
+    if _compat.is_recording_a_program():
+        raise RuntimeError("a sharded embedding cannot be exported. Export what gather() returns")
+
+
 class Call:
     """The modules have one channel. One may come several times, but no two share a table."""
 
-    def __init__(self, modules: Sequence[ShardedModule], read: Read, is_collection: bool) -> None:
-        self._modules, self._read, self._is_collection = modules, read, is_collection
+    def __init__(
+        self, modules: Sequence[ShardedModule], read: Read, names: Sequence[str] | None = None
+    ) -> None:
+        """With `names`, the features are read as a collection's columns are."""
+        self._modules, self._read, self._is_collection = modules, read, names is not None
         self._channel = modules[0]._channel
-        self._number = hash(tuple([module._number for module in modules]))
+        self._number = hash((checksum(*names or ()), *[module._number for module in modules]))
 
     def _checked_features(self) -> list[Any]:
         features = self._read()
@@ -89,15 +103,18 @@ class CollectionCall:
     def _call(self, read_columns: Callable[[], list[Any]]) -> Call:
         bags, joint = self._bags, self._joint
         if len(joint) == len(bags):
-            return Call(bags, lambda: _features.read(bags, read_columns(), self._names), True)
+            return Call(
+                bags, lambda: _features.read(bags, read_columns(), self._names), self._names
+            )
         own = [bags[place] for place in joint]
-        return Call(own, lambda: _features.read(*self._parts(joint, read_columns())), True)
+        return Call(own, lambda: _features.read(*self._parts(joint, read_columns())), self._names)
 
     def prefetch(self) -> None:
         if self._joint:
             self._call(self._read_columns).prefetch()
 
     def run(self) -> Tensor:
+        refuse_export()
         bags = self._bags
         if len(self._joint) == len(bags) and self._channel.size > 1:
             return self._call(self._read_columns).run()[0]

@@ -14,6 +14,8 @@ from ._columns import empty_column, joined, key_columns, own_part, to_owners
 from ._exchange import Peers
 
 VERSION = 2
+# It starts `kind`. A table could not load a checkpoint of version 1 if it had another entry for it.
+TRAINABLE = "trainable "
 
 State = dict[str, Any]
 
@@ -21,6 +23,7 @@ State = dict[str, Any]
 def to_state(peers: Peers, keys: Encoded, kind: str, values: Tensor) -> State:
     """The state holds copies, as `checkpoint.load` writes into it and may fail half way."""
     items, text = key_columns(peers, keys)
+    kind = TRAINABLE * values.requires_grad + kind
     state = {"version": VERSION, "kind": kind, "keys": items, "values": joined(peers, values)}
     return state if keys.text is None else state | {"text": text}
 
@@ -49,11 +52,12 @@ def from_state(channel: Channel, state: State) -> tuple[Encoded, KeyType, Tensor
                 f"the saved table has format {version!r}, and this Pinion reads up to {VERSION}; "
                 "a later format needs a later release"
             )
+    kind = str(state.get("kind")).removeprefix(TRAINABLE)
     try:
         if version == 1 and text is not None:
             items = _ends_of_version_1(peers, items)
         keys, key_type, rows = to_owners(
-            channel, str(state.get("kind")), items, text, {"values": state.get("values")}
+            channel, kind, items, text, {"values": state.get("values")}
         )
     except ValueError as error:
         raise ValueError(f"cannot load the table: {error}") from None

@@ -17,8 +17,8 @@ from .._keys.values import read_values
 from .._tables.hash_tensor import HashTensor
 from ..nn import HashEmbedding, HashEmbeddingBag, _optimizer_state
 from ..nn._module import EmbeddingModule
-from ..nn._sharing import shards
-from ._calls import Call, CollectionCall
+from ..nn._sharing import shard_of, shards
+from ._calls import Call, CollectionCall, checksum, refuse_export
 from ._channel import Channel, channel_of
 from ._exchange import attempt
 from ._gradients import watch_gradients
@@ -36,6 +36,7 @@ class ShardedModule(EmbeddingModule):
 
     _channel: Channel
     _share: tuple[int, int] | None = None  # of max_rows: for rows, and for ids that wait for one
+    _has_uneven_shares = False
 
     def __init__(
         self, embedding_dim: int, group: dist.ProcessGroup | None = None, **options: Any
@@ -62,7 +63,9 @@ class ShardedModule(EmbeddingModule):
             )
         with peers.together():
             super().__init__(embedding_dim, **options | {"seed": seeds[0]})
-        self._channel, self._number, self._saver = channel, next(channel.numbers), Saver()
+        self._channel, self._saver = channel, Saver()
+        # The ranks compare `_number` in each call. `exclude_shards` adds the module's name.
+        self._serial = self._number = next(channel.numbers)
         self._prefetches: dict[int, Prefetches] = collections.defaultdict(Prefetches)  # by call
         self._divide_max_rows([(0, 0)] * peers.size)
         watch_gradients()
@@ -72,6 +75,7 @@ class ShardedModule(EmbeddingModule):
         if (total := self._table.settings.max_rows) is not None and len(held) > 1:
             rows, waiting = (_shares(total, [each[i] for each in held]) for i in range(2))
             self._share = rows[self._channel.rank], waiting[self._channel.rank]
+            self._has_uneven_shares = not rows == waiting == _shares(total, [0] * len(held))
         self._note_table()
 
     def _note_table(self) -> None:
@@ -86,6 +90,7 @@ class ShardedModule(EmbeddingModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._serial = self._number = hash((self._number,))  # a copy is another table
         self._note_table()
 
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Module:
@@ -118,12 +123,13 @@ class ShardedModule(EmbeddingModule):
         return False
 
     def _call(self, read: Callable[[], tuple[Any, BagInput | None]]) -> Call:
-        return Call([self], lambda: [self._feature(*read())], False)
+        return Call([self], lambda: [self._feature(*read())])
 
     _collection_call = CollectionCall
 
     @_compat.never_traced
     def _look_up(self, read: Callable[[], tuple[Any, BagInput | None]], has_bags: bool) -> Tensor:
+        refuse_export()
         if self._channel.size == 1:
             self._saver.settle(self, changes=self.training)
             return self._embed(*read())
@@ -146,6 +152,9 @@ class ShardedModule(EmbeddingModule):
         replies, _ = Lookup(self._channel, peers, ~self._number, inputs).answer(inputs, find)
         with peers.together():
             self._table.erase(replies.ids())
+        if self._has_uneven_shares:
+            own = self._table.core.fields()
+            self._divide_max_rows(peers.gather((len(own["keys"]), len(own["waiting_keys"]))))
         return replies.found().to(self.weight.device)
 
     @_compat.never_traced
@@ -190,7 +199,7 @@ class ShardedModule(EmbeddingModule):
             module._saver.settle(module, changes=True)
         super().follow(other)
         if self._table.settings.max_rows == other._table.settings.max_rows:
-            self._share = other._share
+            self._share, self._has_uneven_shares = other._share, other._has_uneven_shares
             self._note_table()
 
     def reset_parameters(self) -> None:
@@ -300,7 +309,7 @@ class ShardedHashEmbeddingBag(ShardedModule, HashEmbeddingBag):
                     return flat, BagInput(None, True, None, self._is_mean())
             return self._read_bags(ids, offsets, per_sample_weights)
 
-        Call([self], lambda: [self._feature(*read())], True).prefetch()
+        Call([self], lambda: [self._feature(*read())], ()).prefetch()
 
     def _new_local(self, embedding_dim: int, **options: Any) -> HashEmbeddingBag:
         return HashEmbeddingBag(embedding_dim, self.mode, self.include_last_offset, **options)
@@ -313,7 +322,10 @@ def exclude_shards(model: nn.Module) -> set[nn.Parameter]:
     """
     from .._compat.distributed import hide_from_ddp
 
-    own = {module.weight for module in model.modules() if isinstance(module, ShardedModule)}
+    for name, module in model.named_modules():
+        if isinstance(module, ShardedModule):
+            module._number = hash((module._serial, checksum(name)))
+    own = {parameter for parameter in model.parameters() if shard_of(parameter) is not None}
     named = model.named_parameters(remove_duplicate=False)
     hide_from_ddp(model, [name for name, parameter in named if parameter in own])
     return own

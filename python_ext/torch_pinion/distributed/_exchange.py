@@ -28,10 +28,10 @@ BACKGROUND = "pinion-ids"  # the name of the threads that prefetch
 _POLLING_SECONDS = 0.0005  # waking a thread that has slept costs as much as a small exchange
 PATIENCE = datetime.timedelta(seconds=60)  # after which a waiting rank logs the likely cause
 _SAME_CALLS = (
-    "Every rank must make the same calls to sharded embeddings and tables, in the same order and "
-    "mode, and backpropagate through each result. The usual causes are evaluating, clipping or "
-    "calling state_dict() on one rank alone (use gather()), and ranks that have different numbers "
-    "of batches (give the others empty ones)"
+    "Every rank must make its sharded embeddings and tables in the same order, make the same calls "
+    "to them in the same order and mode, and backpropagate through each result. The usual causes "
+    "are evaluating, clipping or calling state_dict() on one rank alone (use gather()), and ranks "
+    "that have different numbers of batches (give the others empty ones)"
 )
 
 
@@ -77,6 +77,9 @@ class Peers:
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.exchanges = 0
+        # Gloo's thread must not be the last to let go of an exchange. It would need the GIL to free
+        # the tensors, which aborts the process if Python is exiting by then.
+        self._last: dist.Work | None = None
 
     def exchange(
         self,
@@ -166,6 +169,7 @@ class Peers:
             work = dist.all_to_all_single(inbox, outbox, *sizes, self.group, outbox.is_cpu)
             if work is not None:
                 _wait(work)
+                self._last = work
         except RuntimeError as error:
             raise RuntimeError(
                 f"this rank waited in vain for another, which has stopped or makes other calls. "

@@ -23,6 +23,15 @@ Serve = Callable[[_C.Replies, Callable[[], None]], T]
 _CPU = torch.device("cpu")
 
 
+def check_initializers(of_ranks: list[Any]) -> None:
+    if any(each != of_ranks[0] for each in of_ranks):
+        raise RuntimeError(
+            "the shards of an embedding would draw new rows from different distributions. Call the "
+            "same initializer on every rank. Once the table has rows, the Xavier functions differ "
+            "between ranks, as they go by the shard's size: use uniform_ or normal_"
+        )
+
+
 class Lookup:
     """The constructor sends the ids. `call` tells which modules or table they are for."""
 
@@ -65,7 +74,10 @@ class Lookup:
         def exchange(error: Exception | None = None) -> None:
             nonlocal has_sent
             has_sent = True
-            peers.exchange(call, self._served, self._asked, self._splits, error)
+            notes = [(getattr(inputs, "initializers", 0), 0, 0)] * peers.size
+            notes = peers.exchange(call, self._served, self._asked, self._splits, error, notes)
+            if error is None:
+                check_initializers(notes)
 
         try:
             replies = self.read_requests(result_of(inputs))

@@ -15,21 +15,18 @@ from ..nn._parts import collected
 from ..nn._table import Settings
 from ..nn._weight import load_weight
 from ._columns import in_one_type, joined, key_columns, kind_entry, kind_in, to_owners
+from ._lookup import check_initializers
 from ._moves import spread
 from ._saved_state import Entries, OptimizerStates
-from ._trainers import watch_trainers
 
 
 class Saver(OptimizerStates):
     """Saves and loads one sharded module. Every rank must make the same calls."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        watch_trainers()
-
     def entries(self, module: Any) -> Entries:
         self.settle(module)
         peers, own = module._channel.ids(), module._table.core.fields()
+        check_initializers(peers.gather(own["initializer"].tolist()))
         own["weight"] = module._table.core.rows(differentiable=False)[0]
         if module._table.settings.max_rows is None:
             own["ages"] = own["ages"].new_zeros(len(own["keys"]))

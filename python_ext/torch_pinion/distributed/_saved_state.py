@@ -20,6 +20,8 @@ from ..nn._checkpoints import KEY_FIELDS, lenders
 from ..nn._parts import is_part
 from ..nn._sharing import shard_of
 from ..nn._weight import table_of
+from ._misuse import check_optimizer, watch_modules
+from ._trainers import watch_trainers
 
 Entries = dict[str, Any]
 
@@ -52,6 +54,8 @@ class OptimizerStates:
         # By id, for as long as other ids may still be loaded. None for state that came without ids.
         self._loaded: dict[weakref.ref[Optimizer], _State | None] = {}
         _watch_optimizers()
+        watch_modules()
+        watch_trainers()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OptimizerStates":
         return type(self)()
@@ -205,6 +209,11 @@ def _watch_optimizers() -> None:
     @functools.wraps(add_param_group)
     def add_and_hook(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
         add_param_group(optimizer, param_group)
+        try:
+            check_optimizer(optimizer)
+        except ValueError:
+            optimizer.param_groups.pop()
+            raise
         hook(optimizer)
 
     Optimizer.add_param_group = add_and_hook  # type: ignore[method-assign, assignment]

@@ -200,12 +200,12 @@ class ShardedHashTensor:
         device: torch.device | str | int = "cpu",
     ) -> ShardedHashTensor:
         """Opens the table that `checkpoint.save({name: table}, checkpoint_id=path)` wrote."""
-        from ._checkpoint import from_state, read_state
+        from ._checkpoint import TRAINABLE, from_state, read_state
 
         result = cls.__new__(cls)
         result._channel = channel = channel_of(group)
-        keys, key_type, rows = from_state(channel, read_state(channel.ids(), path, name))
-        result._fill(keys, key_type, rows.to(device), False)
+        keys, key_type, rows = from_state(channel, state := read_state(channel.ids(), path, name))
+        result._fill(keys, key_type, rows.to(device), state["kind"].startswith(TRAINABLE))
         return result
 
 

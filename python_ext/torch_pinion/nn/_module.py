@@ -79,6 +79,7 @@ class EmbeddingModule(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and isinstance(value, torch.nn.Parameter):
+            _sharing.check_tie(self, value)
             self._table = table_of(value) or self._table_for(value)
         elif name == "padding_idx":
             self._padding, self._traced_padding = _read_padding(value)

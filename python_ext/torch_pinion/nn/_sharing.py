@@ -1,4 +1,4 @@
-"""Keeps the ranks of `DistributedDataParallel` from giving one row to different ids."""
+"""Keeps ranks from giving one row to different ids, as under `DistributedDataParallel`."""
 
 import functools
 from typing import Any
@@ -26,6 +26,13 @@ def split_shard_of(parameter: torch.Tensor) -> Any:
     return owner if owner is not None and owner._channel.size > 1 else None
 
 
+def check_tie(module: Any, weight: torch.Tensor) -> None:
+    if (owner := split_shard_of(weight)) is not None and module._channel is not owner._channel:
+        raise ValueError(
+            "a shard's weight can be shared only with an embedding that is sharded over its group"
+        )
+
+
 @functools.cache
 def watch_ddp() -> None:
     _compat.on_ddp_setup(_on_ddp)
@@ -35,12 +42,14 @@ def _on_ddp(wrapper: Any, is_new: bool) -> set[int]:
     embeddings = [each for each in wrapper.module.modules() if is_embedding(each)]
     sparse = {id(module.weight) for module in embeddings if module.sparse}
     for name, parameter in wrapper.module.named_parameters():
-        if name not in wrapper.parameters_to_ignore and (table := table_of(parameter)) is not None:
-            if split_shard_of(parameter) is not None:
-                raise RuntimeError(
-                    "DistributedDataParallel would overwrite each rank's shard with rank 0's. Call "
-                    "torch_pinion.distributed.exclude_shards(model) before wrapping the model"
-                )
+        if name in wrapper.parameters_to_ignore:
+            continue
+        if split_shard_of(parameter) is not None:
+            raise RuntimeError(
+                "DistributedDataParallel would overwrite each rank's shard with rank 0's. Call "
+                "torch_pinion.distributed.exclude_shards(model) before wrapping the model"
+            )
+        if (table := table_of(parameter)) is not None:
             if id(parameter) in sparse and parameter.requires_grad:
                 _check_sparse_backend(name, parameter.device, wrapper.process_group)
             if is_new:
