@@ -79,12 +79,13 @@ def test_the_patches_of_trainers_collect_each_shard(tmp_path):
     run_ranks(2, tmp_path, "", trainers_get_whole_shards)
 
 
-def same_on_all_ranks(dense):
-    return f"""
-import torch.distributed as dist
-dist.all_gather_object(copies := [None] * dist.get_world_size(), {dense}.weight.tolist())
-assert all(each == copies[0] for each in copies)
-"""
+def saving(layer):
+    return f'torch.save({layer}.weight.tolist(), f"dense-{{torch.distributed.get_rank()}}")\n'
+
+
+def assert_one_dense_layer(folder, ranks):
+    first, *others = (torch.load(folder / f"dense-{rank}") for rank in range(ranks))
+    assert all(each == first for each in others)
 
 
 @needs_libraries
@@ -93,7 +94,8 @@ def test_lightning_clips_saves_and_resumes(tmp_path):
 resumed, unbroken = trainer.lightning_module, fit(epochs=2).lightning_module
 torch.testing.assert_close(*(each.top(each.users(range(48))) for each in (resumed, unbroken)))
 """
-    torchrun(recipe("import lightning") + checks + same_on_all_ranks("resumed.top"), 2, tmp_path)
+    torchrun(recipe("import lightning") + checks + saving("resumed.top"), 2, tmp_path)
+    assert_one_dense_layer(tmp_path, 2)
     state = torch.load(tmp_path / "epoch-1.ckpt")
     assert len(state["state_dict"]["users.weight"]) == 48
     assert len(state["optimizer_states"][0]["state"][0]["sum"]) == 48
@@ -105,7 +107,8 @@ def test_accelerate_clips_saves_and_resumes_on_other_ranks(tmp_path):
     result = (
         'train_epoch()\ntorch.save(model(torch.arange(48)), f"{accelerator.process_index}.pt")\n'
     )
-    torchrun(code + "\n" + result + same_on_all_ranks("model.module[1]"), 3, tmp_path)
+    torchrun(code + "\n" + result + saving("model.module[1]"), 3, tmp_path)
+    assert_one_dense_layer(tmp_path, 3)
     unbroken = torch.load(tmp_path / "0.pt")
     resumed = code.replace('train_epoch()\naccelerator.save_state("epoch-1")\n', "")
     torchrun(resumed.replace("range(48), 4", "range(48), 6") + "\n" + result, 2, tmp_path)
