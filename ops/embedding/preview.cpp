@@ -1,14 +1,16 @@
 #include "ops/embedding/preview.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 
 #include "ops/embedding/vectors.h"
-#include "ops/memory/recycled.h"
 
 namespace pinion::embedding {
 namespace {
 
-// The bags that have a new row are pooled again, from a copy of their rows.
+// The bags that have a new row are pooled again, from a copy of their rows. Their number varies too
+// much from call to call for recycled memory.
 struct Redone {
   PoolJob copy_old_rows;
   PoolJob pool_again;
@@ -44,7 +46,7 @@ Redone redone(const Preview& preview) {
   }
   at::Tensor copy = preview.new_rows;
   if (!old_rows.empty()) {
-    copy = recycled_empty({added + std::ssize(old_rows), table.size(1)}, table.options());
+    copy = at::empty({added + std::ssize(old_rows), table.size(1)}, table.options());
     copy.narrow(0, 0, added).copy_(preview.new_rows);
   }
   const Bags own_bags{
@@ -52,7 +54,7 @@ Redone redone(const Preview& preview) {
       bags.weights.defined() ? bags.weights.take(tensor_of(positions)) : at::Tensor(), bags.mean};
   return {{table, tensor_of(old_rows), {}, copy.slice(0, added)},
           {copy, tensor_of(own_rows), own_bags,
-           recycled_empty({std::ssize(chosen), table.size(1)}, out.options())},
+           at::empty({std::ssize(chosen), table.size(1)}, out.options())},
           tensor_of(chosen)};
 }
 

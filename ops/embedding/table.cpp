@@ -172,7 +172,7 @@ Preview Table::Admitting::preview(const PoolJob& job) const {
   if (admitted_ == 0) {
     return {job};
   }
-  Preview preview{job, recycled_empty({admitted_, job.table.size(1)}, job.table.options())};
+  Preview preview{job, at::empty({admitted_, job.table.size(1)}, job.table.options())};
   initialize_rows(preview.new_rows, admission.words, table_.seed_, table_.initializer_);
   ska::flat_hash_map<int64_t, int64_t> reused;
   for (int64_t next = admitted_ - evicted_; const int64_t row : admission.evictions.dropped) {
