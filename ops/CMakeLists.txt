@@ -34,7 +34,8 @@ add_ops_group(embeddings
   embedding/step.cpp embedding/step_launches.cpp embedding/table.cpp embedding/table_checkpoints.cpp
   embedding/table_gradients.cpp memory/growable.cpp memory/recycled.cpp)
 add_ops_group(shards
-  shards/inputs.cpp shards/packing.cpp shards/replies.cpp shards/requests.cpp shards/route.cpp)
+  shards/inputs.cpp shards/packing.cpp shards/plan.cpp shards/replies.cpp shards/requests.cpp
+  shards/route.cpp)
 add_ops_group(graphs_and_serving
   cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp
   graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp
