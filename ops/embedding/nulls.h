@@ -5,14 +5,12 @@
 
 #include <optional>
 
-#include "backend/runtime/internal_api.h"
 #include "ops/hash/columns.h"
 
 namespace pinion::embedding {
 
 // The mask of the column's nulls, its NaNs, and its elements that equal the one id in `padding`.
 // Undefined if it can have none.
-PINION_INTERNAL at::Tensor nulls_of(const hash::Column& ids,
-                                    const std::optional<hash::Column>& padding);
+at::Tensor nulls_of(const hash::Column& ids, const std::optional<hash::Column>& padding);
 
 }  // namespace pinion::embedding

@@ -52,6 +52,7 @@ def programs(page):
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
         for number, code in enumerate(programs(page))
+        if not re.search("import (lightning|accelerate)", code)  # test_sharded_recipes.py has those
     ],
 )
 def test_python_code_runs(code, tmp_path):
@@ -59,8 +60,6 @@ def test_python_code_runs(code, tmp_path):
         pytest.skip("needs a GPU")
     if '"opencl"' in code and not has_opencl():
         pytest.skip("needs OpenCL")
-    if re.search("import (lightning|accelerate)", code):
-        pytest.skip("test_sharded_recipes.py runs it")
     script = tmp_path / "example.py"
     pyg = "import pyg_peer; pyg_peer.import_pyg()\n" if "torch_geometric" in code else ""
     script.write_text(pyg + code)

@@ -1,10 +1,8 @@
 """A call of sharded embeddings: of one module, or of the bags of a collection."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +13,6 @@ from ..nn._weight import table_of
 from ._exchange import attempt, result_of
 from ._lookup import Inputs
 from ._prefetches import Prefetches
-
-if TYPE_CHECKING:
-    from ._embeddings import ShardedModule
 
 Read = Callable[[], list[Any]]
 """Returns a feature for each module. Its errors are raised on every rank."""
@@ -37,7 +32,7 @@ class Call:
     """The modules have one channel. One may come several times, but no two share a table."""
 
     def __init__(
-        self, modules: Sequence[ShardedModule], read: Read, names: Sequence[str] | None = None
+        self, modules: Sequence[Any], read: Read, names: Sequence[str] | None = None
     ) -> None:
         """With `names`, the features are read as a collection's columns are."""
         self._modules, self._read, self._is_collection = modules, read, names is not None
@@ -59,7 +54,8 @@ class Call:
         return attempt(lambda: _C.ShardInputs.of_features(read(), kind, _C.Asks.ROWS))
 
     def _prefetches(self) -> Prefetches:
-        return self._modules[0]._prefetches[self._number]
+        own: Prefetches = self._modules[0]._prefetches[self._number]
+        return own
 
     def prefetch(self) -> None:
         if self._channel.size > 1:
