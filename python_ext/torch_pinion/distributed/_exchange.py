@@ -21,6 +21,7 @@ Note = tuple[int, int, int]
 
 # It starts each message: whether the sender has failed, which call it makes, and a note.
 _STATUS = struct.Struct("<?7xq3q")
+assert _STATUS.size == _C.STATUS_BYTES
 _NO_NOTE = 0, 0, 0
 _TOGETHER, _GATHER, _SEND = -1, -2, -3  # calls
 

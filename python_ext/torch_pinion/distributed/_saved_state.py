@@ -67,6 +67,7 @@ class OptimizerStates:
                 shard.load_state_dict(self.read.pop(None))
             while self.read:
                 optimizer, entries = self.read.popitem()
+                assert optimizer is not None
                 user = next(each for each in _users(optimizer) if each.shard is shard)
                 self._give(user, self.take(user, entries))
         if changes and self._loaded:
@@ -121,10 +122,11 @@ class OptimizerStates:
 
     def align(self, shard: Any) -> None:
         """After the shard has been loaded."""
-        for optimizer, state in self._loaded.items():
-            for user in _users(optimizer()) if state is not None else ():
-                if user.shard is shard and state is not None:
-                    self._give(user, _for_rows(user, state))
+        for reference, state in self._loaded.items():
+            if (optimizer := reference()) is not None and state is not None:
+                for user in _users(optimizer):
+                    if user.shard is shard:
+                        self._give(user, _for_rows(user, state))
 
     @staticmethod
     def _give(user: _User, tensors: Entries) -> None:
@@ -166,10 +168,10 @@ def _for_rows(user: _User, state: _State) -> dict[str, Tensor]:
     }
 
 
-def _users(optimizer: Optimizer | None) -> Iterator[_User]:
-    for group in optimizer.param_groups if optimizer is not None else ():
+def _users(optimizer: Optimizer) -> Iterator[_User]:
+    for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if optimizer is not None and (shard := shard_of(parameter)) is not None:
+            if (shard := shard_of(parameter)) is not None:
                 yield _User(shard, optimizer, parameter, group)
 
 
