@@ -66,6 +66,7 @@ def add_optional_libraries():
     add_module(name, **class_in(name, "Strategy", save_checkpoint=print))
     name = "lightning.fabric.strategies"
     add_module(name, **class_in(name, "Strategy", _convert_stateful_objects_in_state=print))
+    add_module("accelerate.accelerator", save=print)
     add_module("accelerate.checkpointing", save=print, load_model=print)
     name = "transformers.training_args"
     add_module(name, **class_in(name, "TrainingArguments", device=property(print)))

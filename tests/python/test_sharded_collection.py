@@ -342,7 +342,8 @@ def what_needs_a_whole_weight_refuses_a_shard(folder):
 
     module = sharded_bag()(2)
     zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
-    for optimizer in (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon, zero):
+    others = [type(name, (torch.optim.SGD,), {}) for name in ("Lamb", "LARS")]
+    for optimizer in (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon, zero, *others):
         with pytest.raises(ValueError, match="needs the whole of each parameter"):
             optimizer([module.weight])
     with pytest.raises(ValueError, match="sharded over its group"):

@@ -107,7 +107,9 @@ def test_accelerate_clips_saves_and_resumes_on_other_ranks(tmp_path):
     result = (
         'train_epoch()\ntorch.save(model(torch.arange(48)), f"{accelerator.process_index}.pt")\n'
     )
-    torchrun(code + "\n" + result + saving("model.module[1]"), 3, tmp_path)
+    alone = 'accelerator.save(accelerator.get_state_dict(model), "model.bin")\n'
+    torchrun(code + "\n" + result + alone + saving("model.module[1]"), 3, tmp_path)
+    assert len(torch.load(tmp_path / "model.bin")["0.weight"]) == 48
     assert_one_dense_layer(tmp_path, 3)
     unbroken = torch.load(tmp_path / "0.pt")
     resumed = code.replace('train_epoch()\naccelerator.save_state("epoch-1")\n', "")

@@ -9,12 +9,14 @@ from torch.optim.optimizer import Optimizer
 from ..nn._checkpoints import is_embedding
 from ..nn._sharing import split_shard_of, watch_ddp
 
-# By name, as some exist only in some versions of PyTorch, or are slow to import.
-_NOT_BY_ROW = {"LBFGS", "Adafactor", "Muon", "ZeroRedundancyOptimizer"}
+# By their classes' names in any letter case, as most are not in every PyTorch, or are in none.
+_NOT_BY_ROW = {"lbfgs", "adafactor", "muon", "zeroredundancyoptimizer"}
+_NOT_BY_ROW |= {"lamb", "fusedlamb", "lars", "novograd", "shampoo"}
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
-    if names := _NOT_BY_ROW & {each.__name__ for each in type(optimizer).__mro__}:
+    classes = (each.__name__ for each in type(optimizer).__mro__)
+    if names := [name for name in classes if name.lower() in _NOT_BY_ROW]:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         if any(split_shard_of(each) is not None for each in parameters):
             raise ValueError(

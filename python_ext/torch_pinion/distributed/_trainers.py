@@ -15,6 +15,7 @@ def watch_trainers() -> None:
     for root in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         _compat.when_imported(f"{root}.strategies", patch_lightning)
     _compat.when_imported("accelerate.checkpointing", patch_accelerate)
+    _compat.when_imported("accelerate.accelerator", patch_accelerates_save)
 
 
 def _with_whole_shards(state: Any, rank: int | None) -> Any:
@@ -53,8 +54,9 @@ def patch_lightning(strategies: ModuleType) -> None:
     strategies.Strategy.save_checkpoint = collect_and_save
 
 
-def patch_accelerate(checkpointing: Any) -> None:
-    save, load_model = checkpointing.save, checkpointing.load_model
+def patch_accelerates_save(module: Any) -> None:
+    """Each of its modules that saves has imported the function by name."""
+    save = module.save
 
     @functools.wraps(save)
     def collect_and_save(obj: Any, f: Any, save_on_each_node: bool = False, **kwargs: Any) -> None:
@@ -65,12 +67,19 @@ def patch_accelerate(checkpointing: Any) -> None:
             **kwargs,
         )
 
+    module.save = collect_and_save
+
+
+def patch_accelerate(checkpointing: Any) -> None:
+    patch_accelerates_save(checkpointing)
+    load_model = checkpointing.load_model
+
     @functools.wraps(load_model)
     def load_shards_too(model: Any, *args: Any, **kwargs: Any) -> Any:
         has_shards = any(shard_of(each) is not None for each in model.parameters())
         return load_model(_WithPlainEntries(model) if has_shards else model, *args, **kwargs)
 
-    checkpointing.save, checkpointing.load_model = collect_and_save, load_shards_too
+    checkpointing.load_model = load_shards_too
 
 
 class _WithPlainEntries:
