@@ -1,4 +1,4 @@
-"""Runs functions on several ranks over Gloo, on loopback. Each rank runs this file."""
+"""Runs functions on several ranks, on loopback. Each rank runs this file."""
 
 import contextlib
 import datetime
@@ -19,12 +19,19 @@ TIMEOUT = datetime.timedelta(seconds=60)
 DEVICE_MEMORY = 64 << 20  # so that a test can fill it
 
 
-def run_ranks(count, folder, driver, *functions, killed=()):
+def device():
+    """Where a rank keeps its shards."""
+    return "pinion" if hasattr(torch, "pinion") else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def run_ranks(count, folder, driver, *functions, killed=(), backend="gloo"):
     """Each function gets the folder. `killed` are the ranks that are to die."""
     names = [f"{function.__module__}.{function.__name__}" for function in functions]
     (folder / "store").unlink(missing_ok=True)
-    programs = [[__file__, rank, count, folder, driver, *names] for rank in range(count)]
+    programs = [[__file__, rank, count, folder, driver, backend, *names] for rank in range(count)]
     environment = os.environ | {"PYTHONPATH": path_with(ROOT / "benchmarks")}
+    if "nccl" not in backend:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
 
     def run(program):
         command = [sys.executable, *map(str, program)]
@@ -66,13 +73,22 @@ def group_like_nccl():
     return group
 
 
-def main(rank, count, folder, driver, *names):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def take_gpu(rank, count):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two machines."""
+    if torch.cuda.device_count() < count:
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket"}
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def main(rank, count, folder, driver, backend, *names):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if "nccl" in backend:
+        take_gpu(int(rank), int(count))
     torch.set_num_threads(1)
     if driver:
         pinion.register(driver, device_memory_limit=DEVICE_MEMORY if driver == "sim" else None)
     place = {"rank": int(rank), "world_size": int(count), "init_method": f"file://{folder}/store"}
-    dist.init_process_group("gloo", timeout=TIMEOUT, **place)
+    dist.init_process_group(backend, timeout=TIMEOUT, **place)
     for module, _, name in (name.rpartition(".") for name in names):
         torch.manual_seed(0)
         getattr(importlib.import_module(module), name)(Path(folder))

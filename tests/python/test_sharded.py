@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
-from ranks import exchanges, gathered, group_like_nccl, run_ranks
+from ranks import device, exchanges, gathered, group_like_nccl, run_ranks
 from support import ROOT, assert_same
 from torch import nn
 from torch.distributed import checkpoint
@@ -23,10 +23,6 @@ from torch_pinion.distributed import LoadPlanner, ShardedHashTensor
 pytestmark = pytest.mark.setups("unregistered")
 
 FIXTURES = [ROOT / f"tests/fixtures/sharded_{version}" for version in (1, 2)]
-
-
-def device():
-    return "pinion" if hasattr(torch, "pinion") else "cpu"
 
 
 def shard(keys, values):

@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_pinion as pinion
-from ranks import gathered, run_ranks
+from ranks import device, gathered, run_ranks
 from support import ROOT, fields_of, run_command, run_script
-from test_sharded_embedding import OPTIMIZERS, assert_same_rows, device, rows_by_id
+from test_sharded_embedding import OPTIMIZERS, assert_same_rows, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from key_kinds import KINDS, make_keys
-from ranks import exchanges, gathered, group_like_nccl, run_ranks
-from test_sharded_embedding import assert_same_rows, device, rows_by_id
+from ranks import device, exchanges, gathered, group_like_nccl, run_ranks
+from test_sharded_embedding import assert_same_rows, rows_by_id
 from torch import nn
 from torch.distributed import checkpoint
 from torch.nn.utils import get_total_norm

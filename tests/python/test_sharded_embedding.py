@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch_pinion as pinion
 from key_kinds import KINDS, as_python, containers, make_keys
-from ranks import exchanges, gathered, run_ranks
+from ranks import device, exchanges, gathered, run_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -37,10 +37,6 @@ OPTIMIZERS = [
     lambda parameters: pinion.optim.Adagrad(parameters, 0.1, 1e-3, row_wise=True),
     lambda parameters: pinion.optim.Adam(parameters, 0.1, eps=1e-3),
 ]
-
-
-def device():
-    return "pinion" if hasattr(torch, "pinion") else "cpu"
 
 
 def rows_by_id(module):
