@@ -169,7 +169,12 @@ class Backward {
     for (const auto& [table, lookup] : deferred_) {
       const Source& source = lookup->source;
       const Moment since = moment_of(source);
-      table->deferred().add({{{columns_of(*lookup, gradient), source.rows, since.rows, source.bags},
+      table->deferred().add({{{columns_of(*lookup, gradient),
+                               source.rows,
+                               since.rows,
+                               source.bags,
+                               {},
+                               source.device_rows},
                               since,
                               source.sparse}});
     }

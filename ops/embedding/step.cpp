@@ -130,13 +130,10 @@ class Steps {
   }
 
   void run() {
-    if (!lookups_.empty()) {
-      std::vector<GroupedGradient> grouped = group_gradients(merged(std::move(lookups_)));
-      for (auto next = grouped.begin(); RowStep& step : steps_) {
-        if (!step.gradient.defined()) {
-          step.rows = std::move(next->rows);
-          step.sums = std::move(next++->sums);
-        }
+    std::vector<LookupGradient> lookups = merged(std::move(lookups_));
+    for (auto next = lookups.begin(); RowStep& step : steps_) {
+      if (!step.gradient.defined()) {
+        step.lookup = std::move(*next++);
       }
     }
     step_rows(steps_);
