@@ -115,7 +115,7 @@ bench: package
 		$(if $(PYG_LIB_PYTHON),--pyg-lib-python "$(PYG_LIB_PYTHON)")
 	$(PYTHON) benchmarks/graph_options.py
 	$(PYTHON) benchmarks/opencl.py --training --peers $(BUILD)/lib/libpinion_bench_opencl_peers.so
-	for name in hash_tensor device feeding sharding races as_cuda; do \
+	for name in publishing hash_tensor device feeding sharding races as_cuda; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \
 	done
 	$(BUILD)/bin/pinion_bench_allocator
@@ -150,7 +150,7 @@ build_without_torch = \
 	$(RUN) cmake --build $(1) --parallel $(JOBS)
 
 conformance: cmake
-	$(call build_without_torch,build/core) --target pinion-conformance
+	$(call build_without_torch,build/core,-DPINION_WITH_SERVING=OFF) --target pinion-conformance
 	build/core/bin/pinion-conformance --driver "$(DRIVER)" $(ARGS)
 
 sanitize: $(SANITIZERS)

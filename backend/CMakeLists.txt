@@ -21,12 +21,13 @@ pinion_optimise_when_sanitized(pinion_hash)
 
 add_library(pinion_embedding STATIC
   embedding/cpu_group.cpp embedding/cpu_initialize.cpp embedding/cpu_pool.cpp
-  embedding/cpu_quantized.cpp embedding/cpu_step.cpp embedding/hot_rows.cpp embedding/last_access.cpp)
+  embedding/cpu_quantized.cpp embedding/cpu_step.cpp embedding/hot_rows.cpp embedding/usage.cpp)
 target_include_directories(pinion_embedding PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(pinion_embedding PUBLIC pinion_hash)
 # The first three let loops vectorise. Without the last, results would depend on the processor.
 target_compile_options(pinion_embedding PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+target_compile_options(pinion_embedding PRIVATE -ffunction-sections)  # the reader needs only some
 if(PINION_SANITIZE)  # each inlined copy of a kernel would be instrumented again
   target_compile_options(pinion_embedding PRIVATE -fno-inline)
 endif()
@@ -68,6 +69,9 @@ target_link_libraries(pinion_races PUBLIC pinion_allocator)
 pinion_hide_symbols(
   pinion_embedding pinion_graph pinion_hash pinion_driver_common pinion_runtime pinion_races)
 
+if(PINION_WITH_SERVING)
+  add_subdirectory(serving)
+endif()
 if(PINION_HAS_CUDA)
   add_subdirectory(drivers/cuda)
 endif()

@@ -69,7 +69,7 @@ def pinion_trainer(
     gradient: Tensor,
     keys: Tensor | None = None,
     container: Callable[[Tensor], Any] = lambda ids: ids,
-    max_rows: int | None = None,
+    **limits: Any,
 ) -> Trainer:
     """Trains on raw ids. Every key is admitted beforehand, so that row i belongs to `keys[i]`.
 
@@ -77,7 +77,7 @@ def pinion_trainer(
     """
     device = gradient.device
     keys = random_ids(workload.keys) if keys is None else keys
-    options: dict[str, Any] = {"sparse": True, "device": device, "max_rows": max_rows}
+    options: dict[str, Any] = {"sparse": True, "device": device, **limits}
     has_bags = workload.bag > 1 or workload.tables > 1
     tables: list[Any] = [
         pinion.nn.HashEmbeddingBag(workload.width, mode="sum", **options)

@@ -1,4 +1,4 @@
-# The two header-only libraries of save_file(): nlohmann/json and xxHash. The system's are used. If
+# The two header-only libraries of Pinion's files: nlohmann/json and xxHash. The system's are used. If
 # there are none, pinned copies are downloaded; to build offline, put their headers on
 # CMAKE_INCLUDE_PATH.
 include(FetchContent)
@@ -26,8 +26,3 @@ pinion_use_headers(JSON nlohmann/json.hpp nlohmann_json-3.11.2-h27087fc_0.tar.bz
   55ac71e0431267b30b3bc9ea0238d1b9dc69644938d213511749c71b91506a7b)
 pinion_use_headers(XXHASH xxhash.h xxhash-0.8.0-h7f98852_3.tar.bz2
   c048c715b63fff3b8d9521d08f67ddda97bdd346c4ae71f54eda24f634695962)
-
-add_library(pinion_file_header STATIC EXCLUDE_FROM_ALL ops/files/safetensors_header.cpp)
-target_include_directories(pinion_file_header PUBLIC "${PROJECT_SOURCE_DIR}")
-target_link_libraries(pinion_file_header PRIVATE pinion_file_libraries)
-pinion_hide_symbols(pinion_file_header)

@@ -18,7 +18,7 @@ add_ops_group(device
   memory/pinning.cpp)
 add_ops_group(tables
   c_api/calls.cpp c_api/device.cpp c_api/tables.cpp
-  files/archive.cpp files/new_file.cpp files/pickle.cpp
+  files/archive.cpp files/pickle.cpp
   hash/build.cpp hash/columns.cpp hash/contents.cpp
   hash/gather_kernels.cpp hash/hash_map.cpp hash/hash_tensor.cpp hash/key_types.cpp hash/keys.cpp
   hash/launch.cpp hash/lookup.cpp hash/map.cpp hash/numbers.cpp hash/ops.cpp hash/owners.cpp
@@ -26,7 +26,8 @@ add_ops_group(tables
   hash/updates.cpp
   memory/file_mapping.cpp memory/huge_pages.cpp memory/sharing.cpp)
 add_ops_group(embeddings
-  embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/deferred.cpp
+  embedding/autograd.cpp embedding/bags.cpp embedding/candidates.cpp embedding/changes.cpp
+  embedding/deferred.cpp
   embedding/gradients.cpp embedding/history.cpp embedding/ids.cpp embedding/index.cpp
   embedding/kernels.cpp embedding/loans.cpp embedding/lookups.cpp embedding/modules.cpp
   embedding/nulls.cpp embedding/ops.cpp embedding/optimizers.cpp embedding/pool_launches.cpp
@@ -39,10 +40,10 @@ add_ops_group(shards
 add_ops_group(graphs_and_serving
   cache/cache.cpp cache/row_mover.cpp files/safetensors.cpp hash/quantized.cpp hash/table_file.cpp
   graph/graph.cpp graph/neighbor_sampler.cpp graph/node_ids.cpp graph/sampling.cpp
-  graph/timestamp_encoding.cpp)
+  graph/timestamp_encoding.cpp serving/publisher.cpp serving/table_parts.cpp serving/served.cpp)
 target_compile_definitions(pinion_ops PRIVATE PINION_VERSION="${PROJECT_VERSION}")
 target_include_directories(pinion_ops PUBLIC include)
-target_link_libraries(pinion_ops PUBLIC pinion_backend_torch pinion_file_header pinion_graph)
+target_link_libraries(pinion_ops PUBLIC pinion_backend_torch pinion_graph pinion_serving)
 pinion_hide_symbols(pinion_ops)
 
 # The one library that programs load. It holds all lower layers, so that their state exists once.
@@ -58,8 +59,8 @@ target_link_options(pinion_torch PRIVATE
 set_target_properties(pinion_torch PROPERTIES LINK_DEPENDS "${exports}")
 # For a process that has not loaded LibTorch already. A wheel's lies beside it.
 if(SKBUILD)
-  set_target_properties(pinion_torch PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  set_target_properties(pinion_torch PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib")
 else()
-  set_target_properties(pinion_torch PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(pinion_torch PROPERTIES INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 pinion_publish(pinion_torch torch PinionTorchTargets include)

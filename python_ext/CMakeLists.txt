@@ -2,7 +2,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(_C MODULE WITH_SOABI
   arrow.cpp builtin_types.cpp device.cpp embeddings.cpp graphs.cpp memory.cpp module.cpp objects.cpp
-  races.cpp tables.cpp)
+  races.cpp serving.cpp tables.cpp)
 # Most of this is pybind11's templates, which gain nothing from a longer optimisation.
 target_compile_options(_C PRIVATE "$<$<CONFIG:Release>:-O2>")
 pinion_hide_symbols(_C)
@@ -14,7 +14,7 @@ endif()
 pinion_find_libtorch_library("${torch_root}" torch_python torch_python)
 target_include_directories(_C PRIVATE
   "${PROJECT_SOURCE_DIR}" "$<TARGET_PROPERTY:pinion_allocator,INTERFACE_INCLUDE_DIRECTORIES>")
-target_link_libraries(_C PRIVATE pinion_torch "${torch_python}")
+target_link_libraries(_C PRIVATE pinion_serving pinion_torch "${torch_python}")
 # LibTorch needs no path: the package imports torch first.
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C LIBRARY DESTINATION .)

@@ -120,6 +120,7 @@ void bind_graphs(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_objects(py::module_& module);
 void bind_races(py::module_& module);
+void bind_serving(py::module_& module);
 void bind_tables(py::module_& module);
 
 }  // namespace pinion::python

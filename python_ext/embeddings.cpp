@@ -4,51 +4,25 @@
 #include <chrono>
 #include <string>
 #include <thread>
-#include <variant>
 
 #include "ops/embedding/lookups.h"
 #include "ops/embedding/step.h"
 #include "ops/memory/recycled.h"
 #include "ops/shards/replies.h"
 #include "python_ext/bindings.h"
+#include "python_ext/given.h"
 
 namespace pinion::python {
 namespace {
 
-using embedding::BagInput;
-
 // What every step passes for each table comes as tuples, which Python makes ten times as fast as
 // instances of a bound class. Each has the fields of the struct that it is turned into.
-using GivenIds = std::variant<at::Tensor, hash::Column>;
-using GivenBags = std::tuple<MaybeTensor, bool, MaybeTensor, bool, bool>;
 using GivenFeature =
     std::tuple<embedding::Table*, at::Tensor, GivenIds, std::optional<GivenBags>, bool, bool, bool,
                std::optional<hash::Column>, std::optional<std::string>>;
 using GivenJob =
     std::tuple<at::Tensor, MaybeTensor, std::vector<at::Tensor>, at::Tensor, embedding::StepOptions,
                std::shared_ptr<embedding::Table>, std::shared_ptr<embedding::OptimizerState>>;
-
-// These copy tensors. Dropping the last reference to one beside Python's would take the GIL.
-
-hash::Column column_of(GivenIds& ids) {
-  const auto* numbers = std::get_if<at::Tensor>(&ids);
-  if (numbers == nullptr) {
-    return std::get<hash::Column>(std::move(ids));
-  }
-  TORCH_CHECK_TYPE(numbers->layout() == at::kStrided && !numbers->is_nested(),
-                   "keys must be a dense tensor, not one with layout ", numbers->layout());
-  return hash::column_of(numbers->requires_grad() ? numbers->detach() : *numbers,
-                         hash::kNumberKind);
-}
-
-BagInput bags_of(const GivenBags& given) {
-  const auto& [offsets, include_last_offset, weights, mean, is_window] = given;
-  return {offsets, include_last_offset, weights, mean, is_window};
-}
-
-std::optional<BagInput> bags_of(const std::optional<GivenBags>& given) {
-  return given ? std::optional(bags_of(*given)) : std::nullopt;
-}
 
 embedding::Feature feature_of(GivenFeature& given) {
   auto& [table, weight, ids, bags, training, growing, sparse, padding, name] = given;
@@ -140,7 +114,8 @@ void bind_embeddings(py::module_& module) {
   using namespace embedding;
   bind_argument(module, "EmbeddingSettings", field("width", &Settings::width),
                 field("seed", &Settings::seed), field("init_std", &Settings::init_std),
-                field("min_count", &Settings::min_count), field("max_rows", &Settings::max_rows));
+                field("min_count", &Settings::min_count), field("max_rows", &Settings::max_rows),
+                field("eviction", &Settings::eviction));
   bind_argument(module, "RowColumn", field("tensor", &RowColumn::tensor),
                 field("fill", &RowColumn::fill));
   bind_argument(module, "EmbeddingHooks", field("check_change", &Hooks::check_change),
@@ -162,6 +137,7 @@ void bind_embeddings(py::module_& module) {
   py::class_<Table, std::shared_ptr<Table>>(module, "EmbeddingTable")
       .def(py::init(blocking(&Table::create)), "settings"_a, "weight"_a, "hooks"_a, "entries"_a)
       .def("handle", &Table::handle)
+      .def("note_alias", &Table::note_alias, "lasts"_a)
       .def("set_share", blocking([](Table& table, int64_t rows, int64_t candidates) {
              table.set_share({rows, candidates});
            }),
@@ -169,6 +145,11 @@ void bind_embeddings(py::module_& module) {
       .def("find", blocking(&Table::find), "ids"_a, "padding"_a)
       .def("update", blocking(&Table::update), "ids"_a, "rows"_a, "padding"_a)
       .def("erase", blocking(&Table::erase), "ids"_a)
+      .def("expire", blocking([](Table& table, int64_t idle_calls) {
+             hash::Column idle = table.expire(idle_calls);
+             return std::pair(idle.shape[0], idle);
+           }),
+           "idle_calls"_a)
       .def("initialize", blocking(&Table::initialize), "initializer"_a, "redraws"_a)
       .def("keys", blocking(&Table::keys))
       .def("key_type", blocking(&Table::key_type))

@@ -1,12 +1,14 @@
 // torch_pinion._C: the bindings for everything that does not go through torch.ops.
 #include <torch/csrc/Exceptions.h>
 
+#include <cerrno>
 #include <exception>
 #include <functional>
 #include <optional>
 
 #include "backend/runtime/driver.h"
 #include "backend/runtime/table_locks.h"
+#include "backend/torch/errors.h"
 #include "backend/torch/process_state.h"
 #include "python_ext/bindings.h"
 
@@ -41,7 +43,19 @@ void wait_without_gil(const std::function<void()>& wait) {
 }  // namespace
 
 void run_blocking(c10::function_ref<void()> call) {
-  torch::wrap_pybind_function_no_gil([call] { call(); })();
+  std::optional<SystemError> refused;
+  torch::wrap_pybind_function_no_gil([&] {
+    try {
+      call();
+    } catch (const FileError& error) {
+      refused = error.cause;
+    }
+  })();
+  if (refused) {
+    errno = refused->number;
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, refused->path.c_str());
+    throw py::error_already_set();
+  }
 }
 
 }  // namespace pinion::python
@@ -60,4 +74,5 @@ PYBIND11_MODULE(_C, module) {
   bind_memory(module);
   bind_objects(module);
   bind_races(module);
+  bind_serving(module);
 }

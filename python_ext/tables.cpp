@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "ops/cache/cache.h"
-#include "ops/files/new_file.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/map.h"
 #include "ops/hash/owners.h"
@@ -34,16 +33,6 @@ at::Tensor or_undefined(const MaybeTensor& tensor) {
 Query cast_query(const Query& query, at::ScalarType dtype) {
   const auto [values, exact] = hash::cast_exactly(query.keys.items, dtype);
   return {.keys = values, .valid = hash::both(query.valid, exact)};
-}
-
-// Returns the errno of a failure, or 0.
-int write_table_file(const TableFile& contents, const std::filesystem::path& path) {
-  try {
-    hash::write_file(path, contents);
-    return 0;
-  } catch (const FileError& error) {
-    return error.number;
-  }
 }
 
 void bind_keys(py::module_& module) {
@@ -92,8 +81,7 @@ void bind_keys(py::module_& module) {
       .def("encode", blocking(&hash::encode_keys), "key_type"_a);
   module.def("is_kind", &hash::is_kind, "kind"_a)
       .def("is_time_kind", &hash::is_time_kind, "kind"_a)
-      .def("describe_category", &hash::describe_category, "category"_a)
-      .def("value_words", blocking(&hash::value_words), "items"_a, "kind"_a);
+      .def("describe_category", &hash::describe_category, "category"_a);
 }
 
 void bind_table(py::module_& module) {
@@ -169,7 +157,10 @@ void bind_files(py::module_& module) {
       .def(py::init<TypedTable, int64_t, std::optional<Values>>(), "table"_a, "reserved"_a,
            "values"_a)
       .def_static("read", blocking(&hash::read_file), "descriptor"_a, "name"_a, "verify"_a)
-      .def("write", blocking(&write_table_file), "path"_a)
+      .def("write", blocking([](const TableFile& contents, const std::filesystem::path& path) {
+             hash::write_file(path, contents);
+           }),
+           "path"_a)
       .def("map", blocking(&TableFile::map));
 }
 

@@ -1,7 +1,7 @@
 /* Predicts ratings from the files of export.py, and prints their error. Its input is the mean
  * rating, and then lines with a user, a film and a rating, separated by tabs. */
 #include <math.h>
-#include <pinion/c_api.h>
+#include <pinion/serving.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,32 +10,34 @@ enum { WIDTH = 33, LINE_BYTES = 1024 };
 
 static void check(int succeeded, const char* message) {
   if (!succeeded) {
-    fputs(message != NULL ? message : pinion_last_error(), stderr);
+    fputs(message != NULL ? message : pinion_serving_last_error(), stderr);
     fputs("\n", stderr);
     _Exit(1);
   }
 }
 
-static PinionTable* open_table(const char* path) {
-  PinionTable* table = NULL;
-  check(pinion_table_load_file(path, /*verify=*/1, &table) == PINION_OK, NULL);
+static PinionSnapshot* open_table(const char* path) {
+  PinionReader* reader = NULL;
+  PinionSnapshot* table = NULL;
+  check(pinion_reader_open(path, &reader) == PINION_OK, NULL);
+  check(pinion_reader_snapshot(reader, &table) == PINION_OK, NULL);
+  pinion_reader_free(reader);
   return table;
 }
 
 /* Looks up the id that ends at the next tab, and returns what follows. An unknown id gives zeros.
  */
-static const char* fetch(const PinionTable* table, const char* id, float* row) {
-  const float zero = 0;
+static const char* fetch(const PinionSnapshot* table, const char* id, float* row) {
   const int64_t end = (int64_t)strcspn(id, "\t");
   check(id[end] == '\t', "a line needs a user, a film and a rating, separated by tabs");
-  check(pinion_table_get(table, "str", id, &end, 1, &zero, row, WIDTH * sizeof(float)) == PINION_OK,
-        NULL);
+  const PinionIds ids = {"str", id, &end, 1};
+  check(pinion_snapshot_lookup(table, "", &ids, row, WIDTH * sizeof(float)) == PINION_OK, NULL);
   return id + end + 1;
 }
 
 int main(void) {
-  PinionTable* users = open_table("users.safetensors");
-  PinionTable* films = open_table("films.safetensors");
+  PinionSnapshot* users = open_table("users.safetensors");
+  PinionSnapshot* films = open_table("films.safetensors");
   char line[LINE_BYTES];
   check(fgets(line, sizeof(line), stdin) != NULL, "the input is empty");
   const double mean = strtod(line, NULL);
@@ -52,7 +54,7 @@ int main(void) {
     squares += error * error;
   }
   printf("served RMSE %.4f\n", sqrt(squares / count));
-  pinion_table_free(users);
-  pinion_table_free(films);
+  pinion_snapshot_free(users);
+  pinion_snapshot_free(films);
   return 0;
 }

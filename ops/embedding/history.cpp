@@ -4,7 +4,7 @@
 
 #include <ranges>
 
-#include "backend/embedding/last_access.h"
+#include "backend/embedding/usage.h"
 #include "ops/embedding/vectors.h"
 
 namespace pinion::embedding {

@@ -48,9 +48,11 @@ const Keys& checked_keys(const IdRecords& records, int64_t max_rows) {
   return records.keys;
 }
 
-at::Tensor last_access_of(const IdRecords& records, const Limits& limits) {
-  const int64_t rows = limits.max_rows ? records.keys.count() : 0;
-  return records.last_access.numel() == rows ? records.last_access : at::zeros({rows}, at::kLong);
+Usage usage_of(const IdRecords& records, const Limits& limits) {
+  const int64_t rows = records.keys.count();
+  const at::Tensor scores =
+      records.scores.numel() == rows ? records.scores : at::zeros({rows}, at::kLong);
+  return {span_of(scores), records.clock, limits.counts_uses};
 }
 
 }  // namespace
@@ -69,7 +71,7 @@ Ids::Ids(const IdRecords& records, const Limits& limits, at::Device device)
     : limits_(limits),
       index_(checked_keys(records, max_rows()), records.kind, device),
       candidates_(candidates_of(records, limits)),
-      last_access_(span_of(last_access_of(records, limits))),
+      usage_(usage_of(records, limits)),
       history_(rows()),
       key_sum_(key_sum({records.keys, at::arange(rows())}, records.kind)) {
   TORCH_CHECK_VALUE(
@@ -79,7 +81,7 @@ Ids::Ids(const IdRecords& records, const Limits& limits, at::Device device)
 
 int64_t Ids::nbytes() const {
   return index_.nbytes() + candidates_.nbytes() + history_.nbytes() +
-         static_cast<int64_t>(last_access_.nbytes());
+         static_cast<int64_t>(usage_.nbytes());
 }
 
 uint64_t Ids::digest() const {
@@ -92,7 +94,8 @@ uint64_t Ids::digest() const {
 
 IdRecords Ids::records() const {
   const auto [candidates, counts] = candidates_.contents();
-  return {index_.type().kind, index_.keys(), tensor_of(last_access_.steps()), candidates, counts};
+  return {index_.type().kind, index_.keys(), tensor_of(usage_.scores()),
+          candidates,         counts,        usage_.clock()};
 }
 
 void Ids::forget_candidates() {
@@ -142,10 +145,9 @@ Ids::Admission::Admission(Ids& ids, const hash::Column& column, at::Tensor found
     : rows(std::move(found)),
       misses(count_misses(span_of(rows))),
       row_count(ids.rows()),
-      ids_(ids) {
-  if (ids.limits_.max_rows) {
-    step_.emplace(ids.last_access_, span_of(rows), torch_threads());
-  }
+      ids_(ids),
+      step_(ids.usage_, span_of(rows), occurrences.counts, admits != Admits::kAll,
+            torch_threads()) {
   if (misses == 0 || admits == Admits::kNone) {
     return;
   }
@@ -193,7 +195,7 @@ int64_t Ids::Admission::take_row() {
   if (row_count < ids_.max_rows()) {
     return row_count++;
   }
-  const int64_t victim = step_ ? step_->evict() : -1;
+  const int64_t victim = ids_.limits_.max_rows ? step_.evict() : -1;
   TORCH_CHECK_VALUE(victim >= 0, "the ids of this call need more than ",
                     ids_.max_rows() == ids_.limits_.max_rows ? "max_rows=" : "", ids_.max_rows(),
                     " rows", ids_.share_.rows < kMaxRows ? " of this shard" : "",
@@ -267,7 +269,7 @@ void Ids::Admission::plan(const hash::Column& column, Admits admits, const Occur
     evicted_.reset();
   }
   ids_.history_.reserve(row_count, ids_.max_rows());
-  ids_.last_access_.reserve(step_ ? row_count : 0, ids_.max_rows());
+  ids_.usage_.reserve(row_count, ids_.max_rows());
 }
 
 void Ids::Admission::commit(const std::function<void()>& change_rows) {
@@ -285,9 +287,7 @@ void Ids::Admission::commit(const std::function<void()>& change_rows) {
     ids_.history_.admit(evictions.dropped, row_count);
     change_rows();
   }
-  if (step_) {
-    step_->commit(row_count);
-  }
+  step_.commit(row_count, ids_.max_rows());
   if (seen_places_.defined()) {
     ids_.candidates_.replace(seen_places_, left_waiting_, left_counts_, ids_.max_candidates());
   }
@@ -325,9 +325,7 @@ void Ids::Erasure::commit(const std::function<void()>& change_rows) {
       index = index.changed(added, count, count / 4, ids_.max_rows());
     }
     ids_.key_sum_ += change;
-    if (ids_.limits_.max_rows) {
-      ids_.last_access_.compact(moves.dropped, moves.moved, count);
-    }
+    ids_.usage_.compact(moves.dropped, moves.moved, count);
     change_rows();
     ids_.history_.erase(moves, count);
   }

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "backend/embedding/last_access.h"
+#include "backend/embedding/usage.h"
 #include "ops/embedding/candidates.h"
 #include "ops/embedding/history.h"
 #include "ops/embedding/index.h"
@@ -21,6 +21,7 @@ namespace pinion::embedding {
 struct Limits {
   int64_t min_count = 1;
   std::optional<int64_t> max_rows;
+  bool counts_uses = false;  // for eviction
 };
 
 // How much of `max_rows` one rank's shard may fill.
@@ -39,10 +40,11 @@ struct Occurrences {
 // All of it is on the CPU.
 struct IdRecords {
   std::string kind;
-  Keys keys;               // by row
-  at::Tensor last_access;  // by row; empty without max_rows
-  Keys candidates;         // the least recently seen first
+  Keys keys;          // by row
+  at::Tensor scores;  // as in usage.h; empty if they are unknown
+  Keys candidates;    // the least recently seen first
   at::Tensor candidate_counts;
+  Clock clock{};
 
   static IdRecords of(const Keys& keys, const std::string& kind);
 };
@@ -58,6 +60,7 @@ class Ids {
 
   [[nodiscard]] const Index& index() const { return index_; }
   [[nodiscard]] const History& history() const { return history_; }
+  [[nodiscard]] const Usage& usage() const { return usage_; }
   [[nodiscard]] int64_t rows() const { return index_.rows(); }
   [[nodiscard]] int64_t nbytes() const;
   [[nodiscard]] bool has_candidates() const { return candidates_.size() > 0; }
@@ -82,11 +85,11 @@ class Ids {
     enum class Admits : uint8_t { kNone, kByCount, kAll };
 
     // Throws c10::ValueError if the call needs too many rows. `found` is find()'s result, on the
-    // CPU, and is changed in place.
+    // CPU, and is changed in place. `occurrences` must outlive it. kAll is for update().
     Admission(Ids& ids, const hash::Column& column, at::Tensor found, Admits admits,
               const Occurrences& occurrences);
 
-    [[nodiscard]] bool changes() const { return admitted_ || step_; }
+    [[nodiscard]] bool changes() const { return admitted_ || ids_.limits_.max_rows; }
 
     // Calls `change_rows`, which must not throw, unless it throws before any id has changed.
     void commit(const std::function<void()>& change_rows);
@@ -107,7 +110,7 @@ class Ids {
     [[nodiscard]] int64_t take_row();
 
     Ids& ids_;
-    std::optional<LastAccess::Step> step_;
+    Usage::Step step_;
     std::optional<Index> index_;  // these two replace the present ones, if they are set
     std::optional<Candidates> candidates_;
     std::optional<Index::Entries> admitted_;
@@ -146,7 +149,7 @@ class Ids {
   Share share_;
   Index index_;
   Candidates candidates_;
-  LastAccess last_access_;  // empty without max_rows
+  Usage usage_;
   History history_;
   uint64_t key_sum_;  // of a hash of each row and its key
 };

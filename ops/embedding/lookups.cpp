@@ -105,8 +105,6 @@ class Lookups {
     rounds_ = std::max(rounds_, lookup.round + 1);
   }
 
-  // Backward passes and steps take their guards in any order, so a writer never waits for one lock
-  // while it has another.
   void lock() {
     if (std::ranges::none_of(lookups, [&](const Lookup& each) { return trains(each); })) {
       guards_.reserve(uses_.size());
@@ -115,18 +113,9 @@ class Lookups {
       }
       return;
     }
-    locks_.reserve(uses_.size());
-    for (Table* busy = lookups[0].feature.table; busy != nullptr;) {
-      locks_.clear();
-      Table* const first = std::exchange(busy, nullptr);
-      locks_.push_back(first->exclusive());
-      for (auto use = uses_.begin(); busy == nullptr && use != uses_.end(); ++use) {
-        if (Table* table = use->first; table != first) {
-          locks_.emplace_back(*table->lock_, std::try_to_lock) ? table->settle_loans()
-                                                               : void(busy = table);
-        }
-      }
-    }
+    std::vector<Table*> tables(uses_.size());
+    std::ranges::transform(uses_, tables.begin(), [](const auto& use) { return use.first; });
+    locks_ = Table::lock_together(tables);
   }
 
   void find() {
@@ -209,7 +198,7 @@ class Lookups {
     }
     if (lookup.round > 0 && may_admit(lookup)) {
       const Ids::Admission admission(table->ids_, ids, lookup.host_rows.clone(), Admits::kByCount,
-                                     {});
+                                     kOnce);
       const bool evicts = !admission.evictions.dropped.empty();
       if (evicts || admission.row_count > table->ids_.rows()) {
         table->check_change(weight, evicts);

@@ -75,7 +75,8 @@ HashEmbeddingBase::HashEmbeddingBase(const HashEmbeddingOptions& options)
                               .seed = options.seed(),
                               .init_std = options.init_std(),
                               .min_count = options.min_count(),
-                              .max_rows = options.max_rows()})) {
+                              .max_rows = options.max_rows(),
+                              .eviction = options.eviction()})) {
   TORCH_CHECK_VALUE(!options.padding_idx() || options.padding_idx()->count() == 1,
                     "padding_idx must be one id");
   weight = register_parameter("weight", owned_->weight);
@@ -112,6 +113,10 @@ void HashEmbeddingBase::update(const Keys& ids, const at::Tensor& rows) {
 
 at::Tensor HashEmbeddingBase::erase(const Keys& ids) {
   return own_table().erase(own_table().column_of(ids));
+}
+
+int64_t HashEmbeddingBase::expire(int64_t idle_calls) {
+  return own_table().expire(idle_calls).shape[0];
 }
 
 void HashEmbeddingBase::follow(const HashEmbeddingBase& other) {

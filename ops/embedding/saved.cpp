@@ -81,6 +81,27 @@ at::Tensor counts_in(const Entries& entries, const std::string& name, int64_t si
   return counts;
 }
 
+// Format 1 has no clock, and its ages are the numbers of calls.
+at::Tensor scores_in(const Entries& entries, int64_t rows) {
+  const int64_t size = entry_or_empty(entries, "ages", at::kLong).numel() > 0 ? rows : 0;
+  return entries.contains("clock")
+             ? counts_in(entries, "ages", size, 0, kHighestScore)
+             : counts_in(entries, "ages", size, 0, (kOneUse / kTicksPerCall) - 1)
+                   .mul(kTicksPerCall);
+}
+
+// Of the shards' checkpoint, it has each rank's.
+Clock clock_in(const Entries& entries) {
+  const int64_t size = entry_or_empty(entries, "clock", at::kLong).numel() / 2 * 2;
+  const at::Tensor numbers = counts_in(entries, "clock", size, 0, kOneUse - 1);
+  Clock clock;
+  for (int64_t i = 0; i < size; i += 2) {
+    clock = {std::max(clock.tick, span_of(numbers)[i]),
+             std::min(clock.ids_since_halving + span_of(numbers)[i + 1], kOneUse - 1)};
+  }
+  return clock;
+}
+
 Initializer initializer_in(const Entries& entries) {
   const at::Tensor bits = entry(entries, "initializer", at::kLong);
   TORCH_CHECK_VALUE(bits.numel() == 5, "'initializer' must have 5 numbers");
@@ -113,7 +134,8 @@ Entries fields_of(const Saved& saved) {
        // As integers, which a conversion of the weight leaves alone.
        {"initializer",
         at::tensor({uniform ? 1.0 : 0.0, scale, shift, low, high}, at::kDouble).view(at::kLong)},
-       {"ages", ids.last_access},
+       {"ages", ids.scores},
+       {"clock", tensor_of(std::array{ids.clock.tick, ids.clock.ids_since_halving})},
        {"waiting_keys", ids.candidates.items},
        {"waiting_text", ids.candidates.text.value_or(at::empty({0}, at::kByte))},
        {"waiting_counts", ids.candidate_counts}});
@@ -180,15 +202,14 @@ Saved read_saved(const Entries& entries) {
   const Keys keys = keys_in(entries, items, "key_text", kind);
   const Keys waiting = keys_in(
       entries, entry_or_empty(entries, "waiting_keys", items.scalar_type()), "waiting_text", kind);
-  const bool has_ages = entry_or_empty(entries, "ages", at::kLong).numel() > 0;
-  return {
-      .ids = {kind, keys, counts_in(entries, "ages", has_ages ? keys.count() : 0, 0, INT64_MAX / 2),
-              waiting, counts_in(entries, "waiting_counts", waiting.count(), 1, kMaxRows)},
-      .seed = entries.contains("seed")
-                  ? std::optional(entry(entries, "seed", at::kLong, 0).item<int64_t>())
-                  : std::nullopt,
-      .initializer =
-          entries.contains("initializer") ? std::optional(initializer_in(entries)) : std::nullopt};
+  return {.ids = {kind, keys, scores_in(entries, keys.count()), waiting,
+                  counts_in(entries, "waiting_counts", waiting.count(), 1, kMaxRows),
+                  clock_in(entries)},
+          .seed = entries.contains("seed")
+                      ? std::optional(entry(entries, "seed", at::kLong, 0).item<int64_t>())
+                      : std::nullopt,
+          .initializer = entries.contains("initializer") ? std::optional(initializer_in(entries))
+                                                         : std::nullopt};
 }
 
 // The checksum is floating, so that whatever blends the rows also blends it. A blend with any other

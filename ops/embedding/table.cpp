@@ -12,6 +12,7 @@
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/vectors.h"
 #include "ops/hash/live_objects.h"
+#include "ops/memory/growable.h"
 #include "ops/memory/recycled.h"
 
 namespace pinion::embedding {
@@ -29,6 +30,8 @@ Settings checked(const Settings& settings) {
   require("max_rows", settings.max_rows.value_or(1));
   TORCH_CHECK_VALUE(settings.init_std >= 0 && std::isfinite(settings.init_std),
                     "init_std must be finite and at least 0, not ", settings.init_std);
+  TORCH_CHECK_VALUE(settings.eviction == "lru" || settings.eviction == "lfu",
+                    "eviction must be 'lru' or 'lfu', not '", settings.eviction, "'");
   return settings;
 }
 
@@ -84,6 +87,25 @@ std::unique_lock<UseLock> Table::exclusive() {
   std::unique_lock lock(*lock_, std::adopt_lock);
   settle_loans();
   return lock;
+}
+
+// Backward passes and steps take their guards in any order, so a writer never waits for one lock
+// while it has another.
+std::vector<std::unique_lock<UseLock>> Table::lock_together(std::span<Table* const> tables) {
+  std::vector<std::unique_lock<UseLock>> locks;
+  locks.reserve(tables.size());
+  for (Table* busy = tables.empty() ? nullptr : tables[0]; busy != nullptr;) {
+    locks.clear();
+    Table* const first = std::exchange(busy, nullptr);
+    locks.push_back(first->exclusive());
+    for (auto next = tables.begin(); busy == nullptr && next != tables.end(); ++next) {
+      if (Table* table = *next; table != first) {
+        locks.emplace_back(*table->lock_, std::try_to_lock) ? table->settle_loans()
+                                                            : void(busy = table);
+      }
+    }
+  }
+  return locks;
 }
 
 void Table::settle_loans() {
@@ -145,9 +167,23 @@ void Table::note_change(const at::Tensor& weight, bool reassigned,
   compat::refresh_leaf_shape(weight);
 }
 
-void Table::mark_written() {
+void Table::mark_written(const at::Tensor& rows) {
   compat::mark_written(weight());
   ++own_writes_;
+  tell_watchers(
+      [&](Changes& changes) { rows.defined() ? changes.mark(span_of(rows)) : changes.mark_all(); });
+}
+
+Table::Contents Table::watch(const std::shared_ptr<Changes>& changes) {
+  const at::Tensor own = weight();
+  check_weight(own);
+  std::erase_if(watchers_,
+                [&](const auto& each) { return each.expired() || each.lock() == changes; });
+  watchers_.push_back(changes);
+  // An inference tensor does not count its writes.
+  return {ids_.index(),
+          own,
+          {foreign_writes(), aliases_, is_exposed_ || own.is_inference() || !is_sole_user(own)}};
 }
 
 Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids,
@@ -160,6 +196,9 @@ Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::
       old_rows_(evicted_ > 0 ? table.rows_to_keep(weight) : at::Tensor()) {
   if (admitted_ > 0) {
     table.check_change(weight, evicted_ > 0);
+    table.tell_watchers([&](Changes& changes) {
+      changes.note_leaving(table.ids_.index(), admission.evictions.dropped);
+    });
     change_.emplace(table.columns(weight), admission.row_count, admission.evictions,
                     [&](const at::Tensor& rows, int64_t first) {
                       initialize_rows(rows, admission.words.narrow(0, first, rows.size(0)),
@@ -191,6 +230,8 @@ Preview Table::Admitting::preview(const PoolJob& job) const {
 void Table::Admitting::commit() {
   admission.commit([&] {
     if (change_) {
+      table_.tell_watchers(
+          [&](Changes& changes) { changes.follow(admission.evictions, admission.row_count); });
       change_->commit();
       table_.note_change(weight_, evicted_ > 0, old_rows_);
     }
@@ -221,7 +262,8 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
                     shape, ", not ", rows.sizes());
   const PlainTensors plain;
   ids.null = nulls_of(ids, padding);
-  Admitting admitting(*this, own, ids, ids_.find(ids).cpu(), Admits::kAll, {});
+  const Occurrences once;
+  Admitting admitting(*this, own, ids, ids_.find(ids).cpu(), Admits::kAll, once);
   const at::Tensor& own_rows = admitting.admission.rows;
   ska::flat_hash_map<int64_t, int64_t> last_positions;
   for (int64_t position = 0; const int64_t row : span_of(own_rows)) {
@@ -239,7 +281,7 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
       write_rows(tensor, own_rows.take(positions), values.to(tensor.options()));
     }
   }
-  mark_written();
+  mark_written(own_rows);
 }
 
 at::Tensor Table::erase(const hash::Column& ids) {
@@ -255,13 +297,27 @@ at::Tensor Table::erase(const hash::Column& ids) {
   }
   check_change(own, true);
   const at::Tensor old_rows = rows_to_keep(own);
-  RowChange change(columns(own), ids_.rows() - std::ssize(erasure.moves.dropped), erasure.moves,
-                   nullptr);
+  const int64_t rows = ids_.rows() - std::ssize(erasure.moves.dropped);
+  tell_watchers(
+      [&](Changes& changes) { changes.note_leaving(ids_.index(), erasure.moves.dropped); });
+  RowChange change(columns(own), rows, erasure.moves, nullptr);
   erasure.commit([&] {
+    tell_watchers([&](Changes& changes) { changes.follow(erasure.moves, rows); });
     change.commit();
     note_change(own, true, old_rows);
   });
   return present;
+}
+
+hash::Column Table::expire(int64_t idle_calls) {
+  TORCH_CHECK_VALUE(idle_calls >= 0, "idle_calls must be at least 0, not ", idle_calls);
+  const std::unique_lock lock = exclusive();
+  const PlainTensors plain;
+  const Index& index = ids_.index();
+  hash::Column idle =
+      hash::column_of(index.keys(tensor_of(ids_.usage().idle_rows(idle_calls))), index.type().kind);
+  erase(idle);
+  return idle;
 }
 
 void Table::initialize(const Initializer& initializer, bool redraws) {
@@ -317,6 +373,7 @@ hash::Column Table::column_of(const Keys& ids) {
 std::pair<at::Tensor, uint64_t> Table::rows(bool differentiable) {
   const auto held = read_guard();
   const at::Tensor own = weight();
+  note_alias(false);
   std::vector<Source> sources;
   if (differentiable) {
     sources.push_back({.values = own, .table = weak_from_this(), .moment = ids_.history().now()});
@@ -334,6 +391,7 @@ std::pair<at::Tensor, int64_t> Table::follow_rows(const at::Tensor& rows, const 
 
 void Table::replace_rows(const std::function<void()>& assign) {
   const std::unique_lock lock = exclusive();
+  note_alias(false);
   assign();
   const PlainTensors plain;
   ids_.move_to(weight().device());

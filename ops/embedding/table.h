@@ -22,6 +22,7 @@
 #include "backend/runtime/use_lock.h"
 #include "backend/torch/compat.h"
 #include "ops/embedding/autograd.h"
+#include "ops/embedding/changes.h"
 #include "ops/embedding/deferred.h"
 #include "ops/embedding/ids.h"
 #include "ops/embedding/loans.h"
@@ -38,6 +39,9 @@ struct Settings {
   double init_std;
   int64_t min_count;
   std::optional<int64_t> max_rows;
+  std::string eviction = "lru";  // or "lfu"
+
+  [[nodiscard]] bool counts_uses() const { return max_rows && eviction == "lfu"; }
 };
 
 struct Hooks {
@@ -95,6 +99,8 @@ class Table : public std::enable_shared_from_this<Table> {
                               const std::optional<hash::Column>& padding);
   // Returns a mask of the ids that had a row.
   PINION_INTERNAL at::Tensor erase(const hash::Column& ids);
+  // Erases the ids that so many last training calls did not use, and returns them.
+  PINION_INTERNAL hash::Column expire(int64_t idle_calls);
   // Sets how later rows are drawn. With `redraws`, it draws the present ones again.
   PINION_INTERNAL void initialize(const Initializer& initializer, bool redraws = true);
 
@@ -120,7 +126,23 @@ class Table : public std::enable_shared_from_this<Table> {
   [[nodiscard]] int64_t foreign_writes() const {
     return compat::write_count(weight()) - own_writes_;
   }
-  void mark_written();
+  // Pinion has written these rows, which are on the CPU, or else any. The caller has a read guard.
+  void mark_written(const at::Tensor& rows = {});
+  // Someone has got an alias of the weight, or with `lasts` a way to write it that leaves no trace.
+  void note_alias(bool lasts) { lasts ? void(is_exposed_ = true) : void(++aliases_); }
+  // Whether any publisher needs to know which rows are written. The caller has a read guard.
+  [[nodiscard]] bool is_watched() const { return !watchers_.empty(); }
+
+  // Locks them all exclusively.
+  static std::vector<std::unique_lock<UseLock>> lock_together(std::span<Table* const> tables);
+  // What a publisher reads, for as long as it has that lock.
+  struct Contents {
+    const Index& index;
+    at::Tensor weight;  // the parameter itself
+    WriteStamp stamp;
+  };
+  // From now on, it keeps `changes` up to date, for as long as that lives.
+  Contents watch(const std::shared_ptr<Changes>& changes);
 
   // The entries of a state_dict. Only `weight` is not a copy. Writing them in place loads them.
   PINION_INTERNAL Entries save();
@@ -181,7 +203,9 @@ class Table : public std::enable_shared_from_this<Table> {
 
   Table(const Settings& settings, const at::Tensor& weight, Hooks hooks);
 
-  [[nodiscard]] Limits limits() const { return {settings_.min_count, settings_.max_rows}; }
+  [[nodiscard]] Limits limits() const {
+    return {settings_.min_count, settings_.max_rows, settings_.counts_uses()};
+  }
   [[nodiscard]] at::Tensor weight() const;
   [[nodiscard]] Saved saved() const { return {ids_.records(), seed_, initializer_}; }
   std::unique_lock<UseLock> exclusive();
@@ -196,6 +220,14 @@ class Table : public std::enable_shared_from_this<Table> {
   // The weight as it is, if an exported program may come to need that.
   [[nodiscard]] at::Tensor rows_to_keep(const at::Tensor& weight) const;
   void note_change(const at::Tensor& weight, bool reassigned, const at::Tensor& old_rows) noexcept;
+  template <class Action>
+  void tell_watchers(const Action& action) const {
+    for (const std::weak_ptr<Changes>& each : watchers_) {
+      if (const std::shared_ptr<Changes> changes = each.lock()) {
+        action(*changes);
+      }
+    }
+  }
   void take_ids_of(Table& other);
   void load_locked(const Entries& entries, bool keeps_own_rows);
 
@@ -207,6 +239,8 @@ class Table : public std::enable_shared_from_this<Table> {
   at::Tensor handle_;
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> own_writes_ = 0;
+  std::atomic<int64_t> aliases_ = 0;
+  std::atomic<bool> is_exposed_ = false;
   MissCounter misses_;
   DeferredGradients deferred_;
 
@@ -220,6 +254,7 @@ class Table : public std::enable_shared_from_this<Table> {
   Ids ids_;
   Loans loans_;
   std::vector<compat::WeakTensor> kept_;
+  std::vector<std::weak_ptr<Changes>> watchers_;
   RecentCalls recent_calls_;  // only with min_count or max_rows
   Moment last_trained_{};
   int64_t admitted_ = 0;

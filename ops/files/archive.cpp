@@ -6,8 +6,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/files/new_file.h"
+#include "backend/torch/errors.h"
 #include "ops/files/dtype_names.h"
-#include "ops/files/new_file.h"
 #include "ops/memory/file_mapping.h"
 #include "ops/memory/huge_pages.h"
 
@@ -155,7 +156,7 @@ pickle::Code ArchiveWriter::tensor(const at::Tensor& tensor) {
 }
 
 void ArchiveWriter::write(const std::filesystem::path& path, const pickle::Code& root) const {
-  NewFile file(path);
+  NewFile file = with_torch_errors([&] { return NewFile(path); });
   // Write errors wait for commit(): after an exception, the writer's destructor would throw again.
   caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, size_t bytes) {
     file.write(data, bytes);
@@ -170,7 +171,7 @@ void ArchiveWriter::write(const std::filesystem::path& path, const pickle::Code&
   }
   zip.writeEndOfFile();
   check_mapped(tensors_);
-  file.commit();
+  with_torch_errors([&] { file.commit(); });
 }
 
 at::ScalarType read_dtype(const Node& node) {

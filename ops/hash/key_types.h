@@ -1,8 +1,4 @@
-// What a table's keys stand for, beyond the numbers or strings of bytes that it stores.
-//
-// A kind is "number", "str", "bytes", "uuid", or a time with its unit, such as "datetime64[ns]" or
-// "timedelta64[s]". Saved files hold these names. A category is a kind without its unit. Keys of
-// different categories are never equal.
+// The type of a table's keys.
 #pragma once
 
 #include <pinion/keys.h>
@@ -11,35 +7,19 @@
 #include <string>
 #include <string_view>
 
-#include "backend/runtime/internal_api.h"
+#include "backend/keys/kinds.h"
 
 namespace pinion::hash {
-
-inline constexpr const char* kNumberKind = "number";
-inline constexpr const char* kStrKind = "str";
-inline constexpr const char* kBytesKind = "bytes";
-inline constexpr const char* kUuidKind = "uuid";
-inline constexpr int64_t kUuidBytes = 16;
 
 struct KeyType {
   std::string kind = kNumberKind;
   at::ScalarType dtype = at::kLong;  // int64 unless the keys are numbers
 
-  [[nodiscard]] std::string category() const { return kind.substr(0, kind.find('[')); }
+  [[nodiscard]] std::string category() const { return category_of(kind); }
   // For messages: the dtype of numbers, and otherwise the kind.
   [[nodiscard]] std::string name() const;
   bool operator==(const KeyType&) const = default;
 };
-
-using Attoseconds = __int128_t;
-
-// The length of one tick, or 0 if the kind is not a time.
-Attoseconds time_unit(std::string_view kind);
-PINION_INTERNAL bool is_kind(std::string_view kind);
-PINION_INTERNAL bool is_time_kind(std::string_view kind);
-bool is_text_kind(std::string_view kind);
-// A plural noun for messages, such as "timestamps".
-PINION_INTERNAL std::string describe_category(const std::string& category);
 
 // Throws c10::ValueError unless `kind` is a known kind, and every key of the vector is of it.
 void check_kind(const Keys& keys, std::string_view kind);

@@ -12,16 +12,6 @@
 namespace pinion::hash {
 namespace {
 
-at::ScalarType word_dtype(at::ScalarType dtype) {
-  if (c10::isComplexType(dtype)) {
-    return at::kComplexFloat;
-  }
-  if (c10::isFloatingType(dtype)) {
-    return at::kDouble;
-  }
-  return dtype == at::kUInt64 ? at::kUInt64 : at::kLong;
-}
-
 // Few kernels support uint64, so integers are compared by their bits as int64.
 at::Tensor integer_bits(const at::Tensor& integers) {
   if (integers.scalar_type() == at::kLong) {
@@ -98,6 +88,16 @@ std::string shortest(double number) {
 }
 
 }  // namespace
+
+at::ScalarType word_dtype(at::ScalarType dtype) {
+  if (c10::isComplexType(dtype)) {
+    return at::kComplexFloat;
+  }
+  if (c10::isFloatingType(dtype)) {
+    return at::kDouble;
+  }
+  return dtype == at::kUInt64 ? at::kUInt64 : at::kLong;
+}
 
 at::Tensor both(const at::Tensor& mask, const at::Tensor& other) {
   if (mask.defined() && other.defined()) {

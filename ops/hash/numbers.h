@@ -28,6 +28,9 @@ PINION_INTERNAL Converted cast_exactly(const at::Tensor& numbers, at::ScalarType
 // Like cast_exactly(), but throws c10::ValueError unless every number is exact.
 at::Tensor cast_keys(const at::Tensor& numbers, at::ScalarType dtype);
 
+// The dtype whose bits the words of such keys are.
+at::ScalarType word_dtype(at::ScalarType dtype);
+
 // Contiguous words for a table whose keys have `key_dtype`. An inexact word matches no key.
 Converted number_words(const at::Tensor& numbers, at::ScalarType key_dtype);
 

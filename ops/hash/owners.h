@@ -11,8 +11,9 @@
 
 namespace pinion::hash {
 
-// Maps a vector of numbers or times to 64-bit words. Each word depends only on the item's value.
-PINION_INTERNAL at::Tensor value_words(const at::Tensor& items, const std::string& kind);
+// Maps a vector of numbers or times on the CPU to 64-bit words. Each word depends only on the
+// item's value.
+at::Tensor value_words(const at::Tensor& items, const std::string& kind);
 
 // The owner of each of a vector of keys on the CPU. It depends only on the key's value, and
 // not on its dtype or time unit, or on a table's seed.

@@ -87,6 +87,13 @@ void expand_rows(const Values& values, const at::Tensor& rows, float fill, const
 
 Values quantize(const Values& values, int64_t bits,
                 const std::function<std::string(int64_t row)>& describe) {
+  Values result = quantize_to_cpu(values, bits, describe);
+  result.stored = result.stored.to(values.stored.device());
+  return result;
+}
+
+Values quantize_to_cpu(const Values& values, int64_t bits,
+                       const std::function<std::string(int64_t row)>& describe) {
   check_bits(bits);
   TORCH_CHECK_VALUE(values.bits == 0, "quantize: the table is quantised already");
   TORCH_CHECK_TYPE(at::isFloatingType(values.dtype), "quantize: the values must be floats, not ",
@@ -113,8 +120,8 @@ Values quantize(const Values& values, int64_t bits,
                       " is not finite, or spans more than float32 can hold");
   }
   check_mapped(source);
-  return {stored.to(source.device()), is_expanded_type(values.dtype) ? values.dtype : at::kFloat,
-          bits, values.row_shape};
+  return {stored, is_expanded_type(values.dtype) ? values.dtype : at::kFloat, bits,
+          values.row_shape};
 }
 
 void check_quantized(const Values& values) {

@@ -17,6 +17,8 @@ namespace pinion::hash {
 // on the values' device.
 PINION_INTERNAL Values quantize(const Values& values, int64_t bits,
                                 const std::function<std::string(int64_t row)>& describe);
+Values quantize_to_cpu(const Values& values, int64_t bits,
+                       const std::function<std::string(int64_t row)>& describe);
 
 // Throws c10::ValueError unless the stored bytes are quantised rows of that shape.
 PINION_INTERNAL void check_quantized(const Values& values);

@@ -9,10 +9,10 @@
 #include <cerrno>
 #include <system_error>
 
+#include "backend/torch/errors.h"
 #include "ops/aten/rows.h"
 #include "ops/files/archive.h"
 #include "ops/files/dtype_names.h"
-#include "ops/files/new_file.h"
 #include "ops/hash/contents.h"
 #include "ops/hash/map.h"
 #include "ops/hash/table_file.h"
@@ -172,7 +172,7 @@ void Mapper::write(const std::filesystem::path& path, hash::Map& map,
 AnyTable Mapper::read(const std::filesystem::path& path, bool verify) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) {
-    throw FileError("load", path, errno);
+    throw FileError(SystemError("load", path, errno));
   }
   const auto closer = c10::make_scope_exit([&] { close(descriptor); });
   hash::TableFile file = hash::read_file(descriptor, c10::str(path), verify);

@@ -14,8 +14,6 @@
 
 namespace pinion::hash {
 
-inline constexpr int64_t kFileVersion = 1;
-
 struct TableFile {
   TypedTable typed;
   int64_t reserved = 0;

@@ -1,201 +1,27 @@
 #include "ops/memory/file_mapping.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <array>
-#include <atomic>
-#include <cerrno>
-#include <csignal>
-#include <cstring>
-#include <string_view>
-#include <system_error>
 #include <utility>
 
+#include "backend/files/mapping.h"
 #include "backend/torch/compat.h"
+#include "backend/torch/errors.h"
 
 namespace pinion {
-namespace {
-
-// A file's time may be too coarse to show a write, so its start is compared too. That has the
-// header, and in it the checksum of the data.
-constexpr size_t kComparedBytes = 1024;
-
-// The signal handler walks these without a lock, so they are reused and never freed.
-struct Watched {
-  Watched* next = nullptr;
-  std::atomic<bool> taken = true;
-  std::atomic<char*> begin = nullptr;  // set last, and cleared first
-  std::atomic<size_t> size = 0;
-  std::atomic<bool> changed = false;
-  int descriptor = -1;
-  timespec modified{};
-  std::string start;
-  std::string name;
-};
-
-std::atomic<Watched*> all_watched = nullptr;
-
-Watched& take_watched() {
-  for (Watched* each = all_watched; each != nullptr; each = each->next) {
-    if (!each->taken.exchange(true)) {
-      return *each;
-    }
-  }
-  auto* added = new Watched;
-  while (!all_watched.compare_exchange_weak(added->next, added)) {
-  }
-  return *added;
-}
-
-void release(Watched* watched) {
-  if (char* begin = watched->begin.exchange(nullptr)) {
-    munmap(begin, watched->size);
-  }
-  if (watched->descriptor >= 0) {
-    close(std::exchange(watched->descriptor, -1));
-  }
-  watched->changed = false;
-  watched->taken = false;
-}
-
-Watched* watched_at(const void* address) {
-  for (Watched* each = all_watched; each != nullptr; each = each->next) {
-    const char* begin = each->begin;
-    const uintptr_t offset =
-        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(begin);
-    if (begin != nullptr && offset < each->size && each->begin == begin) {
-      return each;
-    }
-  }
-  return nullptr;
-}
-
-void handle_bus_error(const struct sigaction& earlier_handler, int signal, siginfo_t* info,
-                      void* context) {
-  const int error = errno;
-  Watched* watched = info->si_code == BUS_ADRERR ? watched_at(info->si_addr) : nullptr;
-  if (watched != nullptr) {
-    watched->changed = true;
-    if (mmap(watched->begin, watched->size, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED) {
-      errno = error;
-      return;
-    }
-  }
-  if (earlier_handler.sa_handler == SIG_DFL || earlier_handler.sa_handler == SIG_IGN) {
-    sigaction(signal, &earlier_handler, nullptr);
-    (void)raise(signal);
-  } else if ((static_cast<unsigned>(earlier_handler.sa_flags) & unsigned{SA_SIGINFO}) != 0) {
-    earlier_handler.sa_sigaction(signal, info, context);
-  } else {
-    earlier_handler.sa_handler(signal);
-  }
-}
-
-// A DataLoader's worker and Python's faulthandler install handlers later, which would end the
-// process, so ours is then installed again. Theirs may pass a signal on to the one that they
-// replaced. Each installation therefore has a function of its own, or the chain would be a loop.
-constexpr size_t kMostInstallations = 32;
-std::array<struct sigaction, kMostInstallations> earlier_handlers;
-std::atomic<size_t> installations = 0;
-
-template <size_t Index>
-void on_bus_error(int signal, siginfo_t* info, void* context) {
-  handle_bus_error(earlier_handlers[Index], signal, info, context);
-}
-
-constexpr auto kHandlers = []<size_t... Index>(std::index_sequence<Index...>) {
-  return std::array{&on_bus_error<Index>...};
-}(std::make_index_sequence<kMostInstallations>());
-
-void handle_bus_errors() {
-  struct sigaction action{};
-  if (sigaction(SIGBUS, nullptr, &action) != 0 ||
-      std::ranges::count(kHandlers, action.sa_sigaction) > 0) {
-    return;
-  }
-  if (const size_t index = installations++; index < kMostInstallations) {
-    action = {};
-    action.sa_sigaction = kHandlers[index];
-    action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-    sigaction(SIGBUS, &action, &earlier_handlers[index]);
-  }
-}
-
-// Renaming or deleting the file changes none of these.
-bool is_as_mapped(const Watched& watched) {
-  struct stat now{};
-  return fstat(watched.descriptor, &now) == 0 && std::cmp_equal(now.st_size, watched.size.load()) &&
-         now.st_mtim.tv_sec == watched.modified.tv_sec &&
-         now.st_mtim.tv_nsec == watched.modified.tv_nsec &&
-         std::string_view(watched.begin, watched.start.size()) == watched.start;
-}
-
-void check(Watched* watched) {
-  if (watched == nullptr) {
-    return;
-  }
-  handle_bus_errors();
-  if (watched->changed || !is_as_mapped(*watched)) {
-    watched->changed = true;
-    TORCH_CHECK(false, "the file ", watched->name,
-                " was overwritten, or became unreadable, while a table was mapped from it. Load it "
-                "again. To replace a file that is in use, use save_file() or rename a new file "
-                "over it, as mv does and cp does not");
-  }
-}
-
-void check_system(bool succeeded) {
-  const int error = errno;
-  TORCH_CHECK(succeeded, "cannot map a file: ", std::generic_category().message(error));
-}
-
-}  // namespace
-
-FileMapping::FileMapping(int descriptor, const std::string& name) {
-  struct stat status{};
-  TORCH_CHECK_VALUE(fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode), "it is not a file");
-  TORCH_CHECK_VALUE(status.st_size > 0, "it is empty");
-  handle_bus_errors();
-  const std::shared_ptr<Watched> watched(&take_watched(), release);
-  watched->name = name;
-  watched->size = status.st_size;
-  watched->modified = status.st_mtim;
-  watched->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-  check_system(watched->descriptor >= 0);
-  void* start = mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                     descriptor, 0);
-  check_system(start != MAP_FAILED);
-  bytes = {watched->begin = static_cast<char*>(start), watched->size};
-  owner = watched;
-  // A safetensors file starts with its header's length. What follows that may be written to.
-  uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), std::min(sizeof(length), bytes.size()));
-  watched->start.assign(bytes.data(), std::min({length, bytes.size(), kComparedBytes}));
-}
 
 void check_mapped_address(const void* address) {
-  check(watched_at(address));
+  with_torch_errors([&] { check_mapping(address); });
 }
 
 std::optional<int> mapped_descriptor(const at::Tensor& tensor) {
-  const Watched* watched = watched_at(compat::host_storage_address(tensor));
-  return watched != nullptr ? std::optional(watched->descriptor) : std::nullopt;
+  return descriptor_of_mapping(compat::host_storage_address(tensor));
 }
 
 void check_mapped(at::TensorList tensors) {
-  if (all_watched == nullptr) {
-    return;
-  }
-  Watched* last = nullptr;
+  const void* last = nullptr;
   for (const at::Tensor& tensor : tensors) {
-    Watched* watched = watched_at(compat::host_storage_address(tensor));
-    if (watched != nullptr && std::exchange(last, watched) != watched) {
-      check(watched);
+    const void* mapping = mapping_at(compat::host_storage_address(tensor));
+    if (mapping != nullptr && std::exchange(last, mapping) != mapping) {
+      check_mapped_address(mapping);
     }
   }
 }

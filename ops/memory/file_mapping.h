@@ -1,26 +1,13 @@
-// Private mappings of files, which notice when their file is overwritten in place.
+// Tensors in the mappings of backend/files/mapping.h.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <memory>
 #include <optional>
-#include <span>
-#include <string>
 
 #include "backend/runtime/internal_api.h"
 
 namespace pinion {
-
-// Processes share the pages, and writes to them never reach the file. If the file is cut short, a
-// read past its end gives zeros rather than SIGBUS, so that the reader gets to check_mapped().
-struct FileMapping {
-  // Throws c10::ValueError, with a clause such as "it is empty". `name` is for messages.
-  FileMapping(int descriptor, const std::string& name);
-
-  std::span<char> bytes;
-  std::shared_ptr<void> owner;
-};
 
 // Throws c10::Error if any of the tensors is in a mapping whose file has been written to since. A
 // call after reading proves that what was read is the file's original content. A call before

@@ -36,7 +36,7 @@ Input input_of(Feature& feature) {
                         ? hash::Origin::kPythonFloat
                         : hash::Origin::kTyped,
           .width = table->settings().width,
-          .counts_occurrences = table->settings().min_count > 1};
+          .counts_occurrences = table->settings().min_count > 1 || table->settings().counts_uses()};
 }
 
 // Brings everything to the CPU with one wait.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _version_check  # noqa: F401  (must run before the extension loads)
 
 # isort: split
-from . import _C, _build_info, _saved, data, distributed, nn, optim  # noqa: F401  (_saved lets torch.load open tables)
+from . import _C, _build_info, _saved, data, distributed, nn, optim, serving  # noqa: F401  (_saved is for torch.load)
 from ._device.pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
 from ._device.races import RaceError, check_races
 from ._device.register import fallback_counts, register
@@ -42,6 +42,7 @@ __all__ = [
     "pinned_stats",
     "register",
     "save_file",
+    "serving",
     "trim_pinned",
     "unique",
     "unpin_",

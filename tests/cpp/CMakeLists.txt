@@ -14,9 +14,10 @@ pinion_add_test(core_test
           pinned_space_test.cpp pool_test.cpp races_test.cpp runtime_test.cpp stress_test.cpp
           table_locks_test.cpp work_queue_test.cpp
   LIBRARIES pinion_driver_common pinion_graph pinion_races pinion_runtime)
-if(TARGET pinion_file_header AND NOT PINION_SANITIZE STREQUAL thread)  # it has no threads
-  target_sources(core_test PRIVATE file_header_test.cpp)
-  target_link_libraries(core_test PRIVATE pinion_file_header)
+if(PINION_WITH_SERVING)
+  target_sources(core_test PRIVATE file_header_test.cpp serving_test.cpp)
+  target_link_libraries(core_test PRIVATE pinion_serving_objects)
+  target_compile_definitions(core_test PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 endif()
 if(PINION_WITH_TORCH)
   pinion_add_test(torch_test
@@ -67,7 +68,7 @@ if(PINION_WITH_TORCH)
   add_library(examples OBJECT EXCLUDE_FROM_ALL
     ../../examples/allocator/reuse.cpp ../../examples/c/lookup.c ../../examples/cpp/features.cpp
     ../../examples/cpp/sampling.cpp ../../examples/cpp/scoring.cpp ../../examples/cpp/training.cpp
-    ../../examples/serving/serve.c)
+    ../../examples/serving/live.c ../../examples/serving/serve.c)
   set_target_properties(examples PROPERTIES UNITY_BUILD OFF)
-  target_link_libraries(examples PRIVATE Pinion::allocator Pinion::torch)
+  target_link_libraries(examples PRIVATE Pinion::allocator Pinion::serving Pinion::torch)
 endif()

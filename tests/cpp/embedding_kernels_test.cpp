@@ -8,12 +8,13 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
 #include "backend/embedding/cpu_kernels.h"
-#include "backend/embedding/last_access.h"
 #include "backend/embedding/rules.h"
+#include "backend/embedding/usage.h"
 #include "backend/runtime/use_lock.h"
 #include "tests/cpp/hash_fixture.h"
 
@@ -85,23 +86,19 @@ TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCountAndWhenFused)
     const PinionEmbeddingPool sums = pool_of(pooled, groups.bags, groups.offsets, gradient);
     cpu_pool({&sums, fused ? 0U : 1U}, 0, threads, path);
     std::vector<float> squares(kRows);
-    const PinionEmbeddingStep step{0,
-                                   PINION_TYPE_FLOAT32,
-                                   PINION_STEP_ROW_WISE_ADAGRAD,
-                                   width,
-                                   weight.data(),
-                                   kRows,
-                                   squares.data(),
-                                   nullptr,
-                                   groups.distinct.data(),
-                                   gradient.data(),
-                                   sums.bags,
-                                   0.1,
-                                   0.9,
-                                   1e-10,
-                                   0,
-                                   0,
-                                   0};
+    PinionEmbeddingStep step{};
+    step.type = PINION_TYPE_FLOAT32;
+    step.rule = PINION_STEP_ROW_WISE_ADAGRAD;
+    step.width = width;
+    step.weight = weight.data();
+    step.row_count = kRows;
+    step.squares = squares.data();
+    step.rows = groups.distinct.data();
+    step.gradient = gradient.data();
+    step.count = sums.bags;
+    step.learning_rate = 0.1;
+    step.decay = 0.9;
+    step.eps = 1e-10;
     cpu_step(std::array{CpuStep{step, fused ? sums : PinionEmbeddingPool()}}, threads, path);
     return std::pair(squares, weight);
   };
@@ -163,27 +160,74 @@ TEST(EmbeddingKernels, GroupingListsEachRowsPositionsInOrderForManyTablesAtOnce)
   }
 }
 
-TEST(EmbeddingLastAccess, AStepThatIsNotCommittedLeavesNoTrace) {
+TEST(EmbeddingUsage, AStepThatIsNotCommittedLeavesNoTrace) {
   constexpr int64_t kRows = 20000;
-  Numbers steps(kRows, 9);
-  steps[7] = steps[5] = 2;
-  steps[0] = 1;
-  LastAccess access(steps);
+  Numbers scores(kRows, 9 * kTicksPerCall);
+  scores[7] = scores[5] = 2 * kTicksPerCall;
+  scores[0] = kTicksPerCall;
+  Usage usage(scores, {}, false);
   Numbers used(kRows - 2);
   std::iota(used.begin(), used.end(), 0);
   {
-    LastAccess::Step step(access, used, kFiveThreads);
+    Usage::Step step(usage, used, {}, true, kFiveThreads);
     EXPECT_EQ(Numbers({step.evict(), step.evict(), step.evict()}),
               Numbers({kRows - 2, kRows - 1, -1}));
   }
-  EXPECT_TRUE(std::ranges::equal(access.steps(), steps));
+  EXPECT_TRUE(std::ranges::equal(usage.scores(), scores));
 
   used.assign(kRows, 0);
-  LastAccess::Step step(access, used, kFiveThreads);
+  Usage::Step step(usage, used, {}, true, kFiveThreads);
   EXPECT_EQ(Numbers({step.evict(), step.evict(), step.evict()}), Numbers({5, 7, 1}));
-  step.commit(kRows);
-  steps[0] = steps[1] = steps[5] = steps[7] = 10;
-  EXPECT_TRUE(std::ranges::equal(access.steps(), steps));
+  step.commit(kRows, kRows);
+  scores[0] = scores[1] = scores[5] = scores[7] = 10 * kTicksPerCall;
+  EXPECT_TRUE(std::ranges::equal(usage.scores(), scores));
+}
+
+TEST(EmbeddingUsage, EvictsTheLowestScoresWhateverItHasListed) {
+  for (uint32_t seed = 0; seed < 24; ++seed) {
+    std::mt19937_64 random(seed);
+    const bool counts = seed % 3 != 0;
+    const int64_t rows = seed % 2 == 0 ? 40 : 1500;
+    Numbers model(rows);
+    for (int64_t& score : model) {  // ticks further apart than 32 bits of calls, and full counts
+      score = static_cast<int64_t>(random() % (seed % 4 == 1 ? kOneUse / 2 : 3000));
+      score +=
+          counts ? (seed % 5 == 0 ? kMostUses : static_cast<int64_t>(random() % 4)) * kOneUse : 0;
+    }
+    Usage usage(model, {}, counts);
+    for (int64_t call = 0, ids = 0; call < 120; ++call) {
+      Numbers used(random() % (rows / 4));
+      std::ranges::generate(used, [&] { return random() % (1 + (random() % rows)); });
+      Numbers order(rows);
+      std::iota(order.begin(), order.end(), 0);
+      std::erase_if(order, [own = std::set(used.begin(), used.end())](int64_t row) {
+        return own.contains(row);
+      });
+      std::ranges::stable_sort(order, {}, [&](int64_t row) { return model[row]; });
+      order.resize(call % 4 == 0 ? 0 : random() % (rows / 8));
+      used.resize(used.size() + order.size(), -1);
+      Usage::Step step(usage, used, {}, call % 5 != 0, kCallingThread);
+      for (const int64_t row : order) {
+        ASSERT_EQ(step.evict(), row) << seed << " " << call;
+      }
+      if (call % 17 == 3) {
+        continue;
+      }
+      std::ranges::copy(order, used.end() - std::ssize(order));
+      step.commit(rows, rows);
+      std::ranges::for_each(order, [&](int64_t row) { model[row] = 0; });
+      for (const int64_t row : used) {
+        model[row] = ((counts ? std::min((model[row] / kOneUse) + 1, kMostUses) : 0) * kOneUse) +
+                     usage.clock().tick;
+      }
+      if (ids += std::ssize(used); ids >= 10 * rows) {
+        ids = 0;
+        std::ranges::for_each(
+            model, [](int64_t& score) { score -= ((score / kOneUse) + 1) / 2 * kOneUse; });
+      }
+      ASSERT_TRUE(std::ranges::equal(usage.scores(), model)) << seed << " " << call;
+    }
+  }
 }
 
 TEST(EmbeddingLock, WritersExcludeHoldsThatEndOnOtherThreads) {

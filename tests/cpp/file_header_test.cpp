@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "ops/files/safetensors_header.h"
+#include "backend/files/header.h"
 
 namespace {
 
@@ -75,15 +75,15 @@ TEST(FileHeader, IsRefusedPastItsLimits) {
   const auto with = [](const std::string& value) {
     return fault_of(file_with("{\"x\":" + value + "," + sample_json().substr(1)));
   };
-  const std::string limits = "its header has more than 8 levels or 4096 values";
+  const std::string limits = "its header has more than 8 levels or 1048576 values";
   EXPECT_EQ(with(std::string(400'000, '[') + std::string(400'000, ']')), limits);
   std::string objects = "[";
-  for (int i = 0; i < 300'000; ++i) {
+  for (int i = 0; i < 600'000; ++i) {
     objects += "{},";
   }
   EXPECT_EQ(with(objects + "0]"), limits);
   EXPECT_EQ(with('"' + std::string(st::kMaxHeaderBytes, 'a') + '"'),
-            "its header has more than 1 MiB");
+            "its header has more than 16 MiB");
 }
 
 TEST(FileHeader, AMutatedOneIsRefusedOrTilesTheData) {

@@ -47,6 +47,10 @@ def test_the_serving_benchmark_prints_every_row():
     assert (len(verdicts), verdicts.count("skipped")) == (12, 2)
 
 
+def test_the_publishing_benchmark_prints_every_row():
+    assert len(verdicts_of("publishing.py", "--rows=5000", "--ids=64", "--deltas=6")) == 10
+
+
 def test_the_graph_benchmark_prints_every_row():
     verdicts = verdicts_of("graphs.py", "--nodes=100", "--edges=1000")
     assert (len(verdicts), verdicts.count("skipped")) == (18, 12)

@@ -11,8 +11,16 @@ from support import ROOT
 pytestmark = pytest.mark.setups("unregistered")
 
 CORE = ["allocator", "backend/abi", "backend/include", "backend/hash", "backend/embedding"]
-BELOW_TORCH = [*CORE, "backend/runtime", "backend/races"]
+READER = ["backend/keys", "backend/files", "backend/serving"]
+BELOW_TORCH = [*CORE, *READER, "backend/runtime", "backend/races"]
 PAGES = "allocator/pages.h"
+KERNELS = [
+    "backend/abi",
+    "backend/hash",
+    "backend/embedding",
+    PAGES,
+    "backend/runtime/internal_api.h",
+]
 MAY_INCLUDE = {
     "allocator": [],
     "backend/abi": [],
@@ -20,6 +28,9 @@ MAY_INCLUDE = {
     "backend/hash": ["backend/abi"],
     "backend/embedding": ["backend/abi", "backend/hash", PAGES],
     "backend/graph": ["backend/abi", "backend/hash", PAGES],
+    "backend/keys": KERNELS,
+    "backend/files": [*KERNELS, "backend/keys"],
+    "backend/serving": [*KERNELS, *READER],
     "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding", PAGES],
     "backend/drivers/opencl": ["backend/abi"],  # as a vendor's driver, only installed headers
     "backend/runtime": CORE,
@@ -32,7 +43,8 @@ MAY_INCLUDE = {
 def home_of(header):
     if re.match("(ATen|c10|caffe2|torch)/", header):
         return "LibTorch"
-    for folder in (".", "allocator/include", "backend/abi", "backend/include", "ops/include"):
+    public = ("allocator/include", "backend/abi", "backend/include", "backend/serving/include")
+    for folder in (".", *public, "ops/include"):
         if (path := ROOT / folder / header).exists():
             return str(path.relative_to(ROOT))
     return None

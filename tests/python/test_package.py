@@ -89,16 +89,35 @@ def test_a_c_program_reads_a_table_from_python(prefix, tmp_path, installed_by):
     assert "cannot load" in failed.stderr
 
 
-def test_a_quantised_rating_model_is_served_from_c(prefix, tmp_path):
-    data = ROOT.parent / "shared" / "data" / "ml-latest-small.zip"
-    options = ["--data", data] if data.exists() else []
-    trained = run_script(ROOT / "examples/serving/export.py", "--epochs=3", *options, cwd=tmp_path)
-    library = ["-L", prefix / "lib", "-lpinion_torch", "-lm", f"-Wl,-rpath,{prefix / 'lib'}"]
-    source = [ROOT / "examples/serving/serve.c", "-I", prefix / "include"]
-    environment = {"cwd": tmp_path, "LD_LIBRARY_PATH": TORCH / "lib"}
-    run_command("cc", *source, *library, "-o", "serve", **environment)
-    served = run_command("sh", "-c", "./serve < held_out.txt", **environment)
+MOVIELENS = ROOT.parent / "shared" / "data" / "ml-latest-small.zip"
+DATA = ["--data", MOVIELENS] if MOVIELENS.exists() else []
+
+
+@pytest.fixture(scope="module")
+def servers(prefix, tmp_path_factory):
+    return build("serving", tmp_path_factory.mktemp("serving"), prefix)
+
+
+def test_a_quantised_rating_model_is_served_from_c(servers, tmp_path):
+    trained = run_script(ROOT / "examples/serving/export.py", "--epochs=3", *DATA, cwd=tmp_path)
+    served = run_command("sh", "-c", f"'{servers}/serve' < held_out.txt", cwd=tmp_path)
     assert abs(float(served.stdout.split()[-1]) - float(trained.stdout.split()[-1])) < 0.005
+
+
+def test_a_c_server_follows_a_model_that_learns_and_gives_its_predictions(servers):
+    output = run_script(
+        ROOT / "examples/serving/stream.py", servers / "live", "--batches=120", *DATA
+    )
+    constant, served, gap = (float(line.split()[-1]) for line in output.stdout.splitlines()[1:])
+    assert served < constant
+    assert gap < 1e-12  # the two add their doubles in other orders
+    assert output.stderr == ""
+
+
+def test_the_reader_is_small_and_needs_only_the_c_and_cpp_runtimes(prefix, servers):
+    assert (prefix / "lib" / "libpinion_serving.so").stat().st_size < 2_000_000
+    needed = set(re.findall(r"lib([\w+]+)\.so\S* =>", run_command("ldd", servers / "live").stdout))
+    assert needed - {"c", "m", "stdc++", "gcc_s", "pthread"} == {"pinion_serving"}
 
 
 def test_the_allocator_needs_no_libtorch(prefix, tmp_path):
@@ -158,6 +177,8 @@ def exports(library):
 def test_only_public_symbols_are_exported_and_none_is_lost(prefix):
     public = set((ROOT / "tests" / "fixtures" / "exports.txt").read_text().splitlines())
     assert exports(prefix / "lib" / "libpinion_torch.so") == public
+    declared = re.findall(r"(pinion_\w+)\(", (prefix / "include/pinion/serving.h").read_text())
+    assert exports(prefix / "lib" / "libpinion_serving.so") == set(declared)
     for name in ("host", "sim"):
         assert exports(prefix / "lib" / f"libpinion_driver_{name}.so") == {"pinion_driver"}
 
@@ -169,12 +190,15 @@ def test_only_the_internal_functions_that_the_extension_calls_are_exported(prefi
 
     called = functions(next(prefix.glob("_C.*.so")), "--undefined-only")
     assert "pinion::hash::Map::create[abi:internal]" in called
-    assert functions(prefix / "lib" / "libpinion_torch.so", "--defined-only") == called
+    libraries = [prefix / "lib" / f"libpinion_{name}.so" for name in ("torch", "serving")]
+    upper, lower = (functions(library, "--defined-only") for library in libraries)
+    assert upper | lower == called | functions(libraries[0], "--undefined-only")
+    assert upper <= called
 
 
 def test_the_c_headers_are_plain_c(prefix):
     headers = sorted((ROOT / "backend/abi/pinion").glob("*.h"))
-    for name in ("c_api.h", *(header.name for header in headers)):
+    for name in ("c_api.h", "serving.h", *(header.name for header in headers)):
         header = prefix / "include" / "pinion" / name
         flags = ["-std=c99", "-pedantic", "-Wall", "-Werror", "-fsyntax-only"]
         assert not run_command("cc", *flags, "-I", prefix / "include", header).stderr

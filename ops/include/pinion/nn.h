@@ -35,6 +35,8 @@ struct HashEmbeddingOptions {
   TORCH_ARG(double, init_std) = 1;
   TORCH_ARG(int64_t, min_count) = 1;
   TORCH_ARG(std::optional<int64_t>, max_rows);
+  // "lru" or "lfu".
+  TORCH_ARG(std::string, eviction) = "lru";
   // One id, which is treated as a null.
   TORCH_ARG(std::optional<Keys>, padding_idx);
 };
@@ -63,6 +65,8 @@ class PINION_API HashEmbeddingBase : public torch::nn::Module {
   void share_table(const HashEmbeddingBase& other);
   // Returns a mask of the ids that had a row. The last rows move into the gaps.
   at::Tensor erase(const Keys& ids);
+  // Erases the ids that so many last training calls did not use, and returns their number.
+  int64_t expire(int64_t idle_calls);
   // A copy of the ids and their rows.
   [[nodiscard]] HashTensor table() const;
   // rows, nbytes, lookups, misses, admitted and evicted.

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,3 +156,27 @@ def _as_numbers(data: Any) -> Tensor:
     if column.category not in (NUMBER, None) or (column.null is not None and column.null.any()):
         raise ValueError("per_sample_weights must all be numbers, and none may be null")
     return encode_keys(column, KeyType(NUMBER, torch.float64))[0].items
+
+
+def read_call(
+    ids: Any, offsets: Any, weights: Any, has_end: bool, is_mean: bool
+) -> tuple[Any, BagInput]:
+    """The flat ids and the bags of a call with the arguments of `nn.EmbeddingBag`."""
+    ragged = None
+    if offsets is None:
+        ids, ragged = read_bags(ids)
+        offsets, has_end = ragged, True
+    elif not isinstance(offsets, Tensor):
+        offsets = read_indices(offsets)
+    if weights is not None:
+        weights = read_weights(weights, ragged)
+    return ids, BagInput(offsets, has_end, weights, is_mean)
+
+
+def for_each_id(ids: Any, rows_of: Callable[[Any], Tensor]) -> Tensor:
+    """Jagged ids give a jagged result."""
+    if isinstance(ids, Tensor) and ids.is_nested:
+        jagged = as_packed_jagged(ids)
+        rows = rows_of(jagged.values())
+        return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets().to(rows.device))
+    return rows_of(ids)

@@ -14,6 +14,12 @@ from .table import checked_device
 FilePath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
+def encoded_path(path: FilePath) -> bytes:
+    if not (name := os.fsencode(path)) or b"\0" in name:
+        raise ValueError("the path is empty, or has a null byte")
+    return name
+
+
 @_compat.never_traced
 def save_file(table: HashMap | HashTensor, path: FilePath) -> None:
     """Writes a table as a safetensors file. If this fails or is killed, the old file stays whole.
@@ -30,10 +36,7 @@ def save_file(table: HashMap | HashTensor, path: FilePath) -> None:
             f"save_file takes a HashMap or a HashTensor, not {type(table).__name__}. "
             "For an embedding, save its table()"
         )
-    if b"\0" in (name := os.fsencode(path)):
-        raise ValueError("save_file: the path has a null byte")
-    if error := contents.write(name):
-        raise OSError(error, os.strerror(error), os.fspath(path))
+    contents.write(encoded_path(path))
 
 
 @_compat.never_traced

@@ -32,7 +32,8 @@ class ShardedModule(EmbeddingModule):
     """The base class of `ShardedHashEmbedding` and `ShardedHashEmbeddingBag`."""
 
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
-    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = initializer = None
+    key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = None
+    initializer = clock = None
 
     _channel: Channel
     _share: tuple[int, int] | None = None  # of max_rows: for rows, and for ids that wait for one
@@ -152,10 +153,26 @@ class ShardedModule(EmbeddingModule):
         replies, _ = Lookup(self._channel, peers, ~self._number, inputs).answer(inputs, find)
         with peers.together():
             self._table.erase(replies.ids())
+        self._even_shares()
+        return replies.found().to(self.weight.device)
+
+    @_compat.never_traced
+    def expire(self, idle_calls: int) -> int:
+        """Every rank must call it, with one number. Returns how many ids all ranks have erased."""
+        self._saver.settle(self, changes=True)
+        peers = self._channel.ids()
+        if len(set(given := peers.gather(repr(idle_calls)))) > 1:
+            raise ValueError(f"expire: every rank must give the same idle_calls, not {given}")
+        with peers.together():
+            count = super().expire(idle_calls)
+        self._even_shares()
+        return int(sum(peers.gather(count)))
+
+    def _even_shares(self) -> None:
         if self._has_uneven_shares:
             own = self._table.core.fields()
-            self._divide_max_rows(peers.gather((len(own["keys"]), len(own["waiting_keys"]))))
-        return replies.found().to(self.weight.device)
+            held = len(own["keys"]), len(own["waiting_keys"])
+            self._divide_max_rows(self._channel.ids().gather(held))
 
     @_compat.never_traced
     def gather(self, rank: int = 0) -> Any:
@@ -244,7 +261,7 @@ class ShardedModule(EmbeddingModule):
             others[-1].append(f"cannot load '{prefix}weight': {error}")
 
 
-_SHARED = ("dtype", "seed", "init_std", "min_count", "max_rows")
+_SHARED = ("dtype", "seed", "init_std", "min_count", "max_rows", "eviction")
 
 
 def _shares(total: int, held: list[int]) -> list[int]:

@@ -14,7 +14,8 @@ from ..nn._checkpoints import FIELDS, complete, lenders, split
 from ..nn._parts import collected
 from ..nn._table import Settings
 from ..nn._weight import load_weight
-from ._columns import in_one_type, joined, key_columns, kind_entry, kind_in, to_owners
+from ._columns import in_one_type, joined, key_columns, kind_entry, kind_in, own_part, to_owners
+from ._exchange import Peers
 from ._lookup import check_initializers
 from ._moves import spread
 from ._saved_state import Entries, OptimizerStates
@@ -28,8 +29,6 @@ class Saver(OptimizerStates):
         peers, own = module._channel.ids(), module._table.core.fields()
         check_initializers(peers.gather(own["initializer"].tolist()))
         own["weight"] = module._table.core.rows(differentiable=False)[0]
-        if module._table.settings.max_rows is None:
-            own["ages"] = own["ages"].new_zeros(len(own["keys"]))
         key_type = KeyType.of(module._table.core.key_type())
         lists = [
             _keys_in(own, *names, key_type)
@@ -37,7 +36,7 @@ class Saver(OptimizerStates):
         ]
         (keys, waiting), key_type = in_one_type(peers, lists, key_type)
         entries: Entries = {
-            name: joined(peers, own[name]) for name in ("weight", "ages", "waiting_counts")
+            name: joined(peers, own[name]) for name in ("weight", "ages", "waiting_counts", "clock")
         }
         entries["keys"], entries["key_text"] = key_columns(peers, keys)
         entries["waiting_keys"], entries["waiting_text"] = key_columns(peers, waiting)
@@ -75,6 +74,8 @@ class Saver(OptimizerStates):
             keys, _, rows = to_owners(channel, kind, given[items], given[text], columns)
             no_text = keys.items.new_empty(0, dtype=torch.uint8)
             own |= rows | {items: keys.items, text: no_text if keys.text is None else keys.text}
+        if "clock" in given:
+            own["clock"] = _own_clock(channel.ids(), given["clock"])
         held = _count(module, own)
         with channel.ids().together():  # a trial, so that no rank loads unless all can
             if own["weight"].shape[1:] != module.weight.shape[1:]:
@@ -104,6 +105,16 @@ class Saver(OptimizerStates):
         module._divide_max_rows(held)
 
 
+def _own_clock(peers: Peers, column: Any) -> Tensor:
+    """The column has a tick and a number of ids for each rank that saved it."""
+    with peers.together():
+        part = own_part(peers, column).tolist()
+    numbers = [number for each in peers.gather(part) for number in each]
+    ticks, ids = numbers[::2], numbers[1::2]
+    share = ids[peers.rank] if len(ids) == peers.size else sum(ids) // peers.size
+    return torch.tensor([max(ticks, default=0), share], device="cpu")
+
+
 def _count(module: Any, own: Entries) -> list[tuple[int, int]]:
     """Each rank's number of rows, and of ids that wait for one. Refuses too many rows."""
     held: list[tuple[int, int]] = module._channel.ids().gather(
@@ -119,7 +130,9 @@ def _as_fields(entries: Entries) -> Entries:
     """A local module's entries, with the ids in separate ones."""
     if "ids" not in entries:
         return {"key_text": torch.empty(0, dtype=torch.uint8, device="cpu")} | entries
-    without_limits = Settings(entries["weight"].size(-1), min_count=2, max_rows=2**31 - 1)
+    without_limits = Settings(
+        entries["weight"].size(-1), min_count=2, max_rows=2**31 - 1, eviction="lfu"
+    )
     return _trial_load(without_limits, entries) | {"weight": entries["weight"]}
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _compat
-from .._keys.bags import BagInput, read_bags, read_indices, read_weights, split_bags
+from .._keys.bags import BagInput, read_call, split_bags
 from ._module import EmbeddingModule
 
 
@@ -61,16 +60,7 @@ class HashEmbeddingBag(EmbeddingModule):
         return self._embed(*self._read_bags(ids, offsets, weights))
 
     def _read_bags(self, ids: Any, offsets: Any, weights: Any) -> tuple[Any, BagInput]:
-        has_end = self.include_last_offset
-        ragged = None
-        if offsets is None:
-            ids, ragged = read_bags(ids)
-            offsets, has_end = ragged, True
-        elif not isinstance(offsets, torch.Tensor):
-            offsets = read_indices(offsets)
-        if weights is not None:
-            weights = read_weights(weights, ragged)
-        return ids, BagInput(offsets, has_end, weights, self._is_mean())
+        return read_call(ids, offsets, weights, self.include_last_offset, self._is_mean())
 
     def _is_mean(self) -> bool:
         if self.mode not in ("sum", "mean"):

@@ -15,7 +15,7 @@ from ._weight import load_weight, table_of
 
 ID_ENTRIES = ("ids", "ids_checksum")
 # The ids in separate entries, as shards save them and as format 1 has them. The empty ones may have
-# been dropped, and the last six come with `seed`.
+# been dropped, and the last seven come with `seed`.
 KEY_FIELDS = ("keys", "key_text", "key_kind")
 FIELDS = (
     *KEY_FIELDS,
@@ -25,6 +25,7 @@ FIELDS = (
     "waiting_text",
     "waiting_counts",
     "initializer",
+    "clock",
 )
 ALL_ENTRIES = ("weight", *ID_ENTRIES, *FIELDS)
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._keys.bags import as_packed_jagged
+from .._keys.bags import for_each_id
 from ._module import EmbeddingModule
 
 
@@ -26,16 +25,14 @@ class HashEmbedding(EmbeddingModule):
         init_std: The standard deviation of a new row, which is normal with mean 0. An
             initializer from `torch.nn.init` replaces that distribution.
         min_count: An id gets its row in the training call that brings its occurrences to this.
-        max_rows: Once there are this many, a new id takes the row that was trained longest ago.
+        max_rows: Once there are this many, a new id takes the row of another.
+        eviction: Whose row that is: with "lru" the least recently used id's, and with "lfu" the
+            least often used one's.
     """
 
     def forward(self, ids: Any) -> Tensor:
         """Returns a row for each id, in the ids' shape. Jagged ids give a jagged result."""
-        if isinstance(ids, Tensor) and ids.is_nested:
-            jagged = as_packed_jagged(ids)
-            rows = self._rows_of(jagged.values())
-            return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets().to(rows.device))
-        return self._rows_of(ids)
+        return for_each_id(ids, self._rows_of)
 
     def _rows_of(self, ids: Any) -> Tensor:
         if (keys := self._traced_keys(ids)) is None:

@@ -58,14 +58,18 @@ class EmbeddingModule(torch.nn.Module):
         init_std: float = 1.0,
         min_count: int = 1,
         max_rows: int | None = None,
+        eviction: str = "lru",
     ) -> None:
         super().__init__()
+        if not isinstance(eviction, str):
+            raise TypeError(f"eviction must be 'lru' or 'lfu', not {eviction!r}")
         settings = Settings(
             _int64("embedding_dim", embedding_dim),
             None if seed is None else _seed_bits(seed),
             float(init_std),
             _int64("min_count", min_count),
             None if max_rows is None else _int64("max_rows", max_rows),
+            eviction,
         )
         weight = torch.empty(0, max(settings.width, 0), device=device, dtype=dtype)
         parameter = torch.nn.Parameter(weight)
@@ -158,6 +162,11 @@ class EmbeddingModule(torch.nn.Module):
         The last rows move into the gaps, with their gradients and optimizer state.
         """
         return self._own_table().erase(self._read(ids).native)
+
+    @_compat.never_traced
+    def expire(self, idle_calls: int) -> int:
+        """Erases the ids that the last `idle_calls` training calls did not use; returns how many."""
+        return self._own_table().expire(_int64("idle_calls", idle_calls))
 
     @_compat.never_traced
     def follow(self, other: EmbeddingModule) -> None:

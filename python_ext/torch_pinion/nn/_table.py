@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     init_std: float = 1.0
     min_count: int = 1
     max_rows: int | None = None
+    eviction: str = "lru"
 
 
 class Table:
@@ -86,6 +87,12 @@ class Table:
         for average in list(self.averages):
             average.core.erase(ids)
         return present
+
+    def expire(self, idle_calls: int) -> int:
+        count, ids = self.core.expire(idle_calls)
+        for average in list(self.averages) if count > 0 else ():
+            average.core.erase(ids)
+        return count
 
     def follow(self, other: Table) -> None:
         self.core.follow(other.core)

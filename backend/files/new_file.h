@@ -1,37 +1,32 @@
 #pragma once
 
-#include <c10/util/Exception.h>
-
 #include <cstddef>
 #include <filesystem>
-#include <string>
 #include <string_view>
+
+#include "backend/runtime/internal_api.h"
 
 namespace pinion {
 
-// The system has refused an operation on a file.
-class FileError : public c10::Error {
- public:
-  FileError(const char* action, const std::filesystem::path& path, int error);
+// A file that a killed process may leave behind has a name that starts so.
+inline constexpr std::string_view kDraftPrefix = ".pinion-";
 
-  int number;  // errno
-};
-
-// A file that takes the place of `path` only once all of it is on the disk.
+// A file that takes the place of `path` only once all of it is on the disk. Members throw
+// SystemError.
 class NewFile {
  public:
-  explicit NewFile(const std::filesystem::path& path);
+  PINION_INTERNAL explicit NewFile(const std::filesystem::path& path);
   // Removes what was written, unless commit() succeeded.
-  ~NewFile();
+  PINION_INTERNAL ~NewFile();
   NewFile(const NewFile&) = delete;
   NewFile& operator=(const NewFile&) = delete;
 
   // A failure is kept for commit() to throw.
-  void write(const void* data, size_t bytes) noexcept;
+  PINION_INTERNAL void write(const void* data, size_t bytes) noexcept;
   [[nodiscard]] bool failed() const { return write_error_ != 0; }
   // Overwrites the start of the file with `bytes`.
-  void rewrite_start(std::string_view bytes) noexcept;
-  void commit();
+  PINION_INTERNAL void rewrite_start(std::string_view bytes) noexcept;
+  PINION_INTERNAL void commit();
 
  private:
   void check(bool succeeded) const;

@@ -1,6 +1,5 @@
-#include "ops/files/new_file.h"
+#include "backend/files/new_file.h"
 
-#include <c10/util/Exception.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -8,7 +7,8 @@
 #include <cerrno>
 #include <random>
 #include <string>
-#include <system_error>
+
+#include "backend/files/errors.h"
 
 namespace pinion {
 namespace {
@@ -19,21 +19,16 @@ std::filesystem::path folder_of(const std::filesystem::path& path) {
 
 }  // namespace
 
-FileError::FileError(const char* action, const std::filesystem::path& path, int error)
-    : c10::Error(
-          c10::str("cannot ", action, " ", path, ": ", std::generic_category().message(error))),
-      number(error) {}
-
 NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
   struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
-  TORCH_CHECK_VALUE(path.has_filename() && (!exists || S_ISREG(old.st_mode)), "cannot save to ",
-                    path, ": that is not the path of a file");
+  require(path.has_filename() && (!exists || S_ISREG(old.st_mode)), "cannot save to ", path,
+          ": that is not the path of a file");
   if (exists) {
     check(access(path.c_str(), W_OK) == 0);
     path_ = std::filesystem::canonical(path);  // replace a symlink's target, not the link
   }
-  draft_ = path_.parent_path() / (".pinion-" + std::to_string(std::random_device()()) + ".tmp");
+  draft_ = path_.parent_path() / joined(kDraftPrefix, std::random_device()(), ".tmp");
   const mode_t mode = exists ? old.st_mode & 0777U : 0666U;
   // A file without a name leaves nothing behind if the process is killed. Naming it needs /proc.
   if (access("/proc/self/fd", X_OK) == 0) {
@@ -94,7 +89,7 @@ void NewFile::commit() {
 
 void NewFile::check(bool succeeded) const {
   if (!succeeded) {
-    throw FileError("save to", path_, errno);
+    throw SystemError("save to", path_, errno);
   }
 }
 

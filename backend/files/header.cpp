@@ -1,4 +1,4 @@
-#include "ops/files/safetensors_header.h"
+#include "backend/files/header.h"
 
 #define XXH_INLINE_ALL
 #include <nlohmann/json.hpp>
@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "backend/files/errors.h"
+
 namespace pinion::safetensors {
 namespace {
 
@@ -19,12 +21,6 @@ constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr size_t kDigits = 16;
 constexpr const char* kMetadata = "__metadata__";
 constexpr std::string_view kBeforeOwnChecksum = R"("header_checksum":")";
-
-void require(bool condition, const std::string& fault) {
-  if (!condition) {
-    throw std::invalid_argument(fault);
-  }
-}
 
 std::string hexadecimal(uint64_t number) {
   std::string digits(kDigits, '0');
@@ -37,21 +33,54 @@ std::string hexadecimal(uint64_t number) {
 // Sets the header's checksum, which is computed with the checksum's own digits set to zeros.
 std::string sealed(std::string header) {
   const size_t found = header.find(kBeforeOwnChecksum, kLengthBytes);
-  require(found != std::string::npos, "it was not written by Pinion's save_file()");
+  require(found != std::string::npos, "it was not written by Pinion's save_file() or Publisher");
   const size_t place = found + kBeforeOwnChecksum.size();
   header.replace(place, kDigits, hexadecimal(0));
   return header.replace(place, kDigits, hexadecimal(checksum(header)));
 }
 
-Json within_limits(std::string_view text) {
+// A first pass over the text. The parser's own filter would take quadratic time.
+struct Limits {
+  int depth = 0;
   int values = 0;
-  return Json::parse(text, [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kMaxNesting || ++values > kMaxValues) {
-      throw std::invalid_argument("its header has more than " + std::to_string(kMaxNesting) +
-                                  " levels or " + std::to_string(kMaxValues) + " values");
-    }
+
+  bool add(int levels = 0) {
+    require((depth += levels) <= kMaxNesting && ++values <= kMaxValues, "its header has more than ",
+            kMaxNesting, " levels or ", kMaxValues, " values");
     return true;
-  });
+  }
+
+  bool null() { return add(); }
+  bool boolean(bool /*value*/) { return add(); }
+  bool number_integer(int64_t /*value*/) { return add(); }
+  bool number_unsigned(uint64_t /*value*/) { return add(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) { return add(); }
+  bool string(const std::string& /*value*/) { return add(); }
+  bool binary(const Json::binary_t& /*value*/) { return add(); }
+  bool key(const std::string& /*name*/) { return add(); }
+  bool start_object(size_t /*size*/) { return add(1); }
+  bool end_object() { return add(-1); }
+  bool start_array(size_t /*size*/) { return add(1); }
+  bool end_array() { return add(-1); }
+  static bool parse_error(size_t /*place*/, const std::string& /*token*/,
+                          const Json::exception& /*error*/) {
+    return false;  // the second pass reports it
+  }
+};
+
+void check_limits(std::string_view text) {
+  Limits limits;
+  Json::sax_parse(text, &limits);
+}
+
+void check_length(uint64_t length) {
+  require(length <= kMaxHeaderBytes, "its header has more than ", kMaxHeaderBytes >> 20U, " MiB");
+}
+
+void require_whole(bool condition) {
+  if (!condition) {
+    throw CutShort("it is cut short");
+  }
 }
 
 std::vector<int64_t> counts(const Json& list) {
@@ -101,6 +130,8 @@ std::string encode(const Header& header, uint64_t aligned) {
   std::string bytes = std::string(kLengthBytes, '\0') + json.dump();
   bytes.append(-(bytes.size() + aligned) % 64, ' ');
   const uint64_t length = bytes.size() - kLengthBytes;
+  check_length(length);
+  check_limits(std::string_view(bytes).substr(kLengthBytes));
   std::memcpy(bytes.data(), &length, kLengthBytes);
   return sealed(std::move(bytes));
 }
@@ -111,14 +142,15 @@ Header parse(std::string_view file) {
   require(file.size() > kLengthBytes && file[kLengthBytes] == '{', "it is not a safetensors file");
   uint64_t length = 0;
   std::memcpy(&length, file.data(), kLengthBytes);
-  require(length <= kMaxHeaderBytes, "its header has more than 1 MiB");
-  require(length <= file.size() - kLengthBytes, "it is cut short");
+  check_length(length);
+  require_whole(length <= file.size() - kLengthBytes);
   const std::string bytes(file.substr(0, kLengthBytes + length));
   require(sealed(bytes) == bytes, "its header is damaged, or another program has rewritten it");
 
   Header header;
   try {
-    header = from_json(within_limits(std::string_view(bytes).substr(kLengthBytes)));
+    check_limits(std::string_view(bytes).substr(kLengthBytes));
+    header = from_json(Json::parse(std::string_view(bytes).substr(kLengthBytes)));
   } catch (const Json::exception& error) {
     throw std::invalid_argument("its header is not valid (JSON error " + std::to_string(error.id) +
                                 ")");
@@ -129,7 +161,7 @@ Header parse(std::string_view file) {
     require(entry.begin == end, "its tensors overlap, or have gaps between them");
     end = entry.end;
   }
-  require(end <= file.size() - header.bytes, "it is cut short");
+  require_whole(end <= file.size() - header.bytes);
   require(end == file.size() - header.bytes, "it has bytes after its last tensor");
   return header;
 }

@@ -1,4 +1,4 @@
-// The header of a safetensors file, with Pinion's checksums. This needs no LibTorch.
+// The header of a safetensors file, with Pinion's checksums.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,17 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/runtime/internal_api.h"
+
 namespace pinion::safetensors {
 
-// Pinion's own headers have under 1 KiB, 3 levels and 200 values.
-inline constexpr uint64_t kMaxHeaderBytes = uint64_t{1} << 20U;
+// Pinion's own headers have 3 levels, and under 2 KiB and 200 values for each table.
+inline constexpr uint64_t kMaxHeaderBytes = uint64_t{16} << 20U;
 inline constexpr int kMaxNesting = 8;
-inline constexpr int kMaxValues = 4096;
+inline constexpr int kMaxValues = 1 << 20;
 
 // The data's checksum is a checksum of per-block checksums, so that threads can share the work.
-// Blocks count from the start of the file, and the first one leaves out the header.
+// Blocks count from the start of the file, and leave out the header.
 inline constexpr uint64_t kBlockBytes = uint64_t{4} << 20U;
 
 struct Entry {
@@ -37,14 +39,14 @@ struct Header {
 };
 
 // Returns the bytes that precede the data, padded so that the data offset `aligned` starts a cache
-// line. Their number does not depend on the checksum.
-std::string encode(const Header& header, uint64_t aligned);
+// line. Their number does not depend on the checksum. Throws as parse() does past the limits.
+PINION_INTERNAL std::string encode(const Header& header, uint64_t aligned);
 
 // Reads only the header's bytes. Throws std::invalid_argument, with a clause such as "it is cut
 // short", unless the header is whole and its entries fill the rest of the file.
 Header parse(std::string_view file);
 
-uint64_t checksum(std::string_view bytes);
-uint64_t combined(std::span<const uint64_t> checksums);
+PINION_INTERNAL uint64_t checksum(std::string_view bytes);
+PINION_INTERNAL uint64_t combined(std::span<const uint64_t> checksums);
 
 }  // namespace pinion::safetensors
