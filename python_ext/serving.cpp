@@ -76,9 +76,9 @@ void bind_serving(py::module_& module) {
   py::class_<Reader>(module, "Reader")
       .def(py::init(blocking(&open_reader)), "path"_a)
       .def("refresh", blocking([](Reader& reader) {
-             const Reader::Progress progress = with_torch_errors([&] { return reader.refresh(); });
-             return std::pair(progress.version, progress.newest);
+             return with_torch_errors([&] { return reader.refresh().version; });
            }))
+      .def_property_readonly("newest", &Reader::newest)
       .def("snapshot", [](const Reader& reader) { return Snapshot{reader.snapshot()}; });
 }
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <fstream>
 #include <iomanip>
 #include <ranges>
 #include <set>
@@ -20,6 +21,8 @@
 
 namespace pinion::serving {
 namespace {
+
+constexpr const char* kLockName = ".lock";
 
 std::vector<std::string> names_in(const std::filesystem::path& folder) {
   std::vector<std::string> names;
@@ -94,7 +97,7 @@ Lineage lineage_of(const std::filesystem::path& folder) {
   Lineage lineage{.last_version = files.empty() ? 0 : files.back().version};
   for (const FileName& file : files) {  // from the oldest, which readers have most likely taken
     try {
-      const FileMapping mapping(OpenFile(folder / file.text(), O_RDONLY).descriptor, file.text());
+      const FileMapping mapping(OpenFile(folder / file.text()).descriptor, file.text());
       lineage.stream = safetensors::Contents(mapping, false, kCallingThread).count("stream");
       break;
     } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): it is damaged.
@@ -104,11 +107,8 @@ Lineage lineage_of(const std::filesystem::path& folder) {
 }
 
 // A pipe would wait for a writer.
-OpenFile::OpenFile(const std::filesystem::path& path, int flags)
-    : descriptor(open(path.c_str(),
-                      static_cast<int>(static_cast<unsigned>(flags) | unsigned{O_CLOEXEC} |
-                                       unsigned{O_NONBLOCK}),
-                      0666)) {
+OpenFile::OpenFile(const std::filesystem::path& path)
+    : descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   if (descriptor < 0) {
     throw SystemError("open", path, errno);
   }
@@ -122,27 +122,39 @@ std::unique_lock<std::mutex> brief_lock() {
   return std::unique_lock(brief_state().mutex);
 }
 
-FolderLock::FolderLock(const std::filesystem::path& folder) {
-  const std::vector<std::string> names = names_in(folder);
-  std::unique_lock lock = brief_lock();
-  const OpenFile file(folder / ".lock", O_RDWR | O_CREAT);
-  if (flock(file.descriptor, LOCK_EX | LOCK_NB) != 0) {
-    errno == EWOULDBLOCK
-        ? throw std::runtime_error(joined(
-              "another publisher is using ", folder,
-              ". Close that one, or use another folder. Of ranks that have no sharded embedding, "
-              "let only one publish"))
-        : throw SystemError("lock", folder, errno);
+// Delegating makes the destructor run if the rest throws.
+FolderLock::FolderLock(const std::filesystem::path& folder, int64_t token) : FolderLock() {
+  int error = 0;
+  {
+    const std::unique_lock lock = brief_lock();
+    brief_state().folder_locks.insert(&descriptor_);
+    descriptor_ = open((folder / kLockName).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    error = descriptor_ < 0 ? errno : 0;
   }
-  brief_state().folder_locks.insert(&descriptor_);
-  descriptor_ = fcntl(file.descriptor, F_DUPFD_CLOEXEC, 0);
-  if (const int error = errno; descriptor_ < 0) {
-    brief_state().folder_locks.erase(&descriptor_);
+  if (error == 0 &&
+      (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 ||
+       pwrite(descriptor_, &token, sizeof(token), 0) < 0 || fsync(descriptor_) != 0)) {
+    error = errno;
+  }
+  if (error == EWOULDBLOCK) {
+    throw std::runtime_error(
+        joined("another publisher is using ", folder,
+               ". Close that one, or use another folder. Of ranks that have no sharded embedding, "
+               "let only one publish"));
+  }
+  if (error != 0) {
     throw SystemError("lock", folder, error);
   }
-  for (const std::string& name : names) {
+  for (const std::string& name : names_in(folder)) {
     name.starts_with(kDraftPrefix) ? void(unlink((folder / name).c_str())) : void();
   }
+}
+
+int64_t FolderLock::token_in(const std::filesystem::path& folder) {
+  int64_t token = 0;
+  std::ifstream(folder / kLockName, std::ios::binary)
+      .read(reinterpret_cast<char*>(&token), sizeof(token));
+  return token;
 }
 
 FolderLock::~FolderLock() {

@@ -38,10 +38,10 @@ struct Lineage {
 };
 PINION_INTERNAL Lineage lineage_of(const std::filesystem::path& folder);
 
-// Throws SystemError.
+// For reading. Throws SystemError.
 class OpenFile {
  public:
-  OpenFile(const std::filesystem::path& path, int flags);
+  explicit OpenFile(const std::filesystem::path& path);
   ~OpenFile();
   OpenFile(const OpenFile&) = delete;
   OpenFile& operator=(const OpenFile&) = delete;
@@ -56,12 +56,17 @@ std::unique_lock<std::mutex> brief_lock();
 class FolderLock {
  public:
   // Throws std::runtime_error if another has it. Deletes the drafts of killed publishers.
-  PINION_INTERNAL explicit FolderLock(const std::filesystem::path& folder);
+  PINION_INTERNAL FolderLock(const std::filesystem::path& folder, int64_t token);
   PINION_INTERNAL ~FolderLock();
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
 
+  // The token of the last lock on this folder, or 0.
+  PINION_INTERNAL static int64_t token_in(const std::filesystem::path& folder);
+
  private:
+  FolderLock() = default;
+
   int descriptor_ = -1;  // brief_lock() guards it
 };
 

@@ -23,7 +23,7 @@ class Search {
       if (!found && name.is_base && name.rank == 0 &&
           (name.version > present.number() || !is_intact) && has_all(name)) {
         attempt([&] {
-          present.number() > 0 ? check_stream(folder, name, present.stream()) : void();
+          present.number() > 0 ? present.check_origin(folder, name, false) : void();
           found = Version::of_base(folder, name, threads);
         });
       }
@@ -34,8 +34,10 @@ class Search {
     if (found && found->number() < present.number()) {  // a reader never goes back
       found.reset();
     }
-    if (!found && !fault && present.number() > 0 && !files_.empty()) {
-      attempt([&] { check_stream(folder, files_.back(), present.stream()); });
+    if (found && present.number() == 0) {
+      check_all_bases(*found);
+    } else if (!found && !fault && present.number() > 0 && !files_.empty()) {
+      attempt([&] { check_still_followed(present); });
     }
   }
 
@@ -66,6 +68,28 @@ class Search {
       fault = fault || error.number == ENOENT ? fault : std::current_exception();
     }
     return false;
+  }
+
+  // A new reader cannot tell which of two publishers is meant.
+  void check_all_bases(const Version& chosen) {
+    for (const FileName& name : files_) {
+      if (name.is_base && name.rank == 0 &&
+          !attempt([&] { chosen.check_origin(folder_, name, false); }) && fault) {
+        found.reset();
+        return;
+      }
+    }
+  }
+
+  // Another publisher's versions may have numbers that this reader has passed.
+  void check_still_followed(const Version& present) const {
+    present.check_origin(folder_, files_.back(), newest() <= present.number());
+    const auto written = [&](const FileName& name) {
+      std::error_code error;
+      return name.is_base ? last_write_time(folder_ / name.text(), error)
+                          : std::filesystem::file_time_type::min();
+    };
+    present.check_origin(folder_, std::ranges::max(files_, {}, written), false);
   }
 
   void follow(const Version& from) {
@@ -124,7 +148,8 @@ Reader::Progress Reader::refresh() {
     if (next != nullptr && (version_ == present || next->number() > version_->number())) {
       version_.swap(next);  // the old one is freed after the lock is
     }
-    return {version_->number(), std::max(newest, version_->number())};
+    newest_ = newest;
+    return {version_->number(), newest};
   }
 }
 

@@ -1,6 +1,7 @@
 // Follows a publisher's folder. Any member may be called from any thread, and beside a fork.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <memory>
 
@@ -22,6 +23,7 @@ class Reader {
   // Moves to the newest complete version. If a damaged or foreign file keeps it from moving at all,
   // it throws std::invalid_argument.
   PINION_INTERNAL Progress refresh();
+  [[nodiscard]] int64_t newest() const { return newest_; }
 
   [[nodiscard]] PINION_INTERNAL std::shared_ptr<const Version> snapshot() const;
 
@@ -29,6 +31,7 @@ class Reader {
   const std::filesystem::path path_;
   const PinionThreads threads_;
   const bool is_folder_;
+  std::atomic<int64_t> newest_ = 1;
   std::shared_ptr<const Version> version_ = std::make_shared<Version>();  // brief_lock() guards it
 };
 

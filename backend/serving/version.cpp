@@ -1,7 +1,5 @@
 #include "backend/serving/version.h"
 
-#include <fcntl.h>
-#include <pinion/threads.hpp>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,7 +15,11 @@ namespace {
 using safetensors::Contents;
 
 constexpr const char* kForeign =
-    "it is from another folder's publisher. If this folder has been replaced, open a new reader";
+    "it is from another folder's publisher. Keep only one publisher's files in a folder, and if "
+    "they have been replaced, open a new reader";
+constexpr const char* kOtherBase =
+    "it follows another base than this reader's. If the folder has been restored from a backup, "
+    "open a new reader";
 
 template <class Action>
 auto naming(const std::filesystem::path& path, const Action& action) {
@@ -39,14 +41,14 @@ size_t size_of(const OpenFile& file) {
 }
 
 FileMapping mapping_of(const std::filesystem::path& path) {
-  const OpenFile file(path, O_RDONLY);
+  const OpenFile file(path);
   (void)size_of(file);
   return {file.descriptor, joined(path)};
 }
 
 std::pair<std::shared_ptr<const void>, std::string_view> copy_of(
     const std::filesystem::path& path) {
-  const OpenFile file(path, O_RDONLY);
+  const OpenFile file(path);
   const size_t size = size_of(file);
   const std::shared_ptr<std::byte> memory(map_pages(size),
                                           [size](std::byte* pages) { munmap(pages, size); });
@@ -165,7 +167,7 @@ LoadedDelta Version::read_delta(const std::filesystem::path& folder, const FileN
     const Contents file(bytes);
     check_name(file, name);
     require(file.count("stream") == stream_, kForeign);
-    require(file.count("chain") == base_->chain, "it follows another base");
+    require(file.count("chain") == base_->chain, kOtherBase);
     file.verify(threads);
     LoadedDelta loaded{memory, {}};
     for (const Table& table : tables_) {
@@ -176,6 +178,20 @@ LoadedDelta Version::read_delta(const std::filesystem::path& folder, const FileN
     }
     return loaded;
   });
+}
+
+void Version::check_origin(const std::filesystem::path& folder, const FileName& name,
+                           bool is_own) const {
+  const std::filesystem::path path = folder / name.text();
+  std::pair origin(stream_, base_->chain);
+  try {
+    const FileMapping mapping = mapping_of(path);
+    const Contents file({mapping.bytes.data(), mapping.bytes.size()});
+    origin = {file.count("stream"), file.count("chain")};
+  } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): it tells nothing.
+  }
+  require(origin.first == stream_, "cannot read ", path, ": ", kForeign);
+  require(!is_own || origin.second == base_->chain, "cannot read ", path, ": ", kOtherBase);
 }
 
 Version Version::after(std::span<const LoadedDelta> files, const PinionThreads& threads) const {
@@ -221,16 +237,6 @@ bool Version::is_intact() const {
 
 void Version::check() const {
   std::ranges::for_each(base_->mappings, &FileMapping::check);
-}
-
-void check_stream(const std::filesystem::path& folder, const FileName& name, int64_t stream) {
-  const std::filesystem::path path = folder / name.text();
-  int64_t own = stream;
-  try {
-    own = Contents(mapping_of(path), false, kCallingThread).count("stream");
-  } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): it tells nothing.
-  }
-  require(own == stream, "cannot read ", path, ": ", kForeign);
 }
 
 }  // namespace pinion::serving

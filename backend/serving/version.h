@@ -46,12 +46,14 @@ class Version {
   // Reads and checks a file of a later version.
   [[nodiscard]] LoadedDelta read_delta(const std::filesystem::path& folder, const FileName& name,
                                        const PinionThreads& threads) const;
+  // Throws if the file's header is whole, and shows that it is from another folder's publisher, or
+  // with `is_own` that it follows another base.
+  void check_origin(const std::filesystem::path& folder, const FileName& name, bool is_own) const;
   // The files are those of the next versions, in order, and each version's by rank.
   [[nodiscard]] Version after(std::span<const LoadedDelta> files,
                               const PinionThreads& threads) const;
 
   [[nodiscard]] int64_t number() const { return number_; }
-  [[nodiscard]] int64_t stream() const { return stream_; }
   [[nodiscard]] int64_t ranks() const { return std::ssize(base_->mappings); }
   [[nodiscard]] const std::vector<std::string>& names() const { return base_->names; }
   // Throws std::out_of_range, which lists the names.
@@ -78,8 +80,5 @@ class Version {
   std::vector<std::shared_ptr<const void>> deltas_;
   std::vector<Table> tables_;
 };
-
-// Throws std::invalid_argument if the file's header is whole, and has another stream.
-void check_stream(const std::filesystem::path& folder, const FileName& name, int64_t stream);
 
 }  // namespace pinion::serving

@@ -30,7 +30,7 @@ std::pair<Keys, at::Tensor> Candidates::contents() const {
 }
 
 void Candidates::reserve(const Keys& added) {
-  if (index_.fits(added)) {
+  if (index_.fits(added, index_.rows() + added.count())) {
     return;
   }
   TORCH_CHECK_VALUE(size_ + added.count() <= kMaxRows / 2, "at most ", kMaxRows / 2,

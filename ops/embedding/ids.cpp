@@ -263,7 +263,7 @@ void Ids::Admission::plan(const hash::Column& column, Admits admits, const Occur
   const int64_t slots = 2 * index.rows() < ids_.max_rows()
                             ? 2 * index.rows()
                             : ids_.max_rows() + (ids_.max_rows() / 4);
-  if (!index.fits(admitted_->keys) && !index.can_rebuild(row_count, slots)) {
+  if (!index.fits(admitted_->keys, row_count) && !index.can_rebuild(row_count, slots)) {
     index_ = index.changed(*admitted_, row_count, std::max<int64_t>(slots - row_count, 0),
                            ids_.max_rows());
     evicted_.reset();
@@ -319,7 +319,7 @@ void Ids::Erasure::commit(const std::function<void()>& change_rows) {
     const Index::Entries removed{index.keys(vacated), vacated};
     const Index::Entries added{index.keys(moved), erased.narrow(0, 0, moved.numel())};
     const uint64_t change = key_sum(added, kind) - key_sum(removed, kind);
-    if (index.fits(added.keys) && count >= index.capacity() / 4) {
+    if (index.fits(added.keys, count) && count >= index.capacity() / 4) {
       index.change(removed, added, count);
     } else {
       index = index.changed(added, count, count / 4, ids_.max_rows());

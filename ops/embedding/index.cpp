@@ -84,8 +84,9 @@ int64_t Index::nbytes() const {
          table_.text_capacity();
 }
 
-bool Index::fits(const Keys& added) const {
-  return taken_slots_ + added.count() <= slots_ &&
+bool Index::fits(const Keys& added, int64_t rows) const {
+  return rows * (table_.keys().text ? 2 : 1) <= table_.capacity() &&
+         taken_slots_ + added.count() <= slots_ &&
          text_used_ + text_bytes(added) <= table_.text_capacity();
 }
 
@@ -146,7 +147,7 @@ bool Index::can_rebuild(int64_t rows, int64_t slots) const {
 }
 
 void Index::change(const Entries& removed, const Entries& added, int64_t rows) {
-  const bool rebuilds = !fits(added.keys);
+  const bool rebuilds = !fits(added.keys, rows);
   try {
     if (rebuilds) {
       write_rows(table_.keys().items, added.rows, added.keys.items);

@@ -40,8 +40,9 @@ class Index {
   [[nodiscard]] int64_t rows() const { return rows_; }
   [[nodiscard]] int64_t capacity() const { return slots_; }
   [[nodiscard]] int64_t nbytes() const;
-  // A removed key keeps its slot and its text, so even an index of constant size fills up.
-  [[nodiscard]] bool fits(const Keys& added) const;
+  // Whether it can take these, and then have so many rows. A removed key keeps its slot and its
+  // text, so even an index of constant size fills up.
+  [[nodiscard]] bool fits(const Keys& added, int64_t rows) const;
 
   // A vector of rows, with -1 for a key that has none. It is where the buckets are.
   [[nodiscard]] at::Tensor find(const hash::Query& query) const;

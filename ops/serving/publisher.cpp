@@ -223,14 +223,21 @@ class Publisher::Draft {
 
 Publisher::Publisher(const std::filesystem::path& folder, int64_t bits, Ranks ranks)
     : folder_(std::filesystem::absolute(folder)), bits_(bits), ranks_(std::move(ranks)) {
-  Lineage lineage;
-  last_version_ = std::ranges::max(together([&] {
-    if (std::error_code error; !create_directories(folder_, error) && error) {
-      throw SystemError("make", folder_, error.value());
+  token_ = together([&] {
+    const int64_t token = random_number();
+    if (std::error_code error; ranks_.rank == 0) {
+      create_directories(folder_, error);
+      error ? throw SystemError("make", folder_, error.value()) : lock_.emplace(folder_, token);
     }
-    ranks_.rank == 0 ? void(lock_.emplace(folder_)) : void();
+    return token;
+  })[0];
+  Lineage lineage;
+  last_version_ = together([&] {
+    TORCH_CHECK_VALUE(FolderLock::token_in(folder_) == token_,
+                      "every rank must publish to one folder that they share, but this one's ",
+                      folder_, " is not rank 0's");
     return (lineage = lineage_of(folder_)).last_version;
-  }));
+  })[0];
   stream_ = together([&] { return lineage.stream != 0 ? lineage.stream : random_number(); })[0];
 }
 
@@ -258,8 +265,12 @@ std::vector<int64_t> Publisher::together(const std::function<int64_t()>& action)
 int64_t Publisher::publish(const std::function<std::vector<PublishedModule>()>& modules,
                            bool whole) {
   std::optional<Draft> draft;
-  const std::vector<int64_t> layouts =
-      together([&] { return draft.emplace(*this, modules()).layout(); });
+  const std::vector<int64_t> layouts = together([&] {
+    TORCH_CHECK(FolderLock::token_in(folder_) == token_, "the folder ", folder_,
+                " or its file .lock has been deleted or replaced. Close this publisher, and make a "
+                "new one");
+    return draft.emplace(*this, modules()).layout();
+  });
   TORCH_CHECK_VALUE(
       std::ranges::count(layouts, layouts[0]) == ranks_.count,
       "every rank must publish the same embeddings, under the same names and with the same bits");

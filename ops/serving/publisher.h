@@ -58,6 +58,7 @@ class Publisher {
   const int64_t bits_;
   const Ranks ranks_;
   std::optional<FolderLock> lock_;  // rank 0 has it
+  int64_t token_ = 0;               // of that lock
   int64_t stream_ = 0;
   int64_t last_version_ = 0;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/serving/lookup.h"
+#include "backend/torch/compat.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/threads.h"
 #include "ops/embedding/table.h"
@@ -24,6 +25,9 @@ at::ScalarType known_dtype(const std::string& name) {
 
 // Shards widen their types separately, so there may be several.
 Lookup lookup_of(const Version& version, const Module& module, const hash::Column& ids) {
+  for (const hash::Run& run : ids.runs) {
+    TORCH_CHECK_TYPE(compat::is_plain(run.values), "a reader needs ids that have their own memory");
+  }
   Lookup lookup(version, module, c10::multiply_integers(ids.shape), torch_threads());
   const Table& table = version.table_of(module);
   std::vector<hash::KeyType> types;

@@ -256,6 +256,8 @@ def test_a_saved_run_with_options_goes_on_as_it_did():
         optimizer.load_state_dict(saved["optimizer"])
         train(module, optimizer, STREAM[2:])
         fields = fields_of(module.state_dict())
+        assert not fields["ages"].remainder(1024).any()
+        fields["ages"] //= 1024  # format 1 has the numbers of calls
         torch.testing.assert_close(
             {name: fields[name] for name in saved["finally"]}, saved["finally"]
         )

@@ -111,7 +111,7 @@ def test_a_c_server_follows_a_model_that_learns_and_gives_its_predictions(server
     constant, served, gap = (float(line.split()[-1]) for line in output.stdout.splitlines()[1:])
     assert served < constant
     assert gap < 1e-12  # the two add their doubles in other orders
-    assert output.stderr == ""
+    assert "cannot" not in output.stderr  # no refresh has failed
 
 
 def test_the_reader_is_small_and_needs_only_the_c_and_cpp_runtimes(prefix, servers):

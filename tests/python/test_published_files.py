@@ -1,6 +1,7 @@
 """A publisher's folder under crashes, full disks, copies and damage."""
 
 import errno
+import os
 import random
 import shutil
 import uuid
@@ -85,6 +86,7 @@ def test_a_bad_file_is_refused_by_name_until_it_is_mended(message, tmp_path):
     original = files[2].read_bytes()
     FAULTS[message](files[2])
     reader = Reader(folder)
+    assert reader.newest == 4
     with pytest.raises(ValueError, match=f"{files[2].name}.*{message}"):
         reader.refresh()
     assert served_version(reader) == 2
@@ -105,6 +107,29 @@ def test_a_folder_that_was_replaced_is_refused(versions, tmp_path):
     with pytest.raises(ValueError, match="open a new reader"):
         reader.refresh()
     assert served_version(reader) == 3
+
+
+@pytest.mark.parametrize("versions", [1, 2, 3])
+def test_a_folder_that_was_restored_and_has_gone_another_way_is_refused(versions, tmp_path):
+    _, *later = publish_versions(tmp_path, 3)
+    reader = Reader(tmp_path)
+    for file in later:
+        file.unlink()
+    assert (reader.refresh(), reader.newest) == (3, 1)
+    publish_versions(tmp_path, versions)
+    with pytest.raises(ValueError, match=r"backup, open a new reader"):
+        reader.refresh()
+    assert Reader(tmp_path).version == 1 + versions
+
+
+def test_a_copy_that_has_the_bases_of_two_publishers_is_refused(tmp_path):
+    publish_versions(old := tmp_path / "old", 1)
+    os.utime(publish_versions(old, 2)[0], (0, 0))
+    reader = Reader(old)
+    shutil.copy(*publish_versions(tmp_path / "new", 1), old)
+    for action in (reader.refresh, lambda: Reader(old)):
+        with pytest.raises(ValueError, match="only one publisher's files"):
+            action()
 
 
 def test_a_folder_without_a_usable_base_does_not_open(tmp_path):
@@ -150,7 +175,7 @@ def test_disk_and_memory_stay_bounded_and_erased_ids_leave_the_disk(tmp_path):
 
     for publishes in (
         lambda: publisher.publish(whole=True),
-        lambda: [*map(publisher.publish, [0] * 256)],
+        lambda: [publisher.publish() for _ in range(256)],
     ):
         module([secret])
         publisher.publish()
@@ -168,6 +193,12 @@ def test_a_publisher_starts_a_new_base_if_its_files_have_been_deleted(tmp_path):
     newest_file(tmp_path).unlink()
     assert publisher.publish() == Reader(tmp_path).version == 3
     assert_same(Reader(tmp_path)[""]([1]), in_eval_mode(module, [1]))
+    (tmp_path / ".lock").unlink()
+    module.publisher = Publisher(module, tmp_path)
+    with pytest.raises(RuntimeError, match="deleted or replaced"):
+        publisher.publish()
+    del publisher, module  # only the garbage collector frees the second one
+    assert Publisher(filled(), tmp_path).publish() == 4
 
 
 def test_one_publisher_at_a_time_has_a_folder_and_a_child_does_not_keep_it(tmp_path):
@@ -259,7 +290,7 @@ def test_killed_publishers_and_a_full_disk_lose_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         for whole in (False, True):
             with pytest.raises(OSError) as failure:
-                publisher.publish(whole)
+                publisher.publish(whole=whole)
             assert failure.value.errno == {errno.EFBIG}
             assert reader.refresh() == version
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

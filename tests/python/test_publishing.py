@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import pickle
 import random
 import threading
 
@@ -14,6 +15,7 @@ from key_kinds import KINDS, containers, make_keys
 from safetensors.torch import load_file
 from support import assert_same
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
 from torch_pinion.serving import Publisher, Reader
@@ -286,6 +288,31 @@ def test_a_saved_file_is_served_with_zeros_for_missing_keys(kind, tmp_path):
     assert Reader(tmp_path / "file")[""].find(ids).tolist() == [-1, -1, 29, -1]
     with pytest.raises(TypeError, match="stores no rows"):
         Reader(tmp_path / "file")[""](ids)
+
+
+def test_a_reader_can_be_pickled_and_compiled_around_but_not_traced(tmp_path):
+    bag = HashEmbeddingBag.from_pretrained([1, 2], [[1.0], [2.0]], mode="sum")
+    Publisher(bag, tmp_path).publish()
+    reader, ids = Reader(tmp_path), T([[1, 2]])
+    table = pickle.loads(pickle.dumps(reader[""]))
+    assert [table.pool(ids).item(), table.pool(ids, mode="mean").item()] == [3, 1.5]
+    with pytest.raises(TypeError, match="Pass its reader"):
+        pickle.dumps(reader.snapshot()[""])
+
+    class Model(nn.Module):
+        def forward(self, ids):
+            return table(ids) * 2
+
+    assert torch.compile(Model(), backend="eager")(ids).item() == 6
+    for trace in (
+        lambda: torch.export.export(Model(), (ids,), strict=False),
+        lambda: make_fx(lambda own: table.find(own))(ids),
+        lambda: torch.func.functionalize(table)(ids),
+        lambda: torch.func.grad(lambda x: (table([[1]]) * x).sum())(T(1.0)),
+        lambda: torch.vmap(table.find)(ids),
+    ):
+        with pytest.raises((RuntimeError, TypeError), match="a reader"):
+            trace()
 
 
 def test_what_cannot_be_published_is_refused_and_the_last_version_stays(tmp_path):

@@ -72,6 +72,8 @@ def no_rows_are_gathered_and_one_ranks_failure_is_everyones(folder):
     assert sum(sent) < 2000
     with pytest.raises(RuntimeError, match="another publisher"):
         Publisher(module, own)
+    with pytest.raises((ValueError, RuntimeError), match="one folder that they share"):
+        Publisher(module, folder / f"own-{rank}")
     with pytest.raises(ValueError, match="every rank must publish the same"):
         Publisher(module, folder / "bits", 8 if rank else None).publish()
 
@@ -127,6 +129,21 @@ def shards_expire_as_a_local_module_and_resume_exactly(folder):
         sharded.expire(rank)
 
 
+def a_shard_whose_share_grows_again_gets_more_rows(folder):
+    for kind in ("int", "str"):
+        full, module = (each(4, max_rows=900) for each in (HashEmbedding, ShardedHashEmbedding))
+        full(make_keys(kind, range(900)))
+        module.load_state_dict(full.state_dict())
+        assert len(set(gathered(module.num_embeddings))) > 1
+        module(make_keys(kind, range(1000, 1060)))
+        module.erase(module.keys()[:2])
+        for first in range(2000, 4000, 100):
+            ids = make_keys(kind, range(first, first + 100))
+            assert_same(module(ids), in_eval_mode(module, ids))
+            assert module.find(module.keys()).equal(torch.arange(module.num_embeddings))
+        assert sum(gathered(module.num_embeddings)) == 900
+
+
 def test_three_ranks_on_the_cpu_and_then_two_on_a_device(tmp_path):
     checks = [
         a_reader_equals_the_shards,
@@ -134,6 +151,7 @@ def test_three_ranks_on_the_cpu_and_then_two_on_a_device(tmp_path):
         no_rows_are_gathered_and_one_ranks_failure_is_everyones,
         a_job_of_another_size_goes_on_in_the_folder,
         shards_expire_as_a_local_module_and_resume_exactly,
+        a_shard_whose_share_grows_again_gets_more_rows,
     ]
     run_ranks(3, tmp_path, "", *checks)
     run_ranks(2, tmp_path, "sim", *checks)

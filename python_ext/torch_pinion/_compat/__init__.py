@@ -308,7 +308,7 @@ def in_backward() -> bool:
 def is_recording_a_program() -> bool:
     """Whether torch.export, make_fx or torch.jit.trace is recording the operators that run."""
     proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return torch.compiler.is_compiling() or proxy is not None or _jit_trace() is not None
+    return torch.compiler.is_compiling() or proxy is not None or is_jit_tracing()
 
 
 def is_operator(function: object) -> bool:
@@ -327,6 +327,10 @@ def has_tracing_mode() -> bool:
     """Whether operators go to fake tensors or to make_fx."""
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def is_jit_tracing() -> bool:
+    return _jit_trace() is not None
 
 
 def _jit_trace() -> Any:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
+import weakref
+from numbers import Integral
 from typing import Any, NoReturn
 
 from torch import nn
@@ -12,6 +15,9 @@ from .. import _C, _compat
 from .._tables.files import FilePath, encoded_path
 from ..nn import HashEmbeddingBag
 from ..nn._module import EmbeddingModule
+
+# By folder.
+_latest: weakref.WeakValueDictionary[bytes, Publisher] = weakref.WeakValueDictionary()
 
 
 class Publisher:
@@ -28,17 +34,20 @@ class Publisher:
     def __init__(self, model: nn.Module, folder: FilePath, bits: int | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"a publisher takes a module, not {type(model).__name__}")
-        if bits is not None and (type(bits) is not int or bits not in (8, 4)):
+        if bits is not None and not (isinstance(bits, Integral) and bits in (8, 4)):
             raise ValueError(f"bits must be 8, 4 or None, not {bits!r}")
         self._model, self._process, self._lock = model, os.getpid(), threading.Lock()
         self._channel = channel = _channel_of(_embeddings_in(model))
         rank, ranks = (0, 1) if channel is None else (channel.rank, channel.size)
+        if (path := encoded_path(folder)) in _latest:
+            gc.collect()  # it may be garbage, as in a model that has been deleted
         self._core: _C.Publisher | None = _C.Publisher(
-            encoded_path(folder), bits or 0, rank, ranks, lambda own: channel.ids().gather(own)
+            path, int(bits or 0), rank, ranks, lambda own: channel.ids().gather(own)
         )
+        _latest[path] = self
 
     @_compat.never_traced
-    def publish(self, whole: bool = False) -> int:
+    def publish(self, *, whole: bool = False) -> int:
         """Writes what has changed since the last time, and returns the new version's number.
 
         With `whole`, it starts a new base, and so deletes all earlier files.
@@ -68,7 +77,7 @@ class Publisher:
         self.close()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a publisher cannot be pickled or copied; make a new one for its folder")
+        raise TypeError("a publisher cannot be pickled or copied. Keep it outside the model")
 
 
 def _embeddings_in(model: nn.Module) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,15 +22,23 @@ class ServedTable:
     One from a reader follows each refresh. One from a snapshot keeps that version.
     """
 
-    def __init__(self, name: str, snapshot: Callable[[], _C.Snapshot]) -> None:
-        self._name, self._snapshot = name, snapshot
+    def __init__(self, tables: Snapshot, name: str) -> None:
+        self._tables, self._name = tables, name
 
     def _now(self) -> _C.ServedTable:
-        return self._snapshot().table(self._name)
+        return self._tables._now().table(self._name)
+
+    def _for_call(self) -> _C.ServedTable:
+        if _compat.has_tracing_mode() or _compat.is_jit_tracing() or _compat.in_functorch():
+            raise RuntimeError(
+                "a reader cannot be traced, exported or used in torch.func. Look the ids up first, "
+                "and pass the rows to the traced code"
+            )
+        return self._now()
 
     @_compat.never_traced
     def __call__(self, ids: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
-        if (table := self._now()).mode:
+        if (table := self._for_call()).mode:
             return _pool(table, ids, offsets, per_sample_weights, table.mode)
         if offsets is not None or per_sample_weights is not None:
             raise TypeError(f"{self._name!r} is no bag, so it takes only ids. Use pool()")
@@ -37,12 +46,16 @@ class ServedTable:
 
     @_compat.never_traced
     def pool(
-        self, ids: Any, offsets: Any = None, per_sample_weights: Any = None, mode: str = "mean"
+        self, ids: Any, offsets: Any = None, per_sample_weights: Any = None, mode: str | None = None
     ) -> Tensor:
-        """Returns a row for each bag, as a `HashEmbeddingBag` with this mode would."""
-        if mode not in ("sum", "mean"):
+        """Returns a row for each bag, as a `HashEmbeddingBag` with this mode would.
+
+        By default the mode is the published bag's, or else "mean".
+        """
+        if mode not in ("sum", "mean", None):
             raise ValueError(f"mode must be 'sum' or 'mean', not {mode!r}")
-        return _pool(self._now(), ids, offsets, per_sample_weights, mode)
+        table = self._for_call()
+        return _pool(table, ids, offsets, per_sample_weights, mode or table.mode or "mean")
 
     @_compat.never_traced
     def find(self, ids: Any) -> Tensor:
@@ -50,7 +63,7 @@ class ServedTable:
 
         For a published table, only the sign has a meaning.
         """
-        table = self._now()
+        table = self._for_call()
         return table.find(_read(table, ids))
 
     def __len__(self) -> int:
@@ -86,7 +99,7 @@ class Snapshot(Mapping[str, ServedTable]):
         if not isinstance(name, str):
             raise KeyError(name)
         self._now().table(name)
-        return ServedTable(name, self._now)
+        return ServedTable(self, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._now().names())
@@ -95,6 +108,12 @@ class Snapshot(Mapping[str, ServedTable]):
         return len(self._now().names())
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a snapshot cannot be pickled or copied. Pass its reader instead")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(version={self.version}, tables={list(self)})"
@@ -106,13 +125,19 @@ class Reader(Snapshot):
     A file from `save_file` opens as version 1, with one table whose name is "".
     """
 
-    newest: int
-    """The newest version of which the last `refresh` saw any file."""
-
     def __init__(self, folder: FilePath) -> None:
-        self._core = _C.Reader(encoded_path(folder))
+        self._path = os.path.join(os.getcwdb(), encoded_path(folder))
+        self._core = _C.Reader(self._path)
         super().__init__(self._core.snapshot)
-        self.newest = self.version
+
+    @property
+    def newest(self) -> int:
+        """The newest version of which the reader has last seen any file."""
+        return self._core.newest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the folder anew."""
+        return Reader, (self._path,)
 
     @_compat.never_traced
     def refresh(self) -> int:
@@ -121,8 +146,7 @@ class Reader(Snapshot):
         A file that is missing or cut short is waited for. If a damaged or foreign one keeps the
         reader from moving at all, this raises `ValueError`, and the reader serves what it had.
         """
-        version, self.newest = self._core.refresh()
-        return version
+        return self._core.refresh()
 
     def snapshot(self) -> Snapshot:
         """Returns the present version, for several lookups that must all see the same one."""

@@ -50,7 +50,7 @@ int64_t pinion_snapshot_version(const PinionSnapshot* snapshot);
 const char* pinion_snapshot_name(const PinionSnapshot* snapshot, size_t index);
 
 /* Any output may be NULL. `key_type` is as below, and `value_type` is a dtype such as "float32", or
- * NULL for a table without rows. A result has `width` such elements in `row_bytes`. */
+ * NULL for a saved HashMap. A result has `width` such elements in `row_bytes`. */
 PinionStatus pinion_snapshot_describe(const PinionSnapshot* snapshot, const char* table,
                                       size_t* count, const char** key_type, const char** value_type,
                                       size_t* width, size_t* row_bytes);
@@ -74,7 +74,7 @@ typedef struct PinionIds {
 PinionStatus pinion_snapshot_find(const PinionSnapshot* snapshot, const char* table,
                                   const PinionIds* ids, int64_t* rows);
 
-/* Writes each id's row to `out`, whose size is `out_bytes`. An id without one gives zeros. */
+/* Writes each id's row to `out`, or zeros. `out_bytes` must be exactly the size of those rows. */
 PinionStatus pinion_snapshot_lookup(const PinionSnapshot* snapshot, const char* table,
                                     const PinionIds* ids, void* out, size_t out_bytes);
 
