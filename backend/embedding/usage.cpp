@@ -9,9 +9,12 @@
 #include <numeric>
 
 #include "backend/embedding/cpu_kernels.h"
+#include "backend/hash/shared_work.h"
 
 namespace pinion::embedding {
 namespace {
+
+constexpr uint64_t kRowsPerThread = 4096;
 
 int64_t count_of(uint64_t score) {
   return static_cast<int64_t>(score / kOneUse);
@@ -53,6 +56,32 @@ void sort_by_tick(std::span<const int64_t> scores, HugeVector<uint64_t>& items, 
 }
 
 }  // namespace
+
+// It reads no score, as a branch on one would wait for memory. Threads would fight over a popular
+// row's cache line, so each skips the rows that it has just seen.
+void apply_stamps(std::span<const Stamp> stamps, const PinionThreads& threads) {
+  constexpr uint32_t kNone = UINT32_MAX;
+  constexpr size_t kAhead = 48;
+  const auto size_of = [](const Stamp& stamp) { return SharedWork::Size{stamp.rows.size()}; };
+  SharedWork(threads, stamps, kRowsPerThread, size_of).run([&](const SharedWork::Piece& piece) {
+    const auto [scores, rows, tick] = stamps[piece.job];
+    std::array<uint32_t, 1024> seen;
+    seen.fill(kNone);
+    std::array<uint32_t, 2048> block;
+    for (uint64_t next = piece.begin; next < piece.end;) {
+      size_t kept = 0;
+      for (const uint64_t end = std::min(next + block.size(), piece.end); next < end; ++next) {
+        const uint32_t row = block[kept] = static_cast<uint32_t>(rows[next]);
+        kept += static_cast<size_t>(row != kNone) &
+                static_cast<size_t>(row != std::exchange(seen[row % seen.size()], row));
+      }
+      for (size_t i = 0; i < kept; ++i) {
+        __builtin_prefetch(scores + block[std::min(i + kAhead, kept - 1)]);
+        std::atomic_ref(scores[block[i]]).store(tick, std::memory_order_relaxed);
+      }
+    }
+  });
+}
 
 Usage::Usage(std::span<const int64_t> scores, Clock clock, bool counts_uses)
     : scores_(scores.begin(), scores.end()), clock_(clock), counts_uses_(counts_uses) {
@@ -109,40 +138,36 @@ Usage::Step::~Step() {
   }
 }
 
-// Gives the call's rows its tick.
-void Usage::Step::mark(bool keeps_earlier) {
-  constexpr uint64_t kRowsPerThread = 4096;
+// Gives the call's rows its tick, and keeps their earlier scores.
+void Usage::Step::mark() {
   const Partition parts(threads_, rows_.size(), kRowsPerThread);
-  if (keeps_earlier) {
-    decltype(earlier_) lists(parts.parts() + 1);  // the last is for the victims
-    for (auto& earlier : std::span(lists).first(parts.parts())) {
-      earlier.reserve((rows_.size() / parts.parts()) + 1);
-    }
-    earlier_ = std::move(lists);
+  decltype(earlier_) lists(parts.parts() + 1);  // the last is for the victims
+  for (auto& earlier : std::span(lists).first(parts.parts())) {
+    earlier.reserve((rows_.size() / parts.parts()) + 1);
   }
-  parts.run([&, now = now_, scores = usage_.scores_.data()](int32_t part, uint64_t begin,
-                                                            uint64_t end) {
-    std::vector<std::pair<int64_t, int64_t>> earlier;  // the threads' vectors share a cache line
-    keeps_earlier ? earlier.swap(earlier_[part]) : void();
-    const std::span rows = rows_.subspan(begin, end - begin);
-    for (uint64_t i = 0; i < rows.size(); ++i) {
-      prefetch_score(scores, rows, i);
-      if (rows[i] >= 0) {
-        // Threads meet at a popular row. Writing it only once keeps it in all their caches.
-        const std::atomic_ref score(scores[rows[i]]);
-        if (const int64_t old = score.load(std::memory_order_relaxed); tick_of(old) != now) {
-          keeps_earlier ? void(earlier.emplace_back(rows[i], old)) : void();
-          score.store(old - tick_of(old) + now, std::memory_order_relaxed);
+  earlier_ = std::move(lists);
+  parts.run(
+      [&, now = now_, scores = usage_.scores_.data()](int32_t part, uint64_t begin, uint64_t end) {
+        auto earlier = std::move(earlier_[part]);  // the threads' vectors share a cache line
+        const std::span rows = rows_.subspan(begin, end - begin);
+        for (uint64_t i = 0; i < rows.size(); ++i) {
+          prefetch_score(scores, rows, i);
+          if (rows[i] >= 0) {
+            // Threads meet at a popular row. Writing it only once keeps it in all their caches.
+            const std::atomic_ref score(scores[rows[i]]);
+            if (const int64_t old = score.load(std::memory_order_relaxed); tick_of(old) != now) {
+              earlier.emplace_back(rows[i], old);
+              score.store(old - tick_of(old) + now, std::memory_order_relaxed);
+            }
+          }
         }
-      }
-    }
-    keeps_earlier ? earlier.swap(earlier_[part]) : void();
-  });
+        earlier_[part] = std::move(earlier);
+      });
 }
 
 int64_t Usage::Step::evict() {
   if (earlier_.empty()) {
-    mark(true);
+    mark();
   }
   auto& victims = usage_.victims_;
   int64_t* scores = usage_.scores_.data();
@@ -205,13 +230,12 @@ void Usage::Step::count_uses() {
   }
 }
 
-void Usage::Step::commit(uint64_t rows, int64_t max_rows) noexcept {
+Stamp Usage::Step::commit(uint64_t rows, int64_t max_rows) noexcept {
   HugeVector<int64_t>& scores = usage_.scores_;
   scores.resize(rows, now_);
   usage_.clock_.tick = now_;
   if (!usage_.counts_uses_) {
-    earlier_.empty() ? mark(false) : void();
-    return;
+    return earlier_.empty() ? Stamp{scores.data(), rows_, now_} : Stamp();
   }
   count_uses();
   int64_t& ids = usage_.clock_.ids_since_halving;
@@ -225,6 +249,7 @@ void Usage::Step::commit(uint64_t rows, int64_t max_rows) noexcept {
   if (halves || usage_.victim_count_ > rows / 2) {
     usage_.forget_victims();
   }
+  return {};
 }
 
 // Lists about an eighth of the rows, so that the scan costs each victim a constant. The sample

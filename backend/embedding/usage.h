@@ -52,6 +52,16 @@ struct Clock {
   int64_t ids_since_halving = 0;
 };
 
+// Rows that are yet to get a call's tick as their score. A row may be -1.
+struct Stamp {
+  int64_t* scores = nullptr;
+  std::span<const int64_t> rows;
+  int64_t tick = 0;
+};
+
+// Every training step pays for this, so all of a call's tables share the threads.
+void apply_stamps(std::span<const Stamp> stamps, const PinionThreads& threads);
+
 // No two threads may use it at once, unless both only call const members.
 class Usage {
  public:
@@ -81,11 +91,12 @@ class Usage {
 
     // Takes the row with the lowest score. -1 if the call uses them all.
     int64_t evict();
-    // The rows up to this number, which must have been reserved, are new.
-    void commit(uint64_t rows, int64_t max_rows) noexcept;
+    // The rows up to this number, which must have been reserved, are new. Apply the result
+    // before the next use.
+    [[nodiscard]] Stamp commit(uint64_t rows, int64_t max_rows) noexcept;
 
    private:
-    void mark(bool keeps_earlier);
+    void mark();
     void count_uses();
     void list_victims();
 

@@ -272,7 +272,7 @@ void Ids::Admission::plan(const hash::Column& column, Admits admits, const Occur
   ids_.usage_.reserve(row_count, ids_.max_rows());
 }
 
-void Ids::Admission::commit(const std::function<void()>& change_rows) {
+Stamp Ids::Admission::commit(const std::function<void()>& change_rows) {
   if (admitted_) {
     if (evicted_) {
       (index_ ? *index_ : ids_.index_).change(*evicted_, *admitted_, row_count);
@@ -287,10 +287,11 @@ void Ids::Admission::commit(const std::function<void()>& change_rows) {
     ids_.history_.admit(evictions.dropped, row_count);
     change_rows();
   }
-  step_.commit(row_count, ids_.max_rows());
+  const Stamp stamp = step_.commit(row_count, ids_.max_rows());
   if (seen_places_.defined()) {
     ids_.candidates_.replace(seen_places_, left_waiting_, left_counts_, ids_.max_candidates());
   }
+  return stamp;
 }
 
 Ids::Erasure::Erasure(Ids& ids, const hash::Column& column) : ids_(ids) {

@@ -91,8 +91,9 @@ class Ids {
 
     [[nodiscard]] bool changes() const { return admitted_ || ids_.limits_.max_rows; }
 
-    // Calls `change_rows`, which must not throw, unless it throws before any id has changed.
-    void commit(const std::function<void()>& change_rows);
+    // Calls `change_rows`, which must not throw, unless it throws before any id has changed. The
+    // result is the usage's, and must be applied while this lives.
+    [[nodiscard]] Stamp commit(const std::function<void()>& change_rows);
 
     // As find() will give them afterwards, but for the positions in `too_early`.
     at::Tensor rows;
@@ -125,7 +126,7 @@ class Ids {
    public:
     Erasure(Ids& ids, const hash::Column& column);
 
-    // As for an admission.
+    // It calls `change_rows` as an admission does.
     void commit(const std::function<void()>& change_rows);
 
     at::Tensor present;

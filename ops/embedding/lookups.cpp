@@ -9,6 +9,7 @@
 #include <list>
 
 #include "backend/torch/compat_autograd.h"
+#include "backend/torch/threads.h"
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/vectors.h"
 #include "ops/hash/launch.h"
@@ -278,6 +279,8 @@ class Lookups {
         reserve_for_pool(lookup.job, reserved);
       }
     }
+    std::vector<Stamp> stamps;
+    stamps.reserve(admitting.size());
     auto next = admitting.begin();
     for (Lookup& lookup : lookups) {
       if (!in_round(lookup)) {
@@ -285,7 +288,7 @@ class Lookups {
       }
       Table& table = *lookup.feature.table;
       if (trains(lookup)) {
-        next->commit();
+        stamps.push_back(next->commit());
         const Ids::Admission& admission = next++->admission;
         table.misses_.add(admission.misses);
         if (remembers_calls(table)) {
@@ -302,6 +305,7 @@ class Lookups {
         jobs_.push_back(lookup.job);
       }
     }
+    apply_stamps(stamps, torch_threads());
   }
 
   static inline const Occurrences kOnce;

@@ -9,6 +9,7 @@
 
 #include "backend/torch/compat_autograd.h"
 #include "backend/torch/process_state.h"
+#include "backend/torch/threads.h"
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/vectors.h"
 #include "ops/hash/live_objects.h"
@@ -227,8 +228,8 @@ Preview Table::Admitting::preview(const PoolJob& job) const {
   return preview;
 }
 
-void Table::Admitting::commit() {
-  admission.commit([&] {
+Stamp Table::Admitting::commit() {
+  const Stamp stamp = admission.commit([&] {
     if (change_) {
       table_.tell_watchers(
           [&](Changes& changes) { changes.follow(admission.evictions, admission.row_count); });
@@ -238,6 +239,7 @@ void Table::Admitting::commit() {
   });
   table_.admitted_ += admitted_;
   table_.evicted_ += evicted_;
+  return stamp;
 }
 
 void Table::set_share(const Share& share) {
@@ -275,7 +277,7 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
                          &std::pair<int64_t, int64_t>::second);
   const at::Tensor values =
       read_rows(rows.reshape({-1, settings_.width}), positions).to(own.options());
-  admitting.commit();
+  apply_stamps(std::array{admitting.commit()}, torch_threads());
   for (const auto& [tensor, fill] : columns(own)) {
     if (!fill) {  // the weight, and the optimizers' copies of it
       write_rows(tensor, own_rows.take(positions), values.to(tensor.options()));

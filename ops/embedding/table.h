@@ -188,7 +188,7 @@ class Table : public std::enable_shared_from_this<Table> {
 
     // The job has the rows of `admission`.
     [[nodiscard]] Preview preview(const PoolJob& job) const;
-    void commit();
+    [[nodiscard]] Stamp commit();
 
     Ids::Admission admission;
 

@@ -3,6 +3,7 @@
 #include <pinion/threads.hpp>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <list>
 #include <map>
@@ -178,9 +179,27 @@ TEST(EmbeddingUsage, AStepThatIsNotCommittedLeavesNoTrace) {
   used.assign(kRows, 0);
   Usage::Step step(usage, used, {}, true, kFiveThreads);
   EXPECT_EQ(Numbers({step.evict(), step.evict(), step.evict()}), Numbers({5, 7, 1}));
-  step.commit(kRows, kRows);
+  apply_stamps(std::array{step.commit(kRows, kRows)}, kFiveThreads);
   scores[0] = scores[1] = scores[5] = scores[7] = 10 * kTicksPerCall;
   EXPECT_TRUE(std::ranges::equal(usage.scores(), scores));
+}
+
+TEST(EmbeddingUsage, StampsExactlyTheUsedRowsOfEveryTable) {
+  constexpr int64_t kRows = 100000;
+  const std::array<size_t, 5> counts{30000, 0, 1, 2049, 9000};
+  std::list<Numbers> used;
+  std::vector<Numbers> scores(counts.size(), Numbers(kRows + 2));
+  std::vector<Numbers> expected = scores;
+  std::vector<Stamp> stamps;
+  for (uint32_t table = 0; table < counts.size(); ++table) {
+    const Numbers& rows = used.emplace_back(skewed_rows(counts[table], kRows, table));
+    stamps.push_back({scores[table].data(), rows, table + 1});
+    for (const int64_t row : rows) {
+      row >= 0 ? void(expected[table][row] = table + 1) : void();
+    }
+  }
+  apply_stamps(stamps, kFiveThreads);
+  EXPECT_TRUE(scores == expected);
 }
 
 TEST(EmbeddingUsage, EvictsTheLowestScoresWhateverItHasListed) {
@@ -214,7 +233,7 @@ TEST(EmbeddingUsage, EvictsTheLowestScoresWhateverItHasListed) {
         continue;
       }
       std::ranges::copy(order, used.end() - std::ssize(order));
-      step.commit(rows, rows);
+      apply_stamps(std::array{step.commit(rows, rows)}, kCallingThread);
       std::ranges::for_each(order, [&](int64_t row) { model[row] = 0; });
       for (const int64_t row : used) {
         model[row] = ((counts ? std::min((model[row] / kOneUse) + 1, kMostUses) : 0) * kOneUse) +
