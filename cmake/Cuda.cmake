@@ -24,8 +24,7 @@ endif()
 
 # The tests build the same sources against a stand-in for the runtime.
 function(pinion_add_cuda_driver_sources target)
-  foreach(name calls copy_kernels driver embedding_kernels hash_kernels memory move_kernels
-          step_kernels streams)
+  foreach(name calls copy_kernels driver embedding_kernels hash_kernels memory move_kernels streams)
     target_sources(${target} PRIVATE "${PROJECT_SOURCE_DIR}/backend/drivers/cuda/${name}.cpp")
   endforeach()
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")

@@ -169,12 +169,7 @@ class Backward {
     for (const auto& [table, lookup] : deferred_) {
       const Source& source = lookup->source;
       const Moment since = moment_of(source);
-      table->deferred().add({{{columns_of(*lookup, gradient),
-                               source.rows,
-                               since.rows,
-                               source.bags,
-                               {},
-                               source.device_rows},
+      table->deferred().add({{{columns_of(*lookup, gradient), source.rows, since.rows, source.bags},
                               since,
                               source.sparse}});
     }

@@ -17,8 +17,7 @@ class Table;
 // Where a lookup's result, or some of its columns, came from.
 struct Source {
   at::Tensor values;
-  at::Tensor rows{};         // -1 for a miss; undefined if the result is all rows in order
-  at::Tensor device_rows{};  // as in LookupGradient
+  at::Tensor rows{};  // -1 for a miss; undefined if the result is all rows in order
   Bags bags{};
   bool sparse = false;
   // With a table, each row's gradient goes to where its id is by then, and is dropped if the id has

@@ -35,10 +35,8 @@ at::Tensor KeptGradient::secure() const {
 }
 
 LookupGradient DeferredGradient::followed(const History& history) const {
-  const at::Tensor rows = history.follow(lookup.rows, since);
-  return {lookup.of_result,   rows,
-          history.now().rows, lookup.bags,
-          lookup.rows,        rows.is_same(lookup.rows) ? lookup.device_rows : at::Tensor()};
+  return {lookup.of_result, history.follow(lookup.rows, since), history.now().rows, lookup.bags,
+          lookup.rows};
 }
 
 std::vector<LookupGradient> merged(std::vector<std::vector<LookupGradient>> by_table) {

@@ -68,7 +68,7 @@ at::Tensor with_contiguous_rows(const at::Tensor& matrix) {
 
 std::vector<GroupedGradient> group_gradients(std::vector<LookupGradient> lookups) {
   std::vector<at::Tensor*> needed;
-  for (auto& [of_result, rows, row_count, bags, pooled_rows, device_rows] : lookups) {
+  for (auto& [of_result, rows, row_count, bags, pooled_rows] : lookups) {
     hash::Table::check_capacity(std::max(rows.numel(), row_count));
     pooled_rows = !bags.mean ? at::Tensor() : pooled_rows.defined() ? pooled_rows : rows;
     needed.insert(needed.end(), {&rows, &bags.offsets, &bags.weights, &pooled_rows});
@@ -82,7 +82,7 @@ std::vector<GroupedGradient> group_gradients(std::vector<LookupGradient> lookups
   groupings.reserve(lookups.size());
   int64_t scratch_words = 0;
   int64_t result_words = 0;
-  for (auto& [of_result, rows, row_count, bags, pooled_rows, device_rows] : lookups) {
+  for (auto& [of_result, rows, row_count, bags, pooled_rows] : lookups) {
     const at::ScalarType real = real_dtype(of_result.scalar_type());
     bags.weights = bags.weights.defined() ? bags.weights.to(real).contiguous() : bags.weights;
     const Grouping& grouping = groupings.emplace_back(

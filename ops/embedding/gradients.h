@@ -15,6 +15,15 @@ struct RowGradient {
   at::Tensor values;
 };
 
+// What a backward pass gets for one call of pool().
+struct LookupGradient {
+  at::Tensor of_result;  // a matrix
+  at::Tensor rows;       // negative ones are left out
+  int64_t row_count;
+  Bags bags{};
+  at::Tensor pooled_rows{};  // the call's own rows, which a mean needs if `rows` have changed since
+};
+
 // A gradient before its sums are made.
 struct GroupedGradient {
   at::Tensor rows;  // sorted and distinct, on the CPU

@@ -6,7 +6,6 @@
 #include <pinion/embedding_extension.h>
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -44,16 +43,6 @@ at::Tensor pool(const at::Tensor& table, const at::Tensor& rows, const Bags& bag
 // for it.
 void reserve_for_pool(const PoolJob& job, std::vector<at::Tensor>& reserved);
 
-// What a backward pass gets for one call of pool().
-struct LookupGradient {
-  at::Tensor of_result;  // a matrix
-  at::Tensor rows;       // negative ones are left out
-  int64_t row_count;
-  Bags bags{};
-  at::Tensor pooled_rows{};  // the call's own rows, which a mean needs if `rows` have changed since
-  at::Tensor device_rows{};  // a copy of `rows` that the device has already, if there is one
-};
-
 // See PinionEmbeddingStep. The tensors' first dimension is the rows.
 struct RowStep {
   at::Tensor weight;
@@ -61,11 +50,10 @@ struct RowStep {
   at::Tensor averages;
   at::Tensor rows;
   at::Tensor gradient;
-  PinionEmbeddingStep numbers;             // only the rule, the doubles and the seed are read
-  std::optional<LookupGradient> lookup{};  // in place of the rows and the gradient
-  PoolJob sums{};        // gives the gradient, if that is undefined. It has no `out`
-  at::Tensor places{};   // as in CpuStep
-  bool is_done = false;  // tells which steps were taken, if one fails
+  PinionEmbeddingStep numbers;  // only the rule, the doubles and the seed are read
+  PoolJob sums{};               // gives the gradient, if that is undefined. It has no `out`
+  at::Tensor places{};          // as in CpuStep
+  bool is_done = false;         // tells which steps were taken, if one fails
 };
 
 // Steps with one device, dtype and rule share their launches, or one parallel region.

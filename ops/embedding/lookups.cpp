@@ -62,7 +62,6 @@ class Lookups {
       if (lookup.has_gradient) {
         sources.push_back({.values = lookup.job.table,
                            .rows = lookup.host_rows.defined() ? lookup.host_rows : lookup.job.rows,
-                           .device_rows = lookup.job.rows.is_cpu() ? at::Tensor() : lookup.job.rows,
                            .bags = std::move(lookup.job.bags),
                            .sparse = lookup.feature.mode.sparse,
                            .table = table.weak_from_this(),

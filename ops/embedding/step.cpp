@@ -131,15 +131,17 @@ class Steps {
   }
 
   void run() {
-    std::vector<LookupGradient> lookups = merged(std::move(lookups_));
-    for (auto next = lookups.begin(); RowStep& step : steps_) {
-      if (!step.gradient.defined()) {
-        step.lookup = std::move(*next++);
+    if (!lookups_.empty()) {
+      std::vector<GroupedGradient> grouped = group_gradients(merged(std::move(lookups_)));
+      for (auto next = grouped.begin(); RowStep& step : steps_) {
+        if (!step.gradient.defined()) {
+          step.rows = std::move(next->rows);
+          step.sums = std::move(next++->sums);
+        }
       }
     }
     for (size_t i = 0; i < steps_.size(); ++i) {
-      const RowStep& step = steps_[i];
-      const at::Tensor& rows = step.lookup ? step.lookup->rows : step.rows;
+      const at::Tensor& rows = steps_[i].rows;
       const Table* table = owners_[i].first->table.get();
       written_.push_back(table != nullptr && table->is_watched() && rows.defined()
                              ? rows.cpu().contiguous()

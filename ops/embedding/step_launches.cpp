@@ -3,7 +3,6 @@
 
 #include "backend/torch/threads.h"
 #include "ops/aten/rows.h"
-#include "ops/embedding/gradients.h"
 #include "ops/embedding/launches.h"
 #include "ops/memory/packed_copies.h"
 #include "ops/memory/recycled.h"
@@ -17,86 +16,6 @@ bool fits_kernels(const RowStep& step) {
   };
   return kernel_type(step.weight.scalar_type()) && has_no_gaps(step.weight) &&
          has_no_gaps(step.squares) && has_no_gaps(step.averages);
-}
-
-bool driver_groups(const RowStep& step) {
-  const LookupGradient& lookup = *step.lookup;
-  const bool has_own_divisors =
-      lookup.bags.mean && lookup.pooled_rows.defined() && !lookup.pooled_rows.is_same(lookup.rows);
-  return driver_kernel(LaunchContext(step.weight.device()), step.weight,
-                       &PinionEmbeddingExtension::fused_step_many) != nullptr &&
-         fits_kernels(step) && suits_kernels(lookup.of_result) && lookup.rows.numel() > 0 &&
-         !has_own_divisors;
-}
-
-// Gives rows and sums to steps that have a lookup.
-void group_on_host(std::span<RowStep* const> steps) {
-  if (steps.empty()) {
-    return;
-  }
-  std::vector<LookupGradient> lookups;
-  lookups.reserve(steps.size());
-  for (RowStep* step : steps) {
-    lookups.push_back(*std::exchange(step->lookup, std::nullopt));
-  }
-  for (auto step = steps.begin(); auto& [rows, sums] : group_gradients(std::move(lookups))) {
-    (*step)->rows = std::move(rows);
-    (*step++)->sums = std::move(sums);
-  }
-}
-
-PinionEmbeddingStep request_of(LaunchContext& launch, const RowStep& step, const at::Tensor& rows,
-                               const at::Tensor& gradient) {
-  PinionEmbeddingStep request = step.numbers;
-  request.struct_size = sizeof(request);
-  request.type = kernel_type(step.weight.scalar_type()).value_or(PINION_TYPE_BYTES);
-  request.width = row_elements(step.weight);
-  request.weight = output(launch, step.weight);
-  request.row_count = step.weight.size(0);
-  request.squares = output(launch, step.squares);
-  request.averages = output(launch, step.averages);
-  request.rows = input<int64_t>(launch, rows);
-  request.gradient = input(launch, gradient);
-  request.count = (rows.defined() ? rows : gradient).size(0);
-  return request;
-}
-
-bool try_fused_steps(std::span<RowStep* const> steps) {
-  const at::Tensor& like = steps[0]->weight;
-  std::vector<LookupGradient> lookups;
-  std::vector<at::Tensor*> indices;
-  lookups.reserve(steps.size());
-  for (const RowStep* step : steps) {
-    LookupGradient& lookup = lookups.emplace_back(*step->lookup);
-    at::Tensor& weights = lookup.bags.weights;
-    weights = weights.defined() ? weights.to(at::kFloat).contiguous() : weights;
-    lookup.rows = lookup.device_rows.defined() ? lookup.device_rows : lookup.rows.contiguous();
-    indices.insert(indices.end(), {&lookup.rows, &lookup.bags.offsets, &weights});
-  }
-  upload_together(indices, like.device());
-  LaunchContext launch(like.device(), "embedding step");
-  std::vector<PinionEmbeddingStep> requests;
-  std::vector<const PinionEmbeddingStep*> addresses;
-  requests.reserve(steps.size());
-  for (const LookupGradient& lookup : lookups) {
-    PinionEmbeddingStep& request = requests.emplace_back(
-        request_of(launch, *steps[addresses.size()], lookup.rows, lookup.of_result));
-    request.mean = lookup.bags.mean ? 1 : 0;
-    request.gradient_stride = lookup.of_result.stride(0);
-    request.offsets = input<int64_t>(launch, lookup.bags.offsets);
-    request.weights = input(launch, lookup.bags.weights);
-    request.bags = lookup.of_result.size(0);
-    addresses.push_back(&request);
-  }
-  uint64_t bytes = 0;
-  PinionEmbeddingFusedSteps batch{sizeof(batch), addresses.data(), steps.size(), nullptr, &bytes};
-  const auto kernel = driver_kernel(launch, like, &PinionEmbeddingExtension::fused_step_many);
-  if (!launch.stream().offer("embedding fused_step_many", kernel, &batch)) {
-    return false;
-  }
-  const at::Tensor scratch = like.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
-  batch.scratch = output(launch, scratch);
-  return launch.offer("embedding fused_step_many", kernel, batch);
 }
 
 // Gives a gradient to each step that has only sums.
@@ -151,10 +70,21 @@ bool try_steps(std::span<RowStep* const> steps, bool alone) {
   requests.reserve(steps.size());
   for (const RowStep* step : steps) {
     const bool is_summed = step->gradient.defined();
-    requests.push_back({request_of(launch, *step, step->rows, step->gradient),
-                        is_summed ? PinionEmbeddingPool() : *next_sums++,
-                        step->places.defined() ? step->places.const_data_ptr<int64_t>() : nullptr});
-    addresses.push_back(&requests.back().step);
+    CpuStep& job = requests.emplace_back(
+        CpuStep{step->numbers, is_summed ? PinionEmbeddingPool() : *next_sums++,
+                step->places.defined() ? step->places.const_data_ptr<int64_t>() : nullptr});
+    PinionEmbeddingStep& request = job.step;
+    request.struct_size = sizeof(request);
+    request.type = kernel_type(like.scalar_type()).value_or(PINION_TYPE_BYTES);
+    request.width = row_elements(step->weight);
+    request.weight = output(launch, step->weight);
+    request.row_count = step->weight.size(0);
+    request.squares = output(launch, step->squares);
+    request.averages = output(launch, step->averages);
+    request.rows = input<int64_t>(launch, step->rows);
+    request.gradient = input(launch, step->gradient);
+    request.count = (is_summed ? step->gradient : step->rows).size(0);
+    addresses.push_back(&request);
   }
   const PinionEmbeddingSteps batch{sizeof(batch), addresses.data(), addresses.size()};
   const auto on_cpu = [&] { cpu_step(requests, torch_threads()); };
@@ -200,8 +130,14 @@ void step_batch(std::span<RowStep* const> steps) {
   }
 }
 
-template <class Run>
-void in_step_batches(std::vector<RowStep*> steps, const Run& run) {
+}  // namespace
+
+void step_rows(std::span<RowStep> steps) {
+  std::vector<RowStep*> with_rows;
+  for (RowStep& step : steps) {
+    step.is_done = (step.gradient.defined() ? step.gradient : step.rows).numel() == 0;
+    step.is_done ? void() : with_rows.push_back(&step);
+  }
   ska::flat_hash_set<const void*> storages;  // parameters that share one are stepped in turn
   const auto joins = [&](const std::vector<RowStep*>& batch, const RowStep& step) {
     const RowStep& first = *batch[0];
@@ -209,35 +145,10 @@ void in_step_batches(std::vector<RowStep*> steps, const Run& run) {
            fits_kernels(step) == fits_kernels(first) && !step.weight.is_alias_of(first.weight) &&
            storages.insert(step.weight.storage().unsafeGetStorageImpl()).second;
   };
-  in_batches(std::move(steps), joins, [&](std::span<RowStep* const> batch) {
+  in_batches(std::move(with_rows), joins, [&](std::span<RowStep* const> batch) {
     storages.clear();
-    run(batch);
+    step_batch(batch);
   });
-}
-
-}  // namespace
-
-void step_rows(std::span<RowStep> steps) {
-  std::vector<RowStep*> for_driver;
-  std::vector<RowStep*> for_host;
-  for (RowStep& step : steps) {
-    step.lookup ? (driver_groups(step) ? for_driver : for_host).push_back(&step) : void();
-  }
-  group_on_host(for_host);
-  in_step_batches(std::move(for_driver), [](std::span<RowStep* const> batch) {
-    if (try_fused_steps(batch)) {
-      std::ranges::for_each(batch, [](RowStep* step) { step->is_done = true; });
-    } else {
-      group_on_host(batch);
-    }
-  });
-  std::vector<RowStep*> with_rows;
-  for (RowStep& step : steps) {
-    step.is_done =
-        step.is_done || (step.gradient.defined() ? step.gradient : step.rows).numel() == 0;
-    step.is_done ? void() : with_rows.push_back(&step);
-  }
-  in_step_batches(std::move(with_rows), step_batch);
 }
 
 }  // namespace pinion::embedding

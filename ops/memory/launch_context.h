@@ -43,15 +43,6 @@ class LaunchContext {
     return has_run;
   }
 
-  // The same for a kernel that only a driver has.
-  template <class Function, class Request>
-  bool offer(const char* name, Function* by_driver, const Request& request) {
-    report_accesses();
-    const bool has_run = stream().offer(name, by_driver, &request);
-    finish();
-    return has_run;
-  }
-
   // Call this after a launch that did not go through run().
   void finish() const;
 

@@ -20,7 +20,7 @@ constexpr size_t kManyRequests = 140;
 template <class Request>
 class BatchTrial {
  public:
-  BatchTrial(const char* function, Setting setting) : trial(function, setting), name_(function) {}
+  BatchTrial(const char* function, Setting setting) : trial(function, setting) {}
 
   void add() {
     on_device_.emplace_back().struct_size = on_host.emplace_back().struct_size = sizeof(Request);
@@ -58,25 +58,20 @@ class BatchTrial {
   Request& on_device() { return on_device_.back(); }
 
   template <class Batch>
-  Batch with_requests(Batch batch) {
-    addresses_.clear();
+  bool run(Batch batch, PinionStatus (*function)(int32_t, PinionStream*, const Batch*)) {
+    std::vector<const Request*> addresses;
+    addresses.reserve(on_device_.size());
     for (const Request& request : on_device_) {
-      addresses_.push_back(&request);
+      addresses.push_back(&request);
     }
     batch.struct_size = sizeof(batch);
-    batch.requests = addresses_.data();
-    batch.count = addresses_.size();
-    return batch;
-  }
-
-  template <class Batch>
-  bool run(Batch batch, PinionStatus (*function)(int32_t, PinionStream*, const Batch*)) {
-    return function != nullptr &&
-           trial.run(with_requests(batch), [&](const Stream& stream, const Batch& kept) {
-             const bool handled = takes(function(device(), stream.handle(), &kept), name_);
-             std::ranges::fill(on_device_, Request());  // they are valid during the call only
-             return handled;
-           });
+    batch.requests = addresses.data();
+    batch.count = addresses.size();
+    return function != nullptr && trial.run(batch, [&](const Stream& stream, const Batch& kept) {
+      const bool handled = takes(function(device(), stream.handle(), &kept), name());
+      std::ranges::fill(on_device_, Request());  // they are valid during the call only
+      return handled;
+    });
   }
 
   // A device may fuse operations and divide less exactly, and so round a 16-bit float the other
@@ -100,8 +95,12 @@ class BatchTrial {
     const Format* format;
   };
 
-  const char* name_;
-  std::vector<const Request*> addresses_;
+  static const char* name() {
+    return std::is_same_v<Request, PinionHashLookup>      ? "find_many"
+           : std::is_same_v<Request, PinionEmbeddingPool> ? "pool_many"
+                                                          : "step_many";
+  }
+
   std::vector<Request> on_device_;
   std::list<Bytes> copies_;
   std::vector<Output> outputs_;
@@ -201,41 +200,36 @@ bool check_pools(Setting setting, size_t count, PinionType type, bool side_by_si
   return true;
 }
 
-using Step = PinionEmbeddingStep;
-
-// Request i, which has settings of its own, and no rows or gradient yet.
-void add_step(BatchTrial<Step>& batch, size_t i, PinionType type, PinionStepRule step_rule,
-              uint64_t row_count, uint64_t count) {
-  const Format& format = format_of(type);
-  const uint64_t width = width_of(i);
-  batch.add();
-  batch.on_device() = batch.on_host.back() = step_of(type, step_rule, row_count, width, count);
-  batch.set(&Step::learning_rate, 0.2 * static_cast<double>(1 + (i % 3)));
-  batch.set(&Step::decay, 1 - (0.1 * static_cast<double>(i % 4)));
-  batch.output(&Step::weight, format.elements(random_reals(format, row_count * width, i)), &format);
-  const uint64_t squares = row_count * (step_rule == PINION_STEP_ROW_WISE_ADAGRAD ? 1 : width);
-  if (step_rule != PINION_STEP_SGD) {
-    batch.output(&Step::squares, kFloat.elements(random_reals(kFloat, squares, i + 1, 0)), &kFloat);
-  }
-  if (step_rule == PINION_STEP_ADAM) {
-    batch.output(&Step::averages, kFloat.elements(random_reals(kFloat, squares, i + 2)), &kFloat);
-  }
-}
-
+// Each request has settings of its own.
 bool check_steps(Setting setting, size_t count, PinionType type, PinionStepRule step_rule) {
+  using Step = PinionEmbeddingStep;
   const Format& format = format_of(type);
   BatchTrial<Step> batch("step_many", setting);
   for (size_t i = 0; i < count; ++i) {
+    const uint64_t width = width_of(i);
     const uint64_t row_count = 5 + (i % 3);
     Rows rows{4, 0, 2};
     rows.resize((i + 3) % 4);
     const uint64_t stepped = rows.empty() ? row_count : rows.size();
-    add_step(batch, i, type, step_rule, row_count, stepped);
+    batch.add();
+    batch.on_device() = batch.on_host.back() = step_of(type, step_rule, row_count, width, stepped);
+    batch.set(&Step::learning_rate, 0.2 * static_cast<double>(1 + (i % 3)));
+    batch.set(&Step::decay, 1 - (0.1 * static_cast<double>(i % 4)));
+    batch.output(&Step::weight, format.elements(random_reals(format, row_count * width, i)),
+                 &format);
+    const uint64_t squares = row_count * (step_rule == PINION_STEP_ROW_WISE_ADAGRAD ? 1 : width);
+    if (step_rule != PINION_STEP_SGD) {
+      batch.output(&Step::squares, kFloat.elements(random_reals(kFloat, squares, i + 1, 0)),
+                   &kFloat);
+    }
+    if (step_rule == PINION_STEP_ADAM) {
+      batch.output(&Step::averages, kFloat.elements(random_reals(kFloat, squares, i + 2)), &kFloat);
+    }
     if (!rows.empty()) {
       batch.input(&Step::rows, as_bytes(rows), sizeof(int64_t));
     }
-    batch.input(&Step::gradient,
-                format.elements(random_reals(format, stepped * width_of(i), i + 3)), format.bytes);
+    batch.input(&Step::gradient, format.elements(random_reals(format, stepped * width, i + 3)),
+                format.bytes);
   }
   if (!batch.run(PinionEmbeddingSteps(), driver().embedding_extension().step_many)) {
     return false;
@@ -243,86 +237,6 @@ bool check_steps(Setting setting, size_t count, PinionType type, PinionStepRule 
   for (const Step& step : batch.on_host) {
     embedding::cpu_step(std::array{embedding::CpuStep{step}}, kCallingThread);
   }
-  batch.expect_the_hosts_outputs();
-  return true;
-}
-
-void fused_step_on_host(Step step) {
-  std::vector<int64_t> results(4 * (step.count + 1));
-  embedding::Grouping grouping{
-      .rows = {step.rows, step.count},
-      .row_count = step.row_count,
-      .bag_offsets = {step.offsets, step.offsets != nullptr ? step.bags + 1 : 0},
-      .weights = step.weights,
-      .counted = step.mean != 0 ? step.rows : nullptr,
-      .distinct = results.data(),
-      .offsets = &results[step.count + 1],
-      .bags = &results[2 * (step.count + 1)]};
-  std::vector<uint64_t> scratch(grouping.scratch_size());
-  grouping.scratch = scratch.data();
-  grouping.factors = grouping.has_factors() ? &results[3 * (step.count + 1)] : nullptr;
-  embedding::cpu_group({&grouping, 1}, kCallingThread);
-  const PinionEmbeddingPool sums{
-      sizeof(sums),     step.type,
-      step.width,       step.gradient,
-      step.bags,        step.gradient_stride,
-      grouping.bags,    static_cast<uint64_t>(grouping.offsets[grouping.groups]),
-      grouping.offsets, grouping.factors,
-      nullptr,          nullptr,
-      nullptr,          grouping.groups};
-  step.rows = grouping.distinct;
-  step.count = grouping.groups;
-  embedding::cpu_step(std::array{embedding::CpuStep{step, sums}}, kCallingThread);
-}
-
-// The requests take turns to copy, sum, weigh and take means. A row occurs from never to more
-// than twice PINION_POOL_CHUNK times.
-bool check_fused_steps(Setting setting, size_t count, PinionType type, PinionStepRule step_rule) {
-  const auto function = driver().embedding_extension().fused_step_many;
-  const Format& format = format_of(type);
-  BatchTrial<Step> batch("fused_step_many", setting);
-  for (size_t i = 0; i < count; ++i) {
-    std::mt19937 random(i);
-    const int64_t row_count = 9 + static_cast<int64_t>(i % 3);
-    Rows rows{row_count - 1, -1, i % 4 == 3 ? -5 : row_count};
-    const std::array<size_t, 7> occurrences{600 + i, 33, 256, 32, 257, 2, random() % 70};
-    for (int64_t row = i % 9 < 4 ? 0 : 5; row < std::ssize(occurrences); ++row) {
-      rows.insert(rows.end(), occurrences.at(row), row);
-    }
-    std::ranges::shuffle(rows, random);
-    Rows offsets{0, 0};
-    while (offsets.back() < std::ssize(rows)) {
-      offsets.push_back(std::min<int64_t>(offsets.back() + (random() % 50), std::ssize(rows)));
-    }
-    const uint64_t bags = i % 4 == 0 ? rows.size() : offsets.size() - 1;
-    const uint64_t stride = i % 7 == 5 ? 0 : width_of(i) + (i % 2 * 4);
-    Reals gradient = random_reals(format, (bags * stride) + width_of(i), i + 3);
-    std::ranges::for_each(gradient, [](double& value) { value = std::round(4 * value) / 256; });
-    add_step(batch, i, type, step_rule, row_count, rows.size());
-    batch.input(&Step::rows, as_bytes(rows), sizeof(int64_t));
-    batch.input(&Step::gradient, format.elements(gradient), format.bytes);
-    batch.set(&Step::gradient_stride, stride);
-    batch.set(&Step::bags, bags);
-    batch.set(&Step::mean, i % 4 == 3);
-    if (i % 4 != 0) {
-      batch.input(&Step::offsets, as_bytes(offsets), sizeof(int64_t));
-    }
-    if (i % 4 == 2) {
-      batch.input(&Step::weights, kFloat.elements(random_reals(kFloat, rows.size(), i)),
-                  sizeof(float));
-    }
-  }
-  uint64_t bytes = 0;
-  auto steps = batch.with_requests(PinionEmbeddingFusedSteps{0, nullptr, 0, nullptr, &bytes});
-  if (function == nullptr || !takes(function(device(), nullptr, &steps), "fused_step_many")) {
-    return false;
-  }
-  EXPECT_GT(bytes, 0) << rule("fused_step_many asks for scratch");
-  steps.scratch = batch.trial.output(Bytes(bytes, 0xFF), PINION_ALIGNMENT);
-  if (!batch.run(steps, function)) {
-    return false;
-  }
-  std::ranges::for_each(batch.on_host, fused_step_on_host);
   batch.expect_the_hosts_outputs();
   return true;
 }
@@ -356,22 +270,6 @@ TEST(Embedding, StepManyTables) {
   skip_unless(handled, kNoBatch);
 }
 
-TEST(Embedding, FusedStepManyTables) {
-  bool handled = false;
-  for (const PinionType type : kEmbeddingTypes) {
-    for (PinionStepRule step_rule = PINION_STEP_SGD; step_rule <= PINION_STEP_ADAM; ++step_rule) {
-      handled |= check_fused_steps(Setting::kAligned, 1, type, step_rule);
-      handled |= check_fused_steps(Setting::kAligned, 8, type, step_rule);
-      handled |= check_fused_steps(Setting::kUnaligned, 6, type, step_rule);
-    }
-  }
-  skip_unless(handled, kNoBatch);
-}
-
-bool check_fused_adam_steps(Setting setting, size_t count) {
-  return check_fused_steps(setting, count, PINION_TYPE_FLOAT32, PINION_STEP_ADAM);
-}
-
 bool check_weighed_pools(Setting setting, size_t count) {
   return check_pools(setting, count, PINION_TYPE_FLOAT32, true);
 }
@@ -397,7 +295,6 @@ bool check_adam_steps(Setting setting, size_t count) {
 RULES_OF_EVERY_BATCH(FindMany, check_finds)
 RULES_OF_EVERY_BATCH(PoolMany, check_weighed_pools)
 RULES_OF_EVERY_BATCH(StepMany, check_adam_steps)
-RULES_OF_EVERY_BATCH(FusedStepMany, check_fused_adam_steps)
 
 TEST(Embedding, PoolManyDeclinesAnUnknownType) {
   skip_unless(driver().embedding_extension().pool_many != nullptr, kNoBatch);

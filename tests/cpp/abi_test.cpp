@@ -268,11 +268,6 @@ TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
     using S = PinionEmbeddingStep;
     FIELD(112, beta2, double);
     FIELD(120, rounding_seed, uint32_t);
-    FIELD(124, mean, uint32_t);
-    FIELD(128, gradient_stride, uint64_t);
-    FIELD(136, offsets, const int64_t*);
-    FIELD(144, weights, const void*);
-    FIELD(152, bags, uint64_t);
   }
   {
     using S = PinionEmbeddingInitialize;
@@ -302,13 +297,6 @@ TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
     FIELD(8, requests, const PinionEmbeddingStep* const*);
     FIELD(16, count, uint64_t);
   }
-  {
-    using S = PinionEmbeddingFusedSteps;
-    FIELD(8, requests, const PinionEmbeddingStep* const*);
-    FIELD(16, count, uint64_t);
-    FIELD(24, scratch, void*);
-    FIELD(32, scratch_bytes, uint64_t*);
-  }
   using S = PinionEmbeddingExtension;
   CALL(8, pool, Stream, const PinionEmbeddingPool*);
   CALL(16, step, Stream, const PinionEmbeddingStep*);
@@ -317,7 +305,6 @@ TEST(Abi, TheEmbeddingExtensionKeepsItsLayout) {
   CALL(40, find_many, Stream, const PinionEmbeddingFinds*);
   CALL(48, pool_many, Stream, const PinionEmbeddingPools*);
   CALL(56, step_many, Stream, const PinionEmbeddingSteps*);
-  CALL(64, fused_step_many, Stream, const PinionEmbeddingFusedSteps*);
 }
 
 TEST(Abi, TheOtherExtensionsKeepTheirLayout) {

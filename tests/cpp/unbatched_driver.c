@@ -16,7 +16,6 @@ DECLINE(initialize, PinionEmbeddingInitialize)
 DECLINE(find_many, PinionEmbeddingFinds)
 DECLINE(pool_many, PinionEmbeddingPools)
 DECLINE(step_many, PinionEmbeddingSteps)
-DECLINE(fused_step_many, PinionEmbeddingFusedSteps)
 #endif
 
 static const void* get_extension(const char* name) {
@@ -30,7 +29,6 @@ static const void* get_extension(const char* name) {
   extension.find_many = find_many;
   extension.pool_many = pool_many;
   extension.step_many = step_many;
-  extension.fused_step_many = fused_step_many;
 #else
   extension.struct_size = offsetof(PinionEmbeddingExtension, initialize);
 #endif

@@ -322,12 +322,7 @@ TEST_P(UnderOclgrind, StepsToTheCpusBits) {
                                .eps = 1e-6,
                                .beta1 = 0.9,
                                .beta2 = 0.999,
-                               .rounding_seed = static_cast<uint32_t>(rule % 2 * 77),
-                               .mean = 0,
-                               .gradient_stride = 0,
-                               .offsets = nullptr,
-                               .weights = nullptr,
-                               .bags = 0};
+                               .rounding_seed = static_cast<uint32_t>(rule % 2 * 77)};
       ok(embeddings().step(0, nullptr, &step));
       const Bytes new_weight = download(static_cast<uint8_t*>(step.weight), weight.size());
       const Bytes new_squares = download(static_cast<uint8_t*>(step.squares), squares.size());

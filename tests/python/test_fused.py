@@ -1,11 +1,8 @@
 """Each run is made twice, and the fused one must give the numbers of `sparse=True` without it."""
 
 import copy
-import functools
 import gc
-import itertools
 import pickle
-import random
 
 import pytest
 import torch
@@ -13,7 +10,6 @@ import torch_pinion as pinion
 from support import assert_same
 from torch import nn
 from torch_pinion.nn import HashEmbedding, HashEmbeddingBag
-from torchrec_like import Keyed
 
 pytestmark = pytest.mark.tables
 
@@ -285,43 +281,3 @@ def test_a_gradient_without_memory_is_zeros(device, fused):
     rows.sgn().sum().backward()
     optimizer.step()
     assert module.weight.equal(rows)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_popular_ids_of_many_tables_get_the_same_bits_and_the_cpus_numbers(device, seed):
-    def run(device, fused):
-        rng = random.Random(seed)
-        torch.manual_seed(seed)
-        dtype = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
-        options = {"sparse": True, "device": device, "dtype": dtype, "padding_idx": 2, "seed": 0}
-        modes = ["sum"] if (weighs := rng.random() < 0.3) else ["sum", "mean"]
-        tables = {
-            name: HashEmbeddingBag(
-                rng.choice([1, 6, 16, 64, 200]), mode=rng.choice(modes), **options
-            )
-            for name in "abc"[: rng.randint(1, 3)]
-        }
-        collection = pinion.nn.HashEmbeddingBagCollection(tables)
-        optimizer = [
-            functools.partial(pinion.optim.SGD, weight_decay=0.1),
-            functools.partial(pinion.optim.Adagrad, eps=0.1),
-            functools.partial(pinion.optim.Adagrad, eps=0.1, row_wise=True),
-            functools.partial(pinion.optim.Adam, eps=0.1),
-        ][seed % 4](collection.parameters(), 0.01, fused=fused)
-        for step in range(3):
-            lengths = torch.randint(rng.choice([2, 40]), (len(tables), 100))
-            ids = torch.rand(int(lengths.sum())).pow(-1.2).clamp(max=300).long()
-            bags = (bag.tolist() for bag in ids.split(lengths.view(-1).tolist()))
-            columns = {name: list(itertools.islice(bags, 100)) for name in tables}
-            weights = torch.rand(len(ids)).to(device) if weighs else None
-            out = collection(Keyed.of(columns, device, weights))
-            out.values().backward(torch.randn(out.values().shape).to(device, dtype))
-            tables["a"].erase([3] * step)
-            optimizer.step()
-            optimizer.zero_grad()
-        return [bag.weight.detach().cpu() for bag in tables.values()]
-
-    assert_same(weights := run(device, True), run(device, False))
-    torch.testing.assert_close(
-        weights, run("cpu", True), rtol=0.02 if seed % 3 else 1e-5, atol=1e-5
-    )

@@ -87,13 +87,6 @@ typedef struct PinionEmbeddingStep {
    * A result's size is rounded up if n / 2^32 and the part of a last place that truncation would
    * drop add up to at least 1. Only the high 13 bits of n need count. */
   uint32_t rounding_seed;
-
-  /* Since version 1.2, and only for PinionEmbeddingFusedSteps. */
-  uint32_t mean;            /* whether the pool had `divisors`; it then has no `weights` */
-  uint64_t gradient_stride; /* elements from one row of `gradient` to the next; may be 0 */
-  const int64_t* offsets;   /* or NULL; the first is 0, and the last is `count` */
-  const void* weights;      /* or NULL */
-  uint64_t bags;
 } PinionEmbeddingStep;
 
 /* A quantised row is its codes, padded to a multiple of 4 bytes, and then two floats: its scale and
@@ -164,23 +157,6 @@ typedef struct PinionEmbeddingSteps {
   uint64_t count;
 } PinionEmbeddingSteps;
 
-/* Steps that sum their own gradients. All have one type and one rule. In each, `rows`, `count`,
- * `offsets`, `weights` and `bags` are those of a pool, so rows may repeat or be skipped, and
- * `gradient` is that of the pool's `out`.
- *
- * Each row that occurs takes one step. Its gradient is the sum, over its positions in their order,
- * of the gradient of the position's bag times a factor: the position's weight, or for a mean the
- * reciprocal of the bag's divisor. That is summed and rounded as pool() would sum a bag. */
-typedef struct PinionEmbeddingFusedSteps {
-  size_t struct_size;
-  const PinionEmbeddingStep* const* requests;
-  uint64_t count;
-  /* The first call has no scratch. It queues nothing, and sets *scratch_bytes, which is on the
-   * host, to more than 0. The second has that many bytes, aligned to PINION_ALIGNMENT. */
-  void* scratch;
-  uint64_t* scratch_bytes;
-} PinionEmbeddingFusedSteps;
-
 typedef struct PinionEmbeddingExtension {
   size_t struct_size;
 
@@ -201,10 +177,6 @@ typedef struct PinionEmbeddingExtension {
                             const PinionEmbeddingPools* pools);
   PinionStatus (*step_many)(int32_t device, PinionStream* stream,
                             const PinionEmbeddingSteps* steps);
-
-  /* Without this, the host sorts the rows, and Pinion calls pool_many() and step_many(). */
-  PinionStatus (*fused_step_many)(int32_t device, PinionStream* stream,
-                                  const PinionEmbeddingFusedSteps* steps);
 } PinionEmbeddingExtension;
 
 #ifdef __cplusplus

@@ -1,7 +1,7 @@
 add_library(pinion_driver_cuda MODULE)
 pinion_add_cuda_driver_sources(pinion_driver_cuda)
 set_source_files_properties(copy_kernels.cpp embedding_kernels.cpp hash_kernels.cpp
-  move_kernels.cpp step_kernels.cpp PROPERTIES LANGUAGE CUDA)
+  move_kernels.cpp PROPERTIES LANGUAGE CUDA)
 pinion_compile_with_nvcc(pinion_driver_cuda)
 add_dependencies(pinion_runtime pinion_driver_cuda)
 install(TARGETS pinion_driver_cuda LIBRARY DESTINATION lib)

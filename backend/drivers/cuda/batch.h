@@ -37,11 +37,10 @@ struct KernelList {
     return kernels[owner].prepare(warp - starts[owner], lane);
   }
 
-  template <class Prepared, class From>
-  PINION_HOST_DEVICE void finish(uint64_t warp, uint32_t lane, const Prepared& own,
-                                 const From& from) const {
+  template <class From>
+  PINION_HOST_DEVICE void finish(uint64_t warp, uint32_t lane, const From& from) const {
     const uint32_t owner = owner_of(warp);
-    kernels[owner].finish(warp - starts[owner], lane, own, from);
+    kernels[owner].finish(warp - starts[owner], lane, from);
   }
 };
 

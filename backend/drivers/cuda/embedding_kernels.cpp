@@ -1,4 +1,5 @@
-// The embedding extension, but for its steps.
+// The embedding extension. Neighbouring threads take neighbouring columns of a row, so that their
+// accesses coalesce, and no kernel uses atomics, so that results repeat.
 #include <pinion/embedding_extension.h>
 #include <pinion/embedding_initializer.h>
 
@@ -7,11 +8,42 @@
 #include "backend/drivers/cuda/batch.h"
 #include "backend/drivers/cuda/find.h"
 #include "backend/drivers/cuda/functions.h"
-#include "backend/drivers/cuda/row_parts.h"
+#include "backend/drivers/cuda/kernel_parts.h"
 #include "backend/embedding/quantized_rows.h"
+#include "backend/embedding/rules.h"
 
 namespace pinion::drivers::cuda {
 namespace {
+
+using embedding::kChunk;
+using embedding::narrow;
+using embedding::widen;
+
+constexpr uint32_t kWide = 4;
+
+// One thread's columns of a row: kWide, if they can be one access.
+template <class Element, uint32_t kCount>
+struct alignas(sizeof(Element) * kCount) Columns {
+  Element elements[kCount];
+};
+
+// Numbers the threads of each row from a power of two, which spares each of them a division.
+struct RowThreads {
+  explicit RowThreads(uint64_t count = 0) : used(count) {
+    while ((uint64_t{1} << shift) < count) {
+      ++shift;
+    }
+  }
+
+  [[nodiscard]] uint64_t items(uint64_t rows) const { return rows << shift; }
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t row_of(uint64_t item) const { return item >> shift; }
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t thread_of(uint64_t item) const {
+    return item - (row_of(item) << shift);
+  }
+
+  uint64_t used;
+  uint32_t shift = 0;
+};
 
 enum class PoolStage : uint8_t { kLongChunks, kBags };
 
@@ -34,9 +66,9 @@ struct PoolRows {
     }
   }
 
-  [[nodiscard]] PINION_HOST_DEVICE Stored load(int64_t row, uint64_t column) const {
+  [[nodiscard]] PINION_HOST_DEVICE Stored load(uint64_t position, uint64_t column) const {
     return *reinterpret_cast<const Stored*>(static_cast<const Element*>(pool.table) +
-                                            (row * pool.row_stride) + column);
+                                            (pool.rows[position] * pool.row_stride) + column);
   }
 
   [[nodiscard]] PINION_HOST_DEVICE Sums& partial(uint64_t row, uint64_t column) const {
@@ -46,16 +78,25 @@ struct PoolRows {
 
   [[nodiscard]] PINION_HOST_DEVICE Sums sum(uint64_t begin, uint64_t end, uint64_t column) const {
     const auto* weights = static_cast<const float*>(pool.weights);
-    constexpr uint32_t kInFlight = kStage == PoolStage::kBags ? kFewInFlight : kManyInFlight;
-    const auto addend = [&](uint64_t i) {
-      const uint64_t position = begin + i < end ? begin + i : begin;
-      const int64_t row = pool.rows[position];
-      return Addend{begin + i < end && static_cast<uint64_t>(row) < pool.row_count ? row : -1,
-                    weights != nullptr ? weights[position] : 1, begin + i + 1 < end};
-    };
-    return begin < end ? sum_rows<kInFlight, kCount>(
-                             addend, [&](int64_t row) { return load(row, column); })
-                       : Sums();
+    Sums sums{};
+    // Several rows are loaded before the first is added, so that their latencies overlap.
+    constexpr uint32_t kInFlight = 4;
+    for (uint64_t first = begin; first < end; first += kInFlight) {
+      Stored rows[kInFlight] = {};
+      float factors[kInFlight] = {};
+      for (uint32_t k = 0; k < kInFlight; ++k) {
+        if (first + k < end && embedding::has_row(pool, first + k)) {
+          rows[k] = load(first + k, column);
+          factors[k] = weights != nullptr ? weights[first + k] : 1;
+        }
+      }
+      for (uint32_t k = 0; k < kInFlight; ++k) {
+        for (uint32_t i = 0; i < kCount; ++i) {
+          sums.elements[i] += factors[k] * widen(rows[k].elements[i]);
+        }
+      }
+    }
+    return sums;
   }
 
   // Fills a row of scratch, if a long bag has a chunk for it. An odd row is for a bag that starts
@@ -64,9 +105,11 @@ struct PoolRows {
   PINION_HOST_DEVICE void sum_chunk(uint64_t row, uint64_t column) const {
     const uint64_t window = row / 2 * kChunk;
     const uint64_t held = window + (row % 2 * (kChunk - 1));
-    const uint64_t bag = partition_point(0, pool.bags - 1, [&](uint64_t i) {
-      return static_cast<uint64_t>(pool.offsets[i + 1]) <= held;
-    });
+    uint64_t bag = 0;
+    for (uint64_t after = pool.bags; after - bag > 1;) {
+      const uint64_t middle = (bag + after) / 2;
+      (static_cast<uint64_t>(pool.offsets[middle]) <= held ? bag : after) = middle;
+    }
     const uint64_t first = pool.offsets[bag];
     const uint64_t last = pool.offsets[bag + 1];
     const uint64_t chunk = window + (first % kChunk);
@@ -80,7 +123,7 @@ struct PoolRows {
     auto& out =
         *reinterpret_cast<Stored*>(static_cast<Element*>(pool.out) + (bag * out_stride) + column);
     if (pool.offsets == nullptr) {
-      out = embedding::has_row(pool, bag) ? load(pool.rows[bag], column) : Stored();
+      out = embedding::has_row(pool, bag) ? load(bag, column) : Stored();
       return;
     }
     const uint64_t first = pool.offsets[bag];
@@ -133,6 +176,65 @@ void launch_pools(cudaStream_t queue, const PinionEmbeddingPools& pools) {
                 [](const PinionEmbeddingPool& pool) { return pool.bags; });
 }
 
+// A warp takes a row.
+template <class Element, PinionStepRule kRule>
+struct StepRow {
+  static constexpr bool kRowWise = kRule == PINION_STEP_ROW_WISE_ADAGRAD;
+
+  embedding::Stepper<Element, kRule> stepper;
+  const int64_t* rows;
+  const Element* gradient;
+  uint64_t width;
+
+  [[nodiscard]] PINION_HOST_DEVICE uint64_t row_of(uint64_t i) const {
+    return rows != nullptr ? rows[i] : i;
+  }
+
+  // This lane's share of the row's new sum of squares. The first lane's includes the old sum, so
+  // that no lane reads that while it is written.
+  [[nodiscard]] PINION_HOST_DEVICE float prepare(uint64_t i, uint32_t lane) const {
+    float sum = 0;
+    if constexpr (kRowWise) {
+      for (uint64_t column = lane; column < width; column += kWarpLanes) {
+        const float element = widen(gradient[(i * width) + column]);
+        sum += element * element;
+      }
+      sum = (sum / static_cast<float>(width)) + (lane == 0 ? stepper.squares[row_of(i)] : 0);
+    }
+    return sum;
+  }
+
+  template <class From>
+  PINION_HOST_DEVICE void finish(uint64_t i, uint32_t lane,
+                                 [[maybe_unused]] const From& from) const {
+    const uint64_t row = row_of(i);
+    float scale = 1;
+    if constexpr (kRowWise) {
+      float sum = 0;
+      for (uint32_t other = kWarpLanes; other > 0; --other) {
+        sum += from(other - 1);
+      }
+      if (lane == 0) {
+        stepper.squares[row] = sum;
+      }
+      scale = stepper.row_scale(sum);
+    }
+    for (uint64_t column = lane; column < width; column += kWarpLanes) {
+      const uint64_t element = (row * width) + column;
+      stepper.update(element, element, scale * widen(gradient[(i * width) + column]));
+    }
+  }
+};
+
+template <class Body>
+PinionStatus for_element(int32_t device, PinionStream* stream, PinionType type, const Body& body) {
+  return on_stream(device, stream, [&](cudaStream_t queue) {
+    if (!embedding::with_element(type, [&](auto element) { body(queue, element); })) {
+      throw Failure(PINION_UNSUPPORTED, "no embedding kernel takes this type");
+    }
+  });
+}
+
 PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddingPools* pools) {
   const PinionType type = pools->requests[0]->type;
   return for_element(device, stream, type, [&](cudaStream_t queue, auto element) {
@@ -144,6 +246,34 @@ PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddi
 PinionStatus pool_rows(int32_t device, PinionStream* stream, const PinionEmbeddingPool* pool) {
   const PinionEmbeddingPools pools{sizeof(pools), &pool, 1, 0};
   return pool_many(device, stream, &pools);
+}
+
+template <class Element>
+void launch_steps(cudaStream_t queue, const PinionEmbeddingSteps& steps) {
+  const bool known = embedding::with_rule(steps.requests[0]->rule, [&](auto rule) {
+    using Kernel = StepRow<Element, decltype(rule)::value>;
+    Batch<Kernel, true> batch(queue);
+    for (const PinionEmbeddingStep* step : std::span(steps.requests, steps.count)) {
+      batch.add(step->count, {decltype(Kernel::stepper)(*step), step->rows,
+                              static_cast<const Element*>(step->gradient), step->width});
+    }
+    batch.launch();
+  });
+  if (!known) {
+    throw Failure(PINION_UNSUPPORTED, "no embedding kernel has this rule");
+  }
+}
+
+PinionStatus step_many(int32_t device, PinionStream* stream, const PinionEmbeddingSteps* steps) {
+  const PinionType type = steps->requests[0]->type;
+  return for_element(device, stream, type, [&](cudaStream_t queue, auto element) {
+    launch_steps<decltype(element)>(queue, *steps);
+  });
+}
+
+PinionStatus step_rows(int32_t device, PinionStream* stream, const PinionEmbeddingStep* step) {
+  const PinionEmbeddingSteps steps{sizeof(steps), &step, 1};
+  return step_many(device, stream, &steps);
 }
 
 PinionStatus find_many(int32_t device, PinionStream* stream, const PinionEmbeddingFinds* finds) {
@@ -232,17 +362,15 @@ PinionStatus expand_rows(int32_t device, PinionStream* stream,
 }  // namespace
 
 const PinionEmbeddingExtension& embedding_extension() {
-  static const PinionEmbeddingExtension kExtension = [] {
-    PinionEmbeddingExtension extension{};
-    extension.struct_size = sizeof(extension);
-    extension.pool = pool_rows;
-    extension.expand = expand_rows;
-    extension.initialize = initialize_rows;
-    extension.find_many = find_many;
-    extension.pool_many = pool_many;
-    add_step_kernels(extension);
-    return extension;
-  }();
+  static constexpr PinionEmbeddingExtension kExtension{
+      .struct_size = sizeof(PinionEmbeddingExtension),
+      .pool = pool_rows,
+      .step = step_rows,
+      .expand = expand_rows,
+      .initialize = initialize_rows,
+      .find_many = find_many,
+      .pool_many = pool_many,
+      .step_many = step_many};
   return kExtension;
 }
 

@@ -11,7 +11,6 @@ void add_memory_functions(PinionDriver& driver);
 void add_stream_functions(PinionDriver& driver);
 void add_move_kernels(PinionDriver& driver);
 void add_strided_copy(PinionDriver& driver);
-void add_step_kernels(PinionEmbeddingExtension& extension);
 
 PinionStatus map_pinned(int32_t device, const void* host, size_t bytes, const void** address);
 

@@ -129,10 +129,6 @@ struct GatherRows {
   // Enough warps to fill the largest GPUs. A smaller batch gives each warp fewer queries.
   static constexpr uint64_t kWantedWarps = 16384;
 
-  struct Prepared {
-    int64_t shared = -1;  // the row
-  };
-
   GatherRows(const PinionHashLookup& request, RowLanes row_lanes)
       : lookup(request), lanes(row_lanes), fill(as_pattern(request.fill)) {
     while (per_warp > (kWarpLanes >> lanes.shift) && warps() < kWantedWarps) {
@@ -142,21 +138,20 @@ struct GatherRows {
 
   [[nodiscard]] uint64_t warps() const { return (lookup.count + per_warp - 1) / per_warp; }
 
-  [[nodiscard]] PINION_HOST_DEVICE Prepared prepare(uint64_t warp, uint32_t lane) const {
+  [[nodiscard]] PINION_HOST_DEVICE int64_t prepare(uint64_t warp, uint32_t lane) const {
     const uint64_t i = (warp * per_warp) + lane;
     if (lane >= per_warp || i >= lookup.count) {
-      return {};
+      return -1;
     }
     const int64_t row = find_row_quickly(lookup, i);
     if (lookup.rows != nullptr) {
       lookup.rows[i] = row;
     }
-    return {row};
+    return row;
   }
 
   template <class RowOf>
-  PINION_HOST_DEVICE void finish(uint64_t warp, uint32_t lane, Prepared /*own*/,
-                                 const RowOf& row_of) const {
+  PINION_HOST_DEVICE void finish(uint64_t warp, uint32_t lane, const RowOf& row_of) const {
     const auto* values = static_cast<const std::byte*>(lookup.values);
     for (uint32_t done = 0; done < per_warp; done += kWarpLanes >> lanes.shift) {
       const uint32_t finder = done + (lane >> lanes.shift);

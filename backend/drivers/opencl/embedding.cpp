@@ -252,8 +252,7 @@ const PinionEmbeddingExtension& embedding_extension() {
       .initialize = initialize_rows,
       .find_many = find_many,
       .pool_many = pool_many,
-      .step_many = step_many,
-      .fused_step_many = nullptr};
+      .step_many = step_many};
   return kExtension;
 }
 

@@ -6,8 +6,6 @@
 #include <array>
 #include <cstdlib>
 
-#define PINION_UNROLL
-
 namespace pinion::drivers::cuda {
 
 using Half = _Float16;
@@ -35,9 +33,9 @@ cudaError_t launch_warps(cudaStream_t stream, uint64_t count, const Kernel& kern
     }
     std::array<uint32_t, kWarpLanes> exchanges{};
     for (uint32_t lane = 0; lane < kWarpLanes; ++lane) {
-      kernel.finish(warp, lane, prepared.at(lane), [&](uint32_t other) {
+      kernel.finish(warp, lane, [&](uint32_t other) {
         ++exchanges.at(lane);
-        return prepared.at(other).shared;
+        return prepared.at(other);
       });
       if (exchanges.at(lane) != exchanges[0]) {
         std::abort();

@@ -7,13 +7,6 @@
 #include <algorithm>
 #include <cstdint>
 
-// Without this, an array that a long loop indexes would leave the registers.
-#ifdef __CUDA_ARCH__
-#define PINION_UNROLL _Pragma("unroll")
-#else
-#define PINION_UNROLL
-#endif
-
 namespace pinion::drivers::cuda {
 
 using Half = __half;
@@ -21,11 +14,9 @@ using Half = __half;
 inline constexpr unsigned kWarpLanes = 32;
 inline constexpr unsigned kBlockThreads = 256;
 inline constexpr unsigned kBlockWarps = kBlockThreads / kWarpLanes;
-// On one multiprocessor. Left to choose, ptxas spills registers to fit one more.
-inline constexpr unsigned kLeastBlocks = 2;
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
+__global__ void __launch_bounds__(kBlockThreads)
     for_each(const __grid_constant__ Kernel kernel, uint64_t count) {
   const uint64_t step = uint64_t{gridDim.x} * kBlockThreads;
   for (uint64_t i = (uint64_t{blockIdx.x} * kBlockThreads) + threadIdx.x; i < count; i += step) {
@@ -34,15 +25,14 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads, kLeastBlocks)
+__global__ void __launch_bounds__(kBlockThreads)
     for_each_warp(const __grid_constant__ Kernel kernel, uint64_t count) {
   const uint64_t step = uint64_t{gridDim.x} * kBlockWarps;
   const uint32_t lane = threadIdx.x % kWarpLanes;
   for (uint64_t warp = (uint64_t{blockIdx.x} * kBlockWarps) + (threadIdx.x / kWarpLanes);
        warp < count; warp += step) {
     const auto own = kernel.prepare(warp, lane);
-    kernel.finish(warp, lane, own,
-                  [&own](uint32_t other) { return __shfl_sync(~0U, own.shared, other); });
+    kernel.finish(warp, lane, [own](uint32_t other) { return __shfl_sync(~0U, own, other); });
   }
 }
 
@@ -57,8 +47,8 @@ cudaError_t launch_kernel(cudaStream_t stream, uint64_t count, const Kernel& ker
   return cudaGetLastError();
 }
 
-// Queues `count` warps. Each lane calls own = prepare(warp, lane), and then finish(warp, lane, own,
-// from), where from(other) is that lane's own.shared. All lanes must call it equally often.
+// Queues `count` warps. Each lane calls prepare(warp, lane), and then finish(warp, lane, from),
+// where from(other) is the result of that lane's prepare(). All lanes must call it equally often.
 template <class Kernel>
 cudaError_t launch_warps(cudaStream_t stream, uint64_t count, const Kernel& kernel) {
   for_each_warp<<<blocks_for(count, kBlockWarps), kBlockThreads, 0, stream>>>(kernel, count);
