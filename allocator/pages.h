@@ -82,7 +82,7 @@ struct PageAllocator {
     if (count < kLeastMapped) {
       std::allocator<T>().deallocate(block, count);
     } else {
-      munmap(block, count * sizeof(T));
+      munmap(static_cast<void*>(block), count * sizeof(T));
     }
   }
 

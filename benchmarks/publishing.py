@@ -76,7 +76,6 @@ def measure_publishing(folder: Path, args: argparse.Namespace) -> None:
         "A delta's file", mib(max(sizes)), f"Keys and rows: {mib(needed)}", max(sizes) / needed, 1.2
     )
 
-    del table
     with pinion.serving.Publisher(module, folder / "fresh") as other:
         other.publish()
     served, fresh = reader[""], pinion.serving.Reader(folder / "fresh")[""]
@@ -100,7 +99,7 @@ def measure_publishing(folder: Path, args: argparse.Namespace) -> None:
 
 
 def measure_eviction(args: argparse.Namespace) -> None:
-    """The table holds a twentieth of the ids. In each turn, a hundredth of the ranks gets new ids."""
+    """The table holds a twentieth of the ids. Each turn gives 1% of the ranks new ids."""
     limit = max(args.rows // 20, 2 * args.ids)
     workload = Workload(20 * limit, args.ids, 8, optimizer="row-wise Adagrad", fused=True)
     keys, gradient = random_ids(workload.keys), draw_gradient(workload)

@@ -39,8 +39,8 @@ void compact_rows(HugeVector<T>& column, std::span<const int64_t> gaps,
 // A row's score is its count, and below that the tick of its last use. The lowest score is evicted
 // first, and of equals the lowest row. A tick is the number of a training call, and below that the
 // number of an update() since. Checkpoints hold scores.
-inline constexpr int64_t kTicksPerCall = int64_t{1} << 10U;
-inline constexpr int64_t kOneUse = kTicksPerCall << 40U;
+inline constexpr int64_t kTicksPerCall = 1024;
+inline constexpr int64_t kOneUse = uint64_t{kTicksPerCall} << 40U;
 inline constexpr int64_t kMostUses = 4095;
 inline constexpr int64_t kHighestScore = ((kMostUses + 1) * kOneUse) - 1;
 

@@ -15,7 +15,7 @@ namespace pinion::safetensors {
 // Pinion's own headers have 3 levels, and under 2 KiB and 200 values for each table.
 inline constexpr uint64_t kMaxHeaderBytes = uint64_t{16} << 20U;
 inline constexpr int kMaxNesting = 8;
-inline constexpr int kMaxValues = 1 << 20;
+inline constexpr int kMaxValues = 1U << 20U;
 
 // The data's checksum is a checksum of per-block checksums, so that threads can share the work.
 // Blocks count from the start of the file, and leave out the header.

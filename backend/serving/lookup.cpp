@@ -174,7 +174,7 @@ void Lookup::pool(std::span<const Row> rows, const Bags& bags, std::byte* out) c
   for (const Row row : rows) {
     lowest = address(row) - 1 < address(lowest) - 1 ? row : lowest;
   }
-  const int shift = std::countr_zero(about_.row_bytes / about_.width);
+  const unsigned shift = std::countr_zero(about_.row_bytes / about_.width);
   std::vector<int64_t> places(rows.size());
   std::ranges::transform(rows, places.begin(), [&](Row row) {
     return row != nullptr ? static_cast<int64_t>((address(row) - address(lowest)) >> shift) : -1;

@@ -86,6 +86,7 @@ Delta Shard::delta_in(const safetensors::Contents& file, const std::string& pref
   Delta delta{.changed = keys_in(file, prefix + "keys", prefix + "key_text"),
               .removed = keys_in(file, prefix + "removed", prefix + "removed_text")};
   if (delta.changed.count > 0) {
+    // NOLINTBEGIN(bugprone-unchecked-optional-access): a published base has stored rows.
     const safetensors::StoredRows& like = base_.rows.value();
     const safetensors::Array rows =
         file.array(prefix + "values", like.bits != 0 ? "uint8" : like.dtype, 2);
@@ -93,6 +94,7 @@ Delta Shard::delta_in(const safetensors::Contents& file, const std::string& pref
                 rows.element_bytes == like.stored.value().element_bytes &&
                 (like.bits == 0 || reinterpret_cast<uintptr_t>(rows.data) % 4 == 0),
             "its rows do not fit its keys and its base");
+    // NOLINTEND(bugprone-unchecked-optional-access)
     delta.rows = rows.data;
   }
   return delta;
@@ -217,7 +219,8 @@ void Shard::find(const Query& query, Row* rows, int64_t* numbers,
   Partition(threads, query.count, kIdsPerThread).run([&](int32_t, uint64_t begin, uint64_t end) {
     for (uint64_t i = begin; i < end; ++i) {
       if (changed != nullptr) {
-        __builtin_prefetch(changed + std::max<int64_t>(numbers[std::min(i + kAhead, end - 1)], 0));
+        const int64_t later = std::max<int64_t>(numbers[std::min(i + kAhead, end - 1)], 0);
+        __builtin_prefetch(static_cast<const void*>(changed + later));
       }
       const int64_t own = numbers[i];
       const Row row = own < 0 ? &kRemoved : changed != nullptr ? changed[own] : nullptr;

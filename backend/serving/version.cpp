@@ -129,8 +129,10 @@ void Version::read_base(const Contents& file, const FileName& name, Base& base) 
       continue;
     }
     const Shard& shard = shards.emplace_back(read_table(file, prefix, true));
+    // NOLINTBEGIN(bugprone-unchecked-optional-access): read_table() has required them.
     const auto& rows = shard.base().rows.value();
     const auto& like = shards[0].base().rows.value();
+    // NOLINTEND(bugprone-unchecked-optional-access)
     const auto is_unlike = [&](const Shard& other) {
       return !shard.is_open() && !other.is_open() &&
              hash::category_of(shard.base().kind) != hash::category_of(other.base().kind);

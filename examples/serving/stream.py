@@ -38,7 +38,7 @@ class Model(nn.Module):
 
 def ask(server: "subprocess.Popen[str]", fields: list[str], version: int) -> float:
     """Asks again until the server has that version."""
-    assert server.stdin and server.stdout
+    assert server.stdout is not None
     while True:
         print(*fields, sep="\t", file=server.stdin, flush=True)
         used, rating = server.stdout.readline().split()

@@ -264,12 +264,13 @@ std::vector<int64_t> Publisher::together(const std::function<int64_t()>& action)
 
 int64_t Publisher::publish(const std::function<std::vector<PublishedModule>()>& modules,
                            bool whole) {
-  std::optional<Draft> draft;
+  std::unique_ptr<Draft> draft;
   const std::vector<int64_t> layouts = together([&] {
     TORCH_CHECK(FolderLock::token_in(folder_) == token_, "the folder ", folder_,
                 " or its file .lock has been deleted or replaced. Close this publisher, and make a "
                 "new one");
-    return draft.emplace(*this, modules()).layout();
+    draft = std::make_unique<Draft>(*this, modules());
+    return draft->layout();
   });
   TORCH_CHECK_VALUE(
       std::ranges::count(layouts, layouts[0]) == ranks_.count,

@@ -79,8 +79,9 @@ int64_t FileParts::bytes_of_row(const at::Tensor& weight) const {
 
 // The tensors with the most aligned sizes come first, so that each starts as aligned as it ends.
 void FileParts::write(const std::filesystem::path& path) {
-  std::ranges::stable_sort(tensors_, std::greater(), [](const auto& named) {
-    return std::countr_zero(named.second.nbytes() | hash::kLineBytes);
+  std::ranges::sort(tensors_, {}, [](const auto& named) {
+    return std::pair(-std::countr_zero(named.second.nbytes() | hash::kLineBytes),
+                     std::string_view(named.first));
   });
   safetensors::write(path, metadata, tensors_, 0);
 }

@@ -222,7 +222,7 @@ TEST(EmbeddingUsage, EvictsTheLowestScoresWhateverItHasListed) {
       std::erase_if(order, [own = std::set(used.begin(), used.end())](int64_t row) {
         return own.contains(row);
       });
-      std::ranges::stable_sort(order, {}, [&](int64_t row) { return model[row]; });
+      std::ranges::sort(order, {}, [&](int64_t row) { return std::pair(model[row], row); });
       order.resize(call % 4 == 0 ? 0 : random() % (rows / 8));
       used.resize(used.size() + order.size(), -1);
       Usage::Step step(usage, used, {}, call % 5 != 0, kCallingThread);

@@ -243,7 +243,7 @@ void mutate(EditedFile& file, std::mt19937_64& random) {
                                                "int64",     "uint64",
                                                "mean",      "U8",
                                                "I64",       "F32"};
-  static const std::vector<int64_t> kSizes{0, 1, 2, 3, 4, 8, 40, INT64_MAX, int64_t{1} << 32U};
+  static const std::vector<int64_t> kSizes{0, 1, 2, 3, 4, 8, 40, INT64_MAX, 0x100000000};
   safetensors::Entry& entry = pick(file.header.entries);
   switch (random() % 8) {
     case 0:

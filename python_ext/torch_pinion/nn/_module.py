@@ -165,7 +165,7 @@ class EmbeddingModule(torch.nn.Module):
 
     @_compat.never_traced
     def expire(self, idle_calls: int) -> int:
-        """Erases the ids that the last `idle_calls` training calls did not use; returns how many."""
+        """Erases the ids unused in the last `idle_calls` training calls, and returns how many."""
         return self._own_table().expire(_int64("idle_calls", idle_calls))
 
     @_compat.never_traced
