@@ -82,6 +82,18 @@ void Changes::follow(const Moves& moves, int64_t rows) noexcept {
   marks_.resize(hashes_.size());
 }
 
+// A C++ extension can write to the weight and leave no trace. So the unmarked rows are compared
+// too, a part each time.
+bool Changes::finds_hidden_write(const at::Tensor& weight) {
+  constexpr int64_t kParts = 127;
+  std::vector<int64_t> rows;
+  for (int64_t row = audits_++ % kParts; row < std::ssize(marks_); row += kParts) {
+    marks_[row] == 0 ? rows.push_back(row) : void();
+  }
+  return !std::ranges::equal(hashes_of_rows(weight, &rows), rows, {}, {},
+                             [&](int64_t row) { return hashes_[row]; });
+}
+
 Changes::Found Changes::find(const at::Tensor& weight, const WriteStamp& stamp, bool is_all) {
   const int64_t rows = weight.size(0);
   reserve_rows(marks_, rows, kMaxRows);
@@ -91,7 +103,9 @@ Changes::Found Changes::find(const at::Tensor& weight, const WriteStamp& stamp, 
     return found;
   }
   reserve_rows(hashes_, rows, kMaxRows);
-  const bool reads_all = is_unsure_ || stamp.may_differ_from(stamp_);
+  const bool is_suspect = is_unsure_ || stamp.may_differ_from(stamp_);
+  has_hidden_writer_ = has_hidden_writer_ || (!is_suspect && finds_hidden_write(weight));
+  const bool reads_all = is_suspect || has_hidden_writer_;
   std::vector<int64_t> marked;
   for (int64_t row = 0; !reads_all && row < rows; ++row) {
     row >= std::ssize(marks_) || marks_[row] != 0 ? marked.push_back(row) : void();

@@ -56,6 +56,8 @@ class Changes {
   void accept(Found found, int64_t rows) noexcept;
 
  private:
+  [[nodiscard]] bool finds_hidden_write(const at::Tensor& weight);
+
   HugeVector<uint64_t> hashes_;  // by row, as published; 0 or beyond the end if its id was not
   HugeVector<uint8_t> marks_;
   std::string left_bytes_;          // of published ids that have left: numbers, or text
@@ -63,6 +65,8 @@ class Changes {
   WriteStamp stamp_;
   std::atomic<bool> is_unsure_ = false;
   bool is_lost_ = true;
+  int64_t audits_ = 0;
+  bool has_hidden_writer_ = false;
 };
 
 }  // namespace pinion::embedding
