@@ -51,23 +51,16 @@ def measure_publishing(folder: Path, args: argparse.Namespace) -> None:
         module(keys[torch.randperm(args.rows)[:changed]]).backward(torch.randn(changed, WIDTH))
         optimizer.step()
 
-    times: dict[str, list[float]] = {"publish": [], "refresh": [], "unseen": [], SAVE: []}
+    times: dict[str, list[float]] = {"publish": [], "refresh": [], SAVE: []}
     for number in range(args.deltas):
         train()
-        is_unseen = number % 10 == 5
-        if is_unseen:
-            module.state_dict()  # through which any row may have been written
-        times["unseen" if is_unseen else "publish"].append(nanoseconds(publisher.publish))
+        times["publish"].append(nanoseconds(publisher.publish))
         times["refresh"].append(nanoseconds(reader.refresh))
         if number % max(args.deltas // args.rounds, 1) == 0:
             times[SAVE].append(nanoseconds(lambda: pinion.save_file(table, folder / "whole")))
     medians = {name: statistics.median(each) for name, each in times.items()}
-    for label, name, limit in (
-        ("Publishing", "publish", 0.05),
-        ("Refreshing", "refresh", 0.05),
-        ("After state_dict()", "unseen", 1),
-    ):
-        compare(label, {"Pinion": medians[name], SAVE: medians[SAVE]}, SAVE, within=limit)
+    for label, name in (("Publishing", "publish"), ("Refreshing", "refresh")):
+        compare(label, {"Pinion": medians[name], SAVE: medians[SAVE]}, SAVE, within=0.05)
     sizes = [path.stat().st_size for path in (folder / "live").glob("*.delta.*")]
     if len(sizes) != args.deltas:
         raise SystemExit(f"the folder has {len(sizes)} deltas, as a new base was started")
@@ -149,8 +142,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if min(args.rows, args.ids, args.threads, args.rounds) < 1 or args.ids % BAG or args.deltas < 6:
-        parser.error(f"sizes must be at least 1, deltas at least 6, and ids a multiple of {BAG}")
+    if min(args.rows, args.ids, args.deltas, args.threads, args.rounds) < 1 or args.ids % BAG:
+        parser.error(f"sizes must be at least 1, and ids a multiple of {BAG}")
 
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)

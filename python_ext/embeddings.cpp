@@ -137,7 +137,6 @@ void bind_embeddings(py::module_& module) {
   py::class_<Table, std::shared_ptr<Table>>(module, "EmbeddingTable")
       .def(py::init(blocking(&Table::create)), "settings"_a, "weight"_a, "hooks"_a, "entries"_a)
       .def("handle", &Table::handle)
-      .def("note_alias", &Table::note_alias, "lasts"_a)
       .def("set_share", blocking([](Table& table, int64_t rows, int64_t candidates) {
              table.set_share({rows, candidates});
            }),

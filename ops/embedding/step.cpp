@@ -98,8 +98,7 @@ class Steps {
     for (size_t i = 0; i < owners_.size(); ++i) {
       auto& [job, deferred] = owners_[i];
       if (i < steps_.size() && steps_[i].is_done) {
-        job->table != nullptr ? job->table->mark_written(written_[i])
-                              : compat::mark_written(job->weight);
+        job->table != nullptr ? job->table->mark_written() : compat::mark_written(job->weight);
         ++*job->steps.mutable_data_ptr<int64_t>();
         job->table != nullptr && job->options.fused ? job->weight.mutable_grad().reset() : void();
       } else if (!deferred.empty()) {
@@ -140,19 +139,11 @@ class Steps {
         }
       }
     }
-    for (size_t i = 0; i < steps_.size(); ++i) {
-      const at::Tensor& rows = steps_[i].rows;
-      const Table* table = owners_[i].first->table.get();
-      written_.push_back(table != nullptr && table->is_watched() && rows.defined()
-                             ? rows.cpu().contiguous()
-                             : at::Tensor());
-    }
     step_rows(steps_);
   }
 
  private:
   std::vector<RowStep> steps_;
-  std::vector<at::Tensor> written_;  // each step's rows on the CPU, if a publisher needs them
   std::vector<std::pair<const StepJob*, std::vector<DeferredGradient>>> owners_;  // of each step
   std::vector<std::vector<LookupGradient>> lookups_;  // of each step that has no gradient
 };

@@ -13,7 +13,6 @@
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/vectors.h"
 #include "ops/hash/live_objects.h"
-#include "ops/memory/growable.h"
 #include "ops/memory/recycled.h"
 
 namespace pinion::embedding {
@@ -168,11 +167,9 @@ void Table::note_change(const at::Tensor& weight, bool reassigned,
   compat::refresh_leaf_shape(weight);
 }
 
-void Table::mark_written(const at::Tensor& rows) {
+void Table::mark_written() {
   compat::mark_written(weight());
   ++own_writes_;
-  tell_watchers(
-      [&](Changes& changes) { rows.defined() ? changes.mark(span_of(rows)) : changes.mark_all(); });
 }
 
 Table::Contents Table::watch(const std::shared_ptr<Changes>& changes) {
@@ -181,10 +178,7 @@ Table::Contents Table::watch(const std::shared_ptr<Changes>& changes) {
   std::erase_if(watchers_,
                 [&](const auto& each) { return each.expired() || each.lock() == changes; });
   watchers_.push_back(changes);
-  // An inference tensor does not count its writes.
-  return {ids_.index(),
-          own,
-          {foreign_writes(), aliases_, is_exposed_ || own.is_inference() || !is_sole_user(own)}};
+  return {ids_.index(), own};
 }
 
 Table::Admitting::Admitting(Table& table, const at::Tensor& weight, const hash::Column& ids,
@@ -283,7 +277,7 @@ void Table::update(hash::Column ids, const at::Tensor& rows,
       write_rows(tensor, own_rows.take(positions), values.to(tensor.options()));
     }
   }
-  mark_written(own_rows);
+  mark_written();
 }
 
 at::Tensor Table::erase(const hash::Column& ids) {
@@ -375,7 +369,6 @@ hash::Column Table::column_of(const Keys& ids) {
 std::pair<at::Tensor, uint64_t> Table::rows(bool differentiable) {
   const auto held = read_guard();
   const at::Tensor own = weight();
-  note_alias(false);
   std::vector<Source> sources;
   if (differentiable) {
     sources.push_back({.values = own, .table = weak_from_this(), .moment = ids_.history().now()});
@@ -393,7 +386,6 @@ std::pair<at::Tensor, int64_t> Table::follow_rows(const at::Tensor& rows, const 
 
 void Table::replace_rows(const std::function<void()>& assign) {
   const std::unique_lock lock = exclusive();
-  note_alias(false);
   assign();
   const PlainTensors plain;
   ids_.move_to(weight().device());

@@ -126,12 +126,7 @@ class Table : public std::enable_shared_from_this<Table> {
   [[nodiscard]] int64_t foreign_writes() const {
     return compat::write_count(weight()) - own_writes_;
   }
-  // Pinion has written these rows, which are on the CPU, or else any. The caller has a read guard.
-  void mark_written(const at::Tensor& rows = {});
-  // Someone has got an alias of the weight, or with `lasts` a way to write it that leaves no trace.
-  void note_alias(bool lasts) { lasts ? void(is_exposed_ = true) : void(++aliases_); }
-  // Whether any publisher needs to know which rows are written. The caller has a read guard.
-  [[nodiscard]] bool is_watched() const { return !watchers_.empty(); }
+  void mark_written();
 
   // Locks them all exclusively.
   static std::vector<std::unique_lock<UseLock>> lock_together(std::span<Table* const> tables);
@@ -139,7 +134,6 @@ class Table : public std::enable_shared_from_this<Table> {
   struct Contents {
     const Index& index;
     at::Tensor weight;  // the parameter itself
-    WriteStamp stamp;
   };
   // From now on, it keeps `changes` up to date, for as long as that lives.
   Contents watch(const std::shared_ptr<Changes>& changes);
@@ -239,8 +233,6 @@ class Table : public std::enable_shared_from_this<Table> {
   at::Tensor handle_;
   std::atomic<int64_t> lookups_ = 0;
   std::atomic<int64_t> own_writes_ = 0;
-  std::atomic<int64_t> aliases_ = 0;
-  std::atomic<bool> is_exposed_ = false;
   MissCounter misses_;
   DeferredGradients deferred_;
 

@@ -33,7 +33,6 @@ Entries Table::save() {
   if (const at::Tensor own = weight_.lock(); own.defined()) {
     lends ? loans_.lend(own, entries) : void();
     entries["weight"] = own.detach();
-    note_alias(false);
   }
   return entries;
 }
@@ -138,7 +137,9 @@ void Table::load_locked(const Entries& entries, bool keeps_own_rows) {
     replace_contents(tensor, contents);
   }
   ids_ = std::move(ids);
-  tell_watchers([&](Changes& changes) { same_ids ? changes.mark_all() : changes.lose_track(); });
+  if (!same_ids) {
+    tell_watchers([](Changes& changes) { changes.lose_track(); });
+  }
   seed_ = given.seed.value_or(seed_);
   initializer_ = given.initializer.value_or(initializer_);
   checkpoint_ = ids_.history().now();

@@ -149,16 +149,13 @@ bool is_private_memory(const at::Tensor& tensor) {
          deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
 }
 
-// Other memory is borrowed, as from NumPy or a file, or shared with another process.
-bool is_sole_user(const at::Tensor& tensor) {
-  return !compat::storage_has_other_users(tensor) && Reservation::users(tensor) <= 1 &&
-         tensor.storage().resizable() && is_private_memory(tensor);
-}
-
 Resize::Resize(at::Tensor tensor, int64_t rows, bool rewrites) : tensor_(std::move(tensor)) {
   const int64_t old_rows = tensor_.size(0);
-  const bool is_own = is_sole_user(tensor_) && tensor_.is_contiguous();
-  const bool must_leave = rewrites && !is_own;
+  // Other memory is borrowed, as from NumPy or a file, or shared with another process.
+  const bool is_sole_user = !compat::storage_has_other_users(tensor_) &&
+                            Reservation::users(tensor_) <= 1 && tensor_.storage().resizable() &&
+                            is_private_memory(tensor_) && tensor_.is_contiguous();
+  const bool must_leave = rewrites && !is_sole_user;
   if (rows == old_rows && !must_leave) {
     return;
   }
@@ -173,7 +170,7 @@ Resize::Resize(at::Tensor tensor, int64_t rows, bool rewrites) : tensor_(std::mo
   const size_t capacity = std::max(bytes, rows > old_rows ? tensor_.nbytes() * 3 / 2 : 0);
   resized_ = Reservation::tensor_in(
       std::make_shared<Reservation>(bytes, capacity, tensor_.device()), size, tensor_.options());
-  drains_ = tensor_.is_cpu() && is_own;
+  drains_ = tensor_.is_cpu() && is_sole_user;
   if (const int64_t kept = std::min(rows, old_rows); !drains_) {
     resized_.narrow(0, 0, kept).copy_(tensor_.narrow(0, 0, kept));
   }

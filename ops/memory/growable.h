@@ -18,9 +18,6 @@ at::Tensor growable_empty(at::IntArrayRef size, const at::TensorOptions& options
 // Whether the memory is known not to be shared with another process.
 PINION_INTERNAL bool is_private_memory(const at::Tensor& tensor);
 
-// Whether nothing else can reach the memory: no other tensor, library or process.
-bool is_sole_user(const at::Tensor& tensor);
-
 // The constructor does everything that can fail. The tensor is unchanged until commit().
 class Resize {
  public:

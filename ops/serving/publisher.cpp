@@ -82,9 +82,9 @@ class Publisher::Draft {
     }
     const embedding::PlainTensors plain;
     for (Part& part : tables_) {
-      part.found = part.changes->find(part.contents.weight, part.contents.stamp, false);
+      part.changed = part.changes->changed(part.hashes);
       part.removed = part.changes->removed(part.contents.index);
-      delta_bytes_ += (std::ssize(part.found.rows) * part.id_bytes) +
+      delta_bytes_ += (std::ssize(part.changed) * part.id_bytes) +
                       (part.removed.count() * int64_t{sizeof(uint64_t)});
     }
     const int64_t all = chain.delta_bytes + delta_bytes_;
@@ -95,13 +95,12 @@ class Publisher::Draft {
     const embedding::PlainTensors plain;
     FileParts parts = name.is_base ? parts_ : FileParts(publisher_.bits_);
     for (Part& part : tables_) {
-      const auto& [index, weight, stamp] = part.contents;
+      const auto& [index, weight] = part.contents;
       naming(*part.module, [&] {
         if (name.is_base) {
-          part.found = part.changes->find(weight, stamp, true);
           parts.add_whole(part.prefix, index, weight);
         } else {
-          parts.add_rows(part.prefix, index, weight, part.found.rows);
+          parts.add_rows(part.prefix, index, weight, part.changed);
           parts.add_keys(part.prefix + "removed", part.prefix + "removed_text", part.removed);
         }
       });
@@ -118,7 +117,7 @@ class Publisher::Draft {
 
   void accept(const FileName& name, int64_t chain) noexcept {
     for (Part& part : tables_) {
-      part.changes->accept(std::move(part.found), part.contents.index.rows());
+      part.changes->accept(std::move(part.hashes));
     }
     publisher_.changes_ = std::move(changes_);
     publisher_.chain_.delta_bytes += delta_bytes_;
@@ -134,7 +133,8 @@ class Publisher::Draft {
     std::shared_ptr<Changes> changes;
     embedding::Table::Contents contents;
     int64_t id_bytes;  // of a word and a row
-    Changes::Found found{};
+    HugeVector<uint64_t> hashes;
+    std::vector<int64_t> changed{};
     Keys removed{at::Tensor()};
   };
 
@@ -206,7 +206,8 @@ class Publisher::Draft {
     whole_bytes_ +=
         (contents.index.rows() * id_bytes) +
         static_cast<int64_t>(hash::bucket_count_for(contents.index.rows()) * hash::kLineBytes);
-    return tables_.emplace_back(Part{&module, prefix, changes, contents, id_bytes});
+    return tables_.emplace_back(Part{&module, prefix, changes, contents, id_bytes,
+                                     embedding::hashes_of_rows(contents.weight)});
   }
 
   Publisher& publisher_;

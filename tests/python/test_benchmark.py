@@ -48,7 +48,7 @@ def test_the_serving_benchmark_prints_every_row():
 
 
 def test_the_publishing_benchmark_prints_every_row():
-    assert len(verdicts_of("publishing.py", "--rows=5000", "--ids=64", "--deltas=6")) == 10
+    assert len(verdicts_of("publishing.py", "--rows=5000", "--ids=64", "--deltas=6")) == 9
 
 
 def test_the_graph_benchmark_prints_every_row():

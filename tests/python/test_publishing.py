@@ -182,8 +182,6 @@ def test_any_write_is_published(how, tmp_path):
     publisher = Publisher(module, tmp_path)
     publisher.publish()
     reader, before = Reader(tmp_path), in_eval_mode(module, ids)
-    # The publisher's sample skips marked rows, so it cannot make up for a write that is overlooked.
-    module.update(ids[:1000:127], before[:1000:127])
     writing = WRITES[how](module)
     for _ in writing if how.startswith("kept") else ():
         publisher.publish()
@@ -208,14 +206,14 @@ def test_rows_in_the_users_own_memory_and_inference_tensors_are_published(tmp_pa
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_delta_has_only_changed_rows_and_removed_ids_and_a_step_needs_no_scan(fused, tmp_path):
+def test_a_delta_has_only_changed_rows_and_removed_ids(fused, tmp_path):
     module = filled(sparse=True, max_rows=1000)
     sparse = pinion.optim.Adam(module.parameters(), 0.1, fused=fused)
     optimizer = pinion.optim.Combined([sparse, torch.optim.SGD(nn.Linear(1, 1).parameters())])
     address = torch.Tensor.data_ptr(module.state_dict()["weight"])
     publisher = Publisher(module, tmp_path)
     publisher.publish()
-    # Only a scan could find this, and nothing that follows gives cause for one.
+    # As a C++ extension would write, with no trace but the row itself.
     ctypes.c_float.from_address(address + 500 * 32).value = 9
     module([5, 5, 7, 2000, 2001]).sum().backward()
     optimizer.step()
@@ -226,34 +224,22 @@ def test_a_delta_has_only_changed_rows_and_removed_ids_and_a_step_needs_no_scan(
     publisher.publish()
     delta = load_file(newest_file(tmp_path))
     assert sorted(delta.pop("table.0.removed").tolist()) == [0, 1, 8]
-    assert sorted(delta["table.0.keys"].tolist()) == [5, 7, 9, 2000]
+    assert sorted(delta["table.0.keys"].tolist()) == [5, 7, 9, 500, 2000]
     assert_same(delta["table.0.values"], in_eval_mode(module, delta["table.0.keys"]))
     publisher.publish()
     assert load_file(newest_file(tmp_path)) == {}
 
 
-def test_an_extensions_write_that_it_declares_is_published_at_once(tmp_path):
-    module = filled()
-    address = torch.Tensor.data_ptr(module.state_dict()["weight"])
-    publisher = Publisher(module, tmp_path)
-    publisher.publish()
-    ctypes.c_float.from_address(address + 500 * 32).value = 9
-    torch.autograd.graph.increment_version(module.weight)
-    publisher.publish()
-    assert Reader(tmp_path)[""](500)[0] == 9
-
-
-@pytest.mark.parametrize(("rows", "versions"), [(range(300, 427), 1), ([777], 127)])
-def test_writes_that_leave_no_trace_are_found_and_then_always(rows, versions, tmp_path):
+@pytest.mark.parametrize("rows", [range(300, 427), [777]])
+def test_writes_that_leave_no_trace_are_in_the_next_version(rows, tmp_path):
     module = filled()
     address = torch.Tensor.data_ptr(module.state_dict()["weight"])  # as a C++ extension gets it
     publisher, ids = Publisher(module, tmp_path), torch.arange(1000)
     publisher.publish()
-    for written, publications in ((rows, versions), ([3], 1)):
+    for written in (rows, [3]):
         for row in written:
             ctypes.c_float.from_address(address + row * 32).value = 9
-        for _ in range(publications):
-            publisher.publish()
+        publisher.publish()
         assert ".delta." in str(newest_file(tmp_path))
         assert_same(Reader(tmp_path)[""](ids), in_eval_mode(module, ids))
 

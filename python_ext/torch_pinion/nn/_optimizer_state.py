@@ -190,7 +190,6 @@ def _guard_and_catch_up(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         guards.append(table.core.read_guard(urgent=bool(guards)))
         table.core.fuse(None)  # a fused optimizer that has been replaced may still be alive
         table.core.settle_gradient(is_sparse=False)
-        table.core.note_alias(lasts=True)  # its kernels and CUDA graphs need not count their writes
         if not _compat.takes_state_dict_hooks(optimizer):  # so other tensors tell of a load
             state, attached = optimizer.state.get(weight, {}), tracked(optimizer, table).by_row
             if any(state.get(name) is not tensor for name, tensor in attached.items()):

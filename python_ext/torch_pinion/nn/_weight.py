@@ -55,7 +55,6 @@ class EmbeddingWeight(Tensor):
         # Another subclass must see the call too, and tracers take no class that they do not know.
         if handler is not _call and (len(types) > 1 or _compat.has_tracing_mode()):
             with _compat.without_torch_function(), _compat.outside_tracing():
-                _note_aliases(name, args, kwargs)
                 args, kwargs = _compat.replace_tensors(cls, _plain_rows, (args, kwargs))
             return func(*args, **kwargs)
         with _compat.without_torch_function():
@@ -68,10 +67,7 @@ class EmbeddingWeight(Tensor):
             answer = table and _initializers.answer(
                 table, args[0], name, caller, lambda: func(*args, **kwargs)
             )
-            result = handler(func, name, args, kwargs) if answer is None else answer
-            if handler not in (_call, _set_gradient) or name in _LENDS:
-                _note_aliases(name, args, kwargs)
-            return result
+            return handler(func, name, args, kwargs) if answer is None else answer
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The parameter is saved with its ids, and any other so that it loads without Pinion."""
@@ -194,13 +190,6 @@ def _plain_rows(weight: EmbeddingWeight) -> Tensor:
 def _operands(args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     for each in (*args, *kwargs.values()):
         yield from each if type(each) in (list, tuple) else (each,)
-
-
-def _note_aliases(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """A write through a view's `.data` or an array leaves no trace, so publishers must look."""
-    for each in _operands(args, kwargs):
-        if type(each) is EmbeddingWeight and each._table is not None:
-            each._table.core.note_alias(name in _GIVES_ADDRESS)
 
 
 # Each handler takes the function, its name, and its arguments.
@@ -363,8 +352,6 @@ _READ_GRADIENT = "reading grad"
 _USES_GRADIENTS = re.compile(
     r"torch\.[a-z]|(accelerate|lightning|lightning_fabric|pytorch_lightning|timm|torchrec|transformers)\."
 )
-_GIVES_ADDRESS = {"data_ptr", "__cuda_array_interface__"}
-_LENDS = {"expand_as", "view_as", "untyped_storage", *_GIVES_ADDRESS}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 # These need the parameter itself, or are frequent and compute nothing.
 _DIRECT = re.compile(
