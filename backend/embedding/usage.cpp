@@ -7,6 +7,7 @@
 #include <memory>
 #include <new>
 #include <numeric>
+#include <ranges>
 
 #include "backend/embedding/cpu_kernels.h"
 #include "backend/hash/shared_work.h"
@@ -84,7 +85,7 @@ void apply_stamps(std::span<const Stamp> stamps, const PinionThreads& threads) {
 }
 
 Usage::Usage(std::span<const int64_t> scores, Clock clock, bool counts_uses)
-    : scores_(scores.begin(), scores.end()), clock_(clock), counts_uses_(counts_uses) {
+    : scores_(scores.begin(), scores.end()), clock_(std::move(clock)), counts_uses_(counts_uses) {
   for (int64_t& score : scores_) {
     clock_.tick = std::max(clock_.tick, tick_of(score));
     score = counts_uses ? score : tick_of(score);
@@ -92,11 +93,15 @@ Usage::Usage(std::span<const int64_t> scores, Clock clock, bool counts_uses)
 }
 
 uint64_t Usage::nbytes() const {
-  return (scores_.capacity() * sizeof(int64_t)) + (victim_count_ * sizeof(uint32_t));
+  return ((scores_.capacity() + clock_.carries.capacity()) * sizeof(int64_t)) +
+         (victim_count_ * sizeof(uint32_t));
 }
 
 std::vector<int64_t> Usage::idle_rows(int64_t calls) const {
-  const int64_t last_idle = (clock_.tick / kTicksPerCall) - calls;
+  int64_t last_idle = (clock_.tick / kTicksPerCall) - calls;
+  for (const int64_t carry : std::views::reverse(clock_.carries)) {
+    last_idle -= carry > last_idle ? 1 : 0;
+  }
   std::vector<int64_t> rows;
   for (int64_t row = 0; row < std::ssize(scores_); ++row) {
     if (tick_of(scores_[row]) / kTicksPerCall <= last_idle) {
@@ -124,8 +129,13 @@ Usage::Step::Step(Usage& usage, std::span<const int64_t> rows, std::span<const i
       rows_(rows),
       uses_(uses),
       threads_(threads),
+      is_training_(is_training),
       now_(usage.clock_.tick +
-           (is_training ? kTicksPerCall - (usage.clock_.tick % kTicksPerCall) : 1)) {}
+           (is_training ? kTicksPerCall - (usage.clock_.tick % kTicksPerCall) : 1)) {
+  if (auto& own = usage.clock_.carries; carries() && own.size() == own.capacity()) {
+    own.reserve((2 * own.size()) + 1);
+  }
+}
 
 Usage::Step::~Step() {
   if (usage_.clock_.tick != now_ && !earlier_.empty()) {
@@ -234,6 +244,9 @@ Stamp Usage::Step::commit(uint64_t rows, int64_t max_rows) noexcept {
   HugeVector<int64_t>& scores = usage_.scores_;
   scores.resize(rows, now_);
   usage_.clock_.tick = now_;
+  if (carries()) {
+    usage_.clock_.carries.push_back(now_ / kTicksPerCall);
+  }
   if (!usage_.counts_uses_) {
     return earlier_.empty() ? Stamp{scores.data(), rows_, now_} : Stamp();
   }

@@ -50,6 +50,8 @@ inline constexpr int64_t kIdsPerHalving = 10;
 struct Clock {
   int64_t tick = 0;
   int64_t ids_since_halving = 0;
+  // In order, the numbers that no call has had, as a run of updates has carried over into them.
+  std::vector<int64_t> carries{};
 };
 
 // Rows that are yet to get a call's tick as their score. A row may be -1.
@@ -69,7 +71,7 @@ class Usage {
   Usage(std::span<const int64_t> scores, Clock clock, bool counts_uses);
 
   [[nodiscard]] std::span<const int64_t> scores() const { return scores_; }
-  [[nodiscard]] Clock clock() const { return clock_; }
+  [[nodiscard]] const Clock& clock() const { return clock_; }
   [[nodiscard]] uint64_t nbytes() const;
   // The rows that none of so many last training calls has used, nor an update() since.
   [[nodiscard]] std::vector<int64_t> idle_rows(int64_t calls) const;
@@ -96,6 +98,7 @@ class Usage {
     [[nodiscard]] Stamp commit(uint64_t rows, int64_t max_rows) noexcept;
 
    private:
+    [[nodiscard]] bool carries() const { return !is_training_ && now_ % kTicksPerCall == 0; }
     void mark();
     void count_uses();
     void list_victims();
@@ -104,6 +107,7 @@ class Usage {
     const std::span<const int64_t> rows_;
     const std::span<const int64_t> uses_;
     const PinionThreads threads_;
+    const bool is_training_;
     const int64_t now_;
     std::vector<std::vector<std::pair<int64_t, int64_t>>> earlier_;  // by thread: rows and scores
   };

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <sstream>
 #include <string_view>
 
@@ -96,9 +97,15 @@ Clock clock_in(const Entries& entries) {
   const at::Tensor numbers = counts_in(entries, "clock", size, 0, kOneUse - 1);
   Clock clock;
   for (int64_t i = 0; i < size; i += 2) {
-    clock = {std::max(clock.tick, span_of(numbers)[i]),
-             std::min(clock.ids_since_halving + span_of(numbers)[i + 1], kOneUse - 1)};
+    clock.tick = std::max(clock.tick, span_of(numbers)[i]);
+    clock.ids_since_halving =
+        std::min(clock.ids_since_halving + span_of(numbers)[i + 1], kOneUse - 1);
   }
+  const at::Tensor carries =
+      counts_in(entries, "carries", entry_or_empty(entries, "carries", at::kLong).numel(), 1,
+                clock.tick / kTicksPerCall);
+  const std::set distinct(span_of(carries).begin(), span_of(carries).end());
+  clock.carries.assign(distinct.begin(), distinct.end());
   return clock;
 }
 
@@ -136,6 +143,7 @@ Entries fields_of(const Saved& saved) {
         at::tensor({uniform ? 1.0 : 0.0, scale, shift, low, high}, at::kDouble).view(at::kLong)},
        {"ages", ids.scores},
        {"clock", tensor_of(std::array{ids.clock.tick, ids.clock.ids_since_halving})},
+       {"carries", tensor_of(ids.clock.carries)},
        {"waiting_keys", ids.candidates.items},
        {"waiting_text", ids.candidates.text.value_or(at::empty({0}, at::kByte))},
        {"waiting_counts", ids.candidate_counts}});

@@ -103,12 +103,19 @@ def test_expired_ids_take_their_state_with_them_and_leave_the_averages_too():
     assert module.expire(0) == 2
 
 
-def test_updates_are_no_training_calls():
-    module = HashEmbedding(1)
-    module([0])
-    for key in range(1, 500):
+@pytest.mark.parametrize("max_rows", [None, 10_000])
+@pytest.mark.parametrize("updates", [499, 1023, 1024, 2100])
+def test_updates_are_no_training_calls(updates, max_rows):
+    module = HashEmbedding(1, max_rows=max_rows)
+    module([-1]), module([0])
+    for key in range(1, updates + 1):
         module.update([key], [[1.0]])
-    assert module.expire(1) == 0
+    assert [module.expire(2), module.expire(1)] == [0, 1]
+    module([-2])
+    resumed = HashEmbedding(1, max_rows=max_rows)
+    resumed.load_state_dict(saved_and_loaded(module.state_dict()))
+    for each in (module, resumed):
+        assert [each.expire(calls) for calls in (2, 1, 0)] == [0, updates + 1, 1]
 
 
 def test_a_released_checkpoints_ages_are_in_calls():

@@ -129,6 +129,18 @@ def shards_expire_as_a_local_module_and_resume_exactly(folder):
         sharded.expire(rank)
 
 
+def updates_before_sharding_are_no_training_calls(folder):
+    local, first, second = HashEmbedding(1), ShardedHashEmbedding(1), ShardedHashEmbedding(1)
+    local(range(10))
+    for _ in range(1100):
+        local.update([10], [[1.0]])
+    first.load_state_dict(local.state_dict())
+    second.load_state_dict(first.state_dict())
+    assert second.expire(1) == 0
+    second([0])
+    assert [second.expire(2), second.expire(1)] == [0, 10]
+
+
 def a_shard_whose_share_grows_again_gets_more_rows(folder):
     for kind in ("int", "str"):
         full, module = (each(4, max_rows=900) for each in (HashEmbedding, ShardedHashEmbedding))
@@ -151,6 +163,7 @@ def test_three_ranks_on_the_cpu_and_then_two_on_a_device(tmp_path):
         no_rows_are_gathered_and_one_ranks_failure_is_everyones,
         a_job_of_another_size_goes_on_in_the_folder,
         shards_expire_as_a_local_module_and_resume_exactly,
+        updates_before_sharding_are_no_training_calls,
         a_shard_whose_share_grows_again_gets_more_rows,
     ]
     run_ranks(3, tmp_path, "", *checks)

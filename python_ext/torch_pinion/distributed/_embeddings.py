@@ -33,7 +33,7 @@ class ShardedModule(EmbeddingModule):
 
     # torch.distributed.checkpoint expects each entry of a state_dict to be an attribute.
     key_text = key_kind = ages = waiting_keys = waiting_text = waiting_counts = None
-    initializer = clock = None
+    initializer = clock = carries = None
 
     _channel: Channel
     _share: tuple[int, int] | None = None  # of max_rows: for rows, and for ids that wait for one

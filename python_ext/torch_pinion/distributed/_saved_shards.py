@@ -36,7 +36,8 @@ class Saver(OptimizerStates):
         ]
         (keys, waiting), key_type = in_one_type(peers, lists, key_type)
         entries: Entries = {
-            name: joined(peers, own[name]) for name in ("weight", "ages", "waiting_counts", "clock")
+            name: joined(peers, own[name])
+            for name in ("weight", "ages", "waiting_counts", "clock", "carries")
         }
         entries["keys"], entries["key_text"] = key_columns(peers, keys)
         entries["waiting_keys"], entries["waiting_text"] = key_columns(peers, waiting)
@@ -76,6 +77,9 @@ class Saver(OptimizerStates):
             own |= rows | {items: keys.items, text: no_text if keys.text is None else keys.text}
         if "clock" in given:
             own["clock"] = _own_clock(channel.ids(), given["clock"])
+        if "carries" in given:
+            numbers = _numbers_in(channel.ids(), given["carries"])
+            own["carries"] = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         held = _count(module, own)
         with channel.ids().together():  # a trial, so that no rank loads unless all can
             if own["weight"].shape[1:] != module.weight.shape[1:]:
@@ -105,11 +109,16 @@ class Saver(OptimizerStates):
         module._divide_max_rows(held)
 
 
-def _own_clock(peers: Peers, column: Any) -> Tensor:
-    """The column has a tick and a number of ids for each rank that saved it."""
+def _numbers_in(peers: Peers, column: Any) -> list[int]:
+    """All of a short column, on every rank."""
     with peers.together():
         part = own_part(peers, column).tolist()
-    numbers = [number for each in peers.gather(part) for number in each]
+    return [number for each in peers.gather(part) for number in each]
+
+
+def _own_clock(peers: Peers, column: Any) -> Tensor:
+    """The column has a tick and a number of ids for each rank that saved it."""
+    numbers = _numbers_in(peers, column)
     ticks, ids = numbers[::2], numbers[1::2]
     share = ids[peers.rank] if len(ids) == peers.size else sum(ids) // peers.size
     return torch.tensor([max(ticks, default=0), share], device="cpu")

@@ -15,7 +15,7 @@ from ._weight import load_weight, table_of
 
 ID_ENTRIES = ("ids", "ids_checksum")
 # The ids in separate entries, as shards save them and as format 1 has them. The empty ones may have
-# been dropped, and the last seven come with `seed`.
+# been dropped, and the last eight come with `seed`.
 KEY_FIELDS = ("keys", "key_text", "key_kind")
 FIELDS = (
     *KEY_FIELDS,
@@ -26,6 +26,7 @@ FIELDS = (
     "waiting_counts",
     "initializer",
     "clock",
+    "carries",
 )
 ALL_ENTRIES = ("weight", *ID_ENTRIES, *FIELDS)
 
