@@ -134,8 +134,7 @@ void check(Watched& watched) {
         joined("the file ", watched.name,
                " was overwritten, or became unreadable, while a table was mapped from it. Load it "
                "again, or refresh its reader. To replace a file that is in use, use save_file() or "
-               "rename a new file "
-               "over it, as mv does and cp does not"));
+               "rename a new file over it, as mv does and cp does not"));
   }
 }
 

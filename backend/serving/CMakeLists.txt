@@ -13,7 +13,7 @@ add_library(pinion_serving SHARED)
 target_link_libraries(pinion_serving PUBLIC pinion_abi PRIVATE pinion_serving_objects)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_options(pinion_serving PRIVATE
-  "LINKER:--version-script=${exports}" 
+  "LINKER:--version-script=${exports}"
   LINKER:--gc-sections,-Bsymbolic-functions,--no-undefined,-z,nodelete)
 set_target_properties(pinion_serving PROPERTIES LINK_DEPENDS "${exports}")
 pinion_publish(pinion_serving serving PinionTargets include)

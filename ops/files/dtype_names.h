@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/ScalarType.h>
+#include <c10/util/Exception.h>
 
 #include <optional>
 #include <string>
@@ -16,6 +17,13 @@ inline std::optional<at::ScalarType> dtype_named(const std::string& name) {
     return std::nullopt;
   }
   return found->second;
+}
+
+// For a name from a file. Throws c10::ValueError, with a clause that names it.
+inline at::ScalarType known_dtype(const std::string& name) {
+  const std::optional<at::ScalarType> dtype = dtype_named(name);
+  TORCH_CHECK_VALUE(dtype, "this PyTorch has no dtype '", name, "'");
+  return *dtype;
 }
 
 inline std::string name_of(at::ScalarType dtype) {

@@ -108,14 +108,13 @@ void write(const std::filesystem::path& path, const Metadata& metadata, const Na
 }
 
 at::Tensor tensor_of(const Array& array, const std::string& dtype, const FileMapping& mapping) {
-  const std::optional<at::ScalarType> type = dtype_named(dtype);
-  TORCH_CHECK_VALUE(type, "this PyTorch has no dtype '", dtype, "'");
-  TORCH_CHECK_VALUE(c10::elementSize(*type) == array.element_bytes, "a tensor of its is not ",
+  const at::ScalarType type = known_dtype(dtype);
+  TORCH_CHECK_VALUE(c10::elementSize(type) == array.element_bytes, "a tensor of its is not ",
                     dtype);
   const auto keep = [owner = mapping.owner](void*) {};
   return array.bytes == 0
-             ? at::empty(array.shape, *type)
-             : at::from_blob(const_cast<std::byte*>(array.data), array.shape, keep, *type);
+             ? at::empty(array.shape, type)
+             : at::from_blob(const_cast<std::byte*>(array.data), array.shape, keep, type);
 }
 
 }  // namespace pinion::safetensors

@@ -22,11 +22,9 @@ TableFile mapped_table(int descriptor, const std::string& name, bool verify) {
   TableFile contents{.typed = {Table(parts), kind, file.text("fixed_key_dtype") == "true"},
                      .reserved = file.count("reserved")};
   if (rows) {
-    const std::optional<at::ScalarType> dtype = dtype_named(rows->dtype);
-    TORCH_CHECK_VALUE(dtype, "this PyTorch has no dtype '", rows->dtype, "'");
     const std::string stored = rows->bits != 0 ? "uint8" : rows->dtype;
     contents.values = {rows->stored ? tensor_of(*rows->stored, stored, mapping) : at::Tensor(),
-                       *dtype, rows->bits, rows->row_shape};
+                       known_dtype(rows->dtype), rows->bits, rows->row_shape};
   }
   return contents;
 }

@@ -17,12 +17,6 @@
 namespace pinion::serving {
 namespace {
 
-at::ScalarType known_dtype(const std::string& name) {
-  const std::optional<at::ScalarType> dtype = dtype_named(name);
-  TORCH_CHECK_VALUE(dtype, "this PyTorch has no dtype '", name, "'");
-  return *dtype;
-}
-
 // Shards widen their types separately, so there may be several.
 Lookup lookup_of(const Version& version, const Module& module, const hash::Column& ids) {
   for (const hash::Run& run : ids.runs) {

@@ -87,19 +87,23 @@ TEST(EmbeddingKernels, AStepHasTheSameBitsOnEveryPathAndThreadCountAndWhenFused)
     const PinionEmbeddingPool sums = pool_of(pooled, groups.bags, groups.offsets, gradient);
     cpu_pool({&sums, fused ? 0U : 1U}, 0, threads, path);
     std::vector<float> squares(kRows);
-    PinionEmbeddingStep step{};
-    step.type = PINION_TYPE_FLOAT32;
-    step.rule = PINION_STEP_ROW_WISE_ADAGRAD;
-    step.width = width;
-    step.weight = weight.data();
-    step.row_count = kRows;
-    step.squares = squares.data();
-    step.rows = groups.distinct.data();
-    step.gradient = gradient.data();
-    step.count = sums.bags;
-    step.learning_rate = 0.1;
-    step.decay = 0.9;
-    step.eps = 1e-10;
+    const PinionEmbeddingStep step{0,
+                                   PINION_TYPE_FLOAT32,
+                                   PINION_STEP_ROW_WISE_ADAGRAD,
+                                   width,
+                                   weight.data(),
+                                   kRows,
+                                   squares.data(),
+                                   nullptr,
+                                   groups.distinct.data(),
+                                   gradient.data(),
+                                   sums.bags,
+                                   0.1,
+                                   0.9,
+                                   1e-10,
+                                   0,
+                                   0,
+                                   0};
     cpu_step(std::array{CpuStep{step, fused ? sums : PinionEmbeddingPool()}}, threads, path);
     return std::pair(squares, weight);
   };
