@@ -56,20 +56,31 @@ static void copy_share(global uchar* to, const global uchar* from, Share share, 
 #undef COPY
 }
 
+// The pattern from byte `start` % 16 to the end of that half of it, on a little-endian device. An
+// array of bytes with a variable index would be spilled to a GPU's private memory.
+static ulong pattern_from(uchar16 pattern, ulong start) {
+  const ulong2 halves = as_ulong2(pattern);
+  return (start % 16 < 8 ? halves.x : halves.y) >> (start % 8 * 8);
+}
+
 // Byte i of the row becomes byte i % 16 of `fill`.
 static void fill_share(global uchar* to, uchar16 fill, Share share, uint unit) {
-  union {
-    uchar16 whole;
-    uchar of_uchar[16];
-    ushort of_ushort[8];
-    uint of_uint[4];
-    uint2 of_uint2[2];
-    uint4 of_uint4[1];
-  } pattern = {fill};
-#define FILL(type)                                                      \
-  FOR_EACH_IN(i, share) {                                               \
-    ((global type*)to)[i] = pattern.of_##type[i % (16 / sizeof(type))]; \
+#define FILL(type)                                                \
+  FOR_EACH_IN(i, share) {                                         \
+    ((global type*)to)[i] = pattern_from(fill, i * sizeof(type)); \
   }
-  WITH_UNIT(unit, FILL)
+  if (unit == 1) {
+    FILL(uchar)
+  } else if (unit == 2) {
+    FILL(ushort)
+  } else if (unit == 4) {
+    FILL(uint)
+  } else if (unit == 8) {
+    FILL(ulong)
+  } else {
+    FOR_EACH_IN(i, share) {
+      ((global uchar16*)to)[i] = fill;
+    }
+  }
 #undef FILL
 }

@@ -10,13 +10,11 @@ kernel void fill(BUFFER(to), uint head, Lanes blocks, uint tail, uchar16 pattern
     }
   }
   if (get_global_id(0) == 0) {
-    uchar bytes[16];
-    vstore16(pattern, 0, bytes);
     for (uint i = 0; i < head; ++i) {
-      AT(uchar, to)[i] = bytes[16 - head + i];
+      AT(uchar, to)[i] = pattern_from(pattern, 16 - head + i);
     }
     for (uint i = 0; i < tail; ++i) {
-      body[(blocks.length * 16) + i] = bytes[i];
+      body[(blocks.length * 16) + i] = pattern_from(pattern, i);
     }
   }
 }

@@ -6,21 +6,29 @@ typedef struct {
   ulong from_stride;
 } Dimension;
 
-// The innermost dimension is first, and is a row. An element's bytes add one to PINION_MAX_RANK.
+// An element's bytes add one to PINION_MAX_RANK.
+#define MAX_RANK 9
+
+// The innermost dimension is first, and is a row.
 typedef struct {
   ulong rank;
   ulong rows;
-  Dimension dimensions[9];
+  Dimension dimensions[MAX_RANK];
 } Shape;
 
-// The offsets of a row in the target, as x, and in the source, as y.
+// The offsets of a row in the target, as x, and in the source, as y. The loop is unrolled because a
+// variable index would make a GPU copy the shape to each work-item's private memory.
 static ulong2 row_start(const Shape* shape, ulong row) {
   ulong2 start = 0;
-  for (uint d = 1; d < shape->rank; ++d) {
-    const Dimension dimension = shape->dimensions[d];
-    const ulong rest = d + 1 < shape->rank ? row / dimension.size : 0;
-    start += (row - (rest * dimension.size)) * (ulong2)(dimension.to_stride, dimension.from_stride);
-    row = rest;
+#pragma unroll
+  for (uint d = 1; d < MAX_RANK; ++d) {
+    if (d < shape->rank) {
+      const Dimension dimension = shape->dimensions[d];
+      const ulong rest = d + 1 < shape->rank ? row / dimension.size : 0;
+      const ulong index = row - (rest * dimension.size);
+      start += index * (ulong2)(dimension.to_stride, dimension.from_stride);
+      row = rest;
+    }
   }
   return start;
 }
