@@ -3,6 +3,7 @@
 #include <CL/cl_ext.h>
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <cstring>
 #include <vector>
 
@@ -22,21 +23,93 @@ void replace(void* answer, Value value) {
   }
 }
 
+cl_int answer_with(const char* text, size_t capacity, void* answer, size_t* bytes) {
+  if (bytes != nullptr) {
+    *bytes = std::strlen(text) + 1;
+  }
+  if (answer != nullptr) {
+    (void)std::snprintf(static_cast<char*>(answer), capacity, "%s", text);
+  }
+  return CL_SUCCESS;
+}
+
+// Its address is the handle of the twin platform and of its device, which can only be queried.
+char twin;
+
+bool is_rusticl(const void* handle) {
+  return disguise.rusticl != nullptr && (handle == &twin || !disguise.twin_platform);
+}
+
+cl_device_id first_real_device() {
+  cl_platform_id platform = nullptr;
+  cl_device_id device = nullptr;
+  real(clGetPlatformIDs, "clGetPlatformIDs")(1, &platform, nullptr);
+  clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, nullptr);
+  return device;
+}
+
 }  // namespace
 
 cl_int clGetPlatformIDs(cl_uint capacity, cl_platform_id* platforms, cl_uint* count) {
-  return disguise.no_platform ? CL_PLATFORM_NOT_FOUND_KHR
-                              : real(clGetPlatformIDs, __func__)(capacity, platforms, count);
+  if (disguise.no_platform) {
+    return CL_PLATFORM_NOT_FOUND_KHR;
+  }
+  if (disguise.twin_platform && platforms != nullptr) {
+    *platforms++ = reinterpret_cast<cl_platform_id>(&twin);
+    --capacity;
+  }
+  const cl_int error = real(clGetPlatformIDs, __func__)(capacity, platforms, count);
+  if (disguise.twin_platform && count != nullptr) {
+    ++*count;
+  }
+  return error;
+}
+
+cl_int clGetPlatformInfo(cl_platform_id platform, cl_platform_info name, size_t capacity,
+                         void* answer, size_t* bytes) {
+  return name == CL_PLATFORM_NAME && is_rusticl(platform)
+             ? answer_with("rusticl", capacity, answer, bytes)
+             : real(clGetPlatformInfo, __func__)(platform, name, capacity, answer, bytes);
+}
+
+cl_int clGetDeviceIDs(cl_platform_id platform, cl_device_type type, cl_uint capacity,
+                      cl_device_id* devices, cl_uint* count) {
+  if (static_cast<void*>(platform) != &twin) {
+    return real(clGetDeviceIDs, __func__)(platform, type, capacity, devices, count);
+  }
+  if (devices != nullptr) {
+    *devices = reinterpret_cast<cl_device_id>(&twin);
+  }
+  if (count != nullptr) {
+    *count = 1;
+  }
+  return CL_SUCCESS;
+}
+
+cl_context clCreateContext(const cl_context_properties* properties, cl_uint count,
+                           const cl_device_id* devices,
+                           void (*notify)(const char*, const void*, size_t, void*), void* data,
+                           cl_int* error) {
+  if (static_cast<void*>(devices[0]) == &twin) {
+    *error = CL_INVALID_DEVICE;
+    return nullptr;
+  }
+  return real(clCreateContext, __func__)(properties, count, devices, notify, data, error);
 }
 
 cl_int clGetDeviceInfo(cl_device_id device, cl_device_info name, size_t capacity, void* answer,
                        size_t* bytes) {
+  if (name == CL_DRIVER_VERSION && is_rusticl(device)) {
+    return answer_with(disguise.rusticl, capacity, answer, bytes);
+  }
+  const bool is_twin = static_cast<void*>(device) == &twin;
+  device = is_twin ? first_real_device() : device;
   const cl_int error = real(clGetDeviceInfo, __func__)(device, name, capacity, answer, bytes);
   if (error != CL_SUCCESS || answer == nullptr) {
     return error;
   }
   if (name == CL_DEVICE_TYPE) {
-    replace(answer, disguise.type);
+    replace(answer, is_twin ? CL_DEVICE_TYPE_GPU : disguise.type);
   } else if (name == CL_DEVICE_MAX_WORK_GROUP_SIZE) {
     replace(answer, disguise.max_group_size);
   } else if (name == CL_DEVICE_MAX_MEM_ALLOC_SIZE) {

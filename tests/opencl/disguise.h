@@ -12,6 +12,8 @@ struct Disguise {
   size_t max_group_size = 0;
   cl_ulong max_buffer_bytes = 0;
   cl_ulong memory_bytes = 0;
+  const char* rusticl = nullptr;  // the platform is rusticl, from this version of Mesa
+  bool twin_platform = false;     // only a twin that is listed first is rusticl, and has a GPU
   bool no_platform = false;
   bool no_compiler = false;
   bool no_extensions = false;  // and a program that uses doubles or 64-bit atomics does not build

@@ -48,6 +48,30 @@ TEST_F(OpenCl, ADeviceWithoutACompilerIsNotUsed) {
   EXPECT_TRUE(error_has("has no device with a compiler for OpenCL C 1.2"));
 }
 
+TEST_F(OpenCl, RusticlIsRefusedUntilItsFinishWaits) {
+  for (const char* version : {"22.3.6", "23.0.4-0ubuntu1~22.04.1", "23.1.9"}) {
+    disguise.rusticl = version;
+    EXPECT_EQ(open(), PINION_UNSUPPORTED);
+    EXPECT_TRUE(error_has(std::string("'rusticl' is from Mesa ") + version));
+    EXPECT_TRUE(error_has("clFinish does not wait"));
+    EXPECT_TRUE(error_has("Install Mesa 23.2 or later"));
+  }
+  for (const char* version : {"23.2.1", "23.10.0", "24.0.5", "100.0.0-devel", "22", ""}) {
+    disguise.rusticl = version;
+    EXPECT_EQ(open(), PINION_OK) << version;
+  }
+}
+
+TEST_F(OpenCl, ARefusedGpuDoesNotHideAnotherPlatform) {
+  disguise = {.rusticl = "22.3.6", .twin_platform = true};
+  EXPECT_EQ(open(), PINION_OK);
+  for (const char* wanted : {"0", "rusticl"}) {
+    EXPECT_EQ(open({{"platform", wanted}}), PINION_UNSUPPORTED);
+    EXPECT_TRUE(error_has("Mesa 22.3.6"));
+    EXPECT_TRUE(error_has("0: 'rusticl' (refused), 1: '"));
+  }
+}
+
 TEST_F(OpenCl, MemoryOutlivesASecondOpen) {
   open_as({});
   const Bytes contents = random_values<uint8_t>(100, 1);

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cctype>
+#include <charconv>
 #include <cstdio>
 #include <map>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace pinion::drivers::opencl {
@@ -20,6 +22,7 @@ struct Candidate {
   std::string name;
   std::vector<cl_device_id> devices;
   bool has_gpu = false;
+  std::string refusal;  // unless this is empty, why the platform is not used, and what to do
 };
 
 struct Platform {
@@ -52,6 +55,26 @@ bool is_usable(cl_device_id id) {
          (text(CL_DEVICE_PROFILE) == "FULL_PROFILE" || has_extension(id, "cles_khr_int64"));
 }
 
+// Whether a version such as "22.3.6" is below major.minor. One of another form is not.
+bool is_before(std::string_view version, std::pair<int, int> release) {
+  const char* end = version.data() + version.size();
+  std::pair<int, int> found;
+  const auto [dot, error] = std::from_chars(version.data(), end, found.first);
+  return error == std::errc() && dot != end &&
+         std::from_chars(dot + 1, end, found.second).ec == std::errc() && found < release;
+}
+
+// Empty, unless the runtime is known to give wrong results.
+std::string refusal_of(const std::string& platform, cl_device_id id) {
+  const auto version = info<std::string>(clGetDeviceInfo, id, CL_DRIVER_VERSION);
+  if (platform != "rusticl" || !is_before(version, {23, 2})) {
+    return {};
+  }
+  return "is from Mesa " + version +
+         ", whose clFinish does not wait for work that was already flushed, so results would be "
+         "wrong. Install Mesa 23.2 or later, or another OpenCL driver";
+}
+
 Candidate examine(cl_platform_id id) {
   Candidate candidate;
   candidate.id = id;
@@ -64,7 +87,10 @@ Candidate examine(cl_platform_id id) {
   std::vector<cl_device_id>& devices = candidate.devices;
   devices.resize(count);
   check(clGetDeviceIDs(id, CL_DEVICE_TYPE_ALL, count, devices.data(), nullptr), "clGetDeviceIDs");
-  std::erase_if(devices, [](cl_device_id device) { return !is_usable(device); });
+  candidate.refusal = refusal_of(candidate.name, devices.front());
+  std::erase_if(devices, [&](cl_device_id device) {
+    return !candidate.refusal.empty() || !is_usable(device);
+  });
   candidate.has_gpu = std::ranges::any_of(
       devices, [](cl_device_id device) { return is_a(CL_DEVICE_TYPE_GPU, device); });
   if (candidate.has_gpu) {
@@ -96,8 +122,10 @@ std::string listed(const std::vector<Candidate>& candidates) {
   for (size_t index = 0; index < candidates.size(); ++index) {
     const size_t devices = candidates[index].devices.size();
     list += index == 0 ? " " : ", ";
-    list += std::to_string(index) + ": '" + candidates[index].name + "' (" +
-            std::to_string(devices) + (devices == 1 ? " device)" : " devices)");
+    list += std::to_string(index) + ": '" + candidates[index].name + "' (";
+    list += candidates[index].refusal.empty()
+                ? std::to_string(devices) + (devices == 1 ? " device)" : " devices)")
+                : "refused)";
   }
   return list;
 }
@@ -111,6 +139,9 @@ const Candidate& choose_default(const std::vector<Candidate>& candidates) {
   auto found = std::ranges::find_if(candidates, &Candidate::has_gpu);
   if (found == candidates.end()) {
     found = std::ranges::find_if(candidates, [](const auto& one) { return !one.devices.empty(); });
+  }
+  if (found == candidates.end()) {  // none is usable, and a refusal says best what to do
+    found = std::ranges::find_if(candidates, [](const auto& one) { return !one.refusal.empty(); });
   }
   return found != candidates.end() ? *found : candidates.front();
 }
@@ -185,9 +216,11 @@ PinionStatus open(const PinionConfig* config, int32_t* device_count) {
     const Candidate chosen =
         wanted ? choose_named(candidates, *wanted) : choose_default(candidates);
     if (chosen.devices.empty()) {
-      throw Failure(PINION_UNSUPPORTED, "the OpenCL platform '" + chosen.name +
-                                            "' has no device with a compiler for OpenCL C 1.2. " +
-                                            listed(candidates));
+      const std::string reason = chosen.refusal.empty()
+                                     ? "has no device with a compiler for OpenCL C 1.2"
+                                     : chosen.refusal;
+      throw Failure(PINION_UNSUPPORTED, "the OpenCL platform '" + chosen.name + "' " + reason +
+                                            ". " + listed(candidates));
     }
     current_platform = &platform_for(chosen);
     *device_count = static_cast<int32_t>(chosen.devices.size());
