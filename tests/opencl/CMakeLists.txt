@@ -24,7 +24,7 @@ if(NOT PINION_HAS_OPENCL)
   return()
 endif()
 
-add_executable(opencl_test disguise.cpp driver_test.cpp kernels_test.cpp)
+add_executable(opencl_test disguise.cpp driver_test.cpp kernels_test.cpp order_test.cpp)
 target_link_libraries(opencl_test PRIVATE
   pinion_runtime OpenCL::OpenCL GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_definitions(opencl_test PRIVATE

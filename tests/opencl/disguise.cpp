@@ -9,7 +9,9 @@
 
 namespace {
 
+using pinion::opencl_test::before_device_copy;
 using pinion::opencl_test::disguise;
+using pinion::opencl_test::markers_and_barriers;
 
 template <class Function>
 Function* real(Function* /*ours*/, const char* name) {
@@ -144,4 +146,26 @@ cl_int clEnqueueReadBuffer(cl_command_queue queue, cl_mem buffer, cl_bool blocki
              ? CL_MEM_OBJECT_ALLOCATION_FAILURE
              : real(clEnqueueReadBuffer, __func__)(queue, buffer, blocking, offset, bytes, to,
                                                    waits, list, event);
+}
+
+cl_int clEnqueueCopyBuffer(cl_command_queue queue, cl_mem from, cl_mem to, size_t from_offset,
+                           size_t to_offset, size_t bytes, cl_uint waits, const cl_event* list,
+                           cl_event* event) {
+  if (before_device_copy) {
+    before_device_copy();
+  }
+  return real(clEnqueueCopyBuffer, __func__)(queue, from, to, from_offset, to_offset, bytes, waits,
+                                             list, event);
+}
+
+cl_int clEnqueueMarkerWithWaitList(cl_command_queue queue, cl_uint waits, const cl_event* list,
+                                   cl_event* event) {
+  ++markers_and_barriers;
+  return real(clEnqueueMarkerWithWaitList, __func__)(queue, waits, list, event);
+}
+
+cl_int clEnqueueBarrierWithWaitList(cl_command_queue queue, cl_uint waits, const cl_event* list,
+                                    cl_event* event) {
+  ++markers_and_barriers;
+  return real(clEnqueueBarrierWithWaitList, __func__)(queue, waits, list, event);
 }

@@ -4,6 +4,9 @@
 
 #include <CL/cl.h>
 
+#include <atomic>
+#include <functional>
+
 namespace pinion::opencl_test {
 
 // A field that is zero changes nothing.
@@ -21,7 +24,11 @@ struct Disguise {
   bool lazy_and_full = false;  // making a buffer works, but reading it does not
 };
 
-// Change it only while no other thread calls OpenCL.
+// Change these two only while no other thread calls OpenCL.
 inline Disguise disguise;
+inline std::function<void()> before_device_copy;
+
+// How many commands of these kinds have been queued.
+inline std::atomic<int> markers_and_barriers = 0;
 
 }  // namespace pinion::opencl_test

@@ -1,11 +1,8 @@
-// What the conformance suite cannot know of the opencl driver: its option, its errors, the calls
-// that it declines, and the order that it keeps between streams.
+// What the conformance suite cannot know of the opencl driver: its option, its errors, and the
+// calls that it declines.
 #include <cctype>
 #include <cerrno>
-#include <chrono>
-#include <thread>
 
-#include "backend/runtime/stream.h"
 #include "tests/opencl/fixture.h"
 
 namespace pinion::opencl_test {
@@ -158,74 +155,6 @@ TEST_F(OpenCl, UnknownEmbeddingTypesAndRulesAreDeclined) {
   step.width = 1;
   step.rule = PINION_STEP_ADAM + 1;
   EXPECT_EQ(embeddings().step(0, nullptr, &step), PINION_UNSUPPORTED);
-}
-
-// Holds back a stream's work, through its native handle, until it is destroyed.
-class Gate {
- public:
-  explicit Gate(const Stream& stream) {
-    auto* queue = reinterpret_cast<cl_command_queue>(stream.handle());
-    cl_context context = nullptr;
-    EXPECT_EQ(clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof(cl_context),
-                                    static_cast<void*>(&context), nullptr),
-              CL_SUCCESS);
-    event_ = clCreateUserEvent(context, nullptr);
-    EXPECT_EQ(clEnqueueBarrierWithWaitList(queue, 1, &event_, nullptr), CL_SUCCESS);
-  }
-
-  ~Gate() {
-    EXPECT_EQ(clSetUserEventStatus(event_, CL_COMPLETE), CL_SUCCESS);
-    EXPECT_EQ(clReleaseEvent(event_), CL_SUCCESS);
-  }
-
-  Gate(const Gate&) = delete;
-  Gate& operator=(const Gate&) = delete;
-
- private:
-  cl_event event_ = nullptr;
-};
-
-TEST_F(OpenCl, ALookupWaitsForAChangeOfItsOwnTableOnly) {
-  open_as({});
-  uint8_t* changed = upload(cpu_table({10}, 2));
-  const PinionHashUpdate append = update_of(changed, 2, {11}, {}, 2);
-  const PinionHashLookup held = lookup_of(changed, 2, {11});
-  const PinionHashLookup unrelated = lookup_of(upload(cpu_table({10}, 2)), 2, {10});
-  const Stream writer(driver, 0);
-  const Stream reader(driver, 0);
-  {
-    const Gate gate(writer);
-    ok(hashing().append(0, writer.handle(), &append));
-    ok(hashing().lookup(0, reader.handle(), &held));
-    ok(hashing().lookup(0, nullptr, &unrelated));
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    EXPECT_FALSE(reader.idle());
-  }
-  reader.synchronize();
-  EXPECT_EQ(download(held.rows, 1), Rows{1});
-}
-
-TEST_F(OpenCl, AChangeWaitsForLookupsButAnotherLookupDoesNot) {
-  open_as({});
-  uint8_t* table = upload(cpu_table({10}, 1));
-  // A first launch may take so long to compile that it would look held back.
-  const PinionHashUpdate warm_up = update_of(table, 1, {10}, {-1});
-  ok(hashing().erase(0, nullptr, &warm_up));
-  const PinionHashUpdate erase = update_of(table, 1, {10}, {0});
-  const PinionHashLookup early = lookup_of(table, 1, {10});
-  const PinionHashLookup beside = lookup_of(table, 1, {10});
-  const Stream reader(driver, 0);
-  const Stream writer(driver, 0);
-  {
-    const Gate gate(reader);
-    ok(hashing().lookup(0, reader.handle(), &early));
-    ok(hashing().lookup(0, nullptr, &beside));
-    ok(hashing().erase(0, writer.handle(), &erase));
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    EXPECT_FALSE(writer.idle());
-  }
-  writer.synchronize();
-  EXPECT_EQ(download(early.rows, 1), Rows{0});
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 # Like a vendor's driver, this one gets Pinion's installed headers and none of its libraries.
 
 add_library(pinion_driver_opencl MODULE
-  driver.cpp embedding.cpp hash.cpp kernel.cpp memory.cpp moves.cpp platform.cpp status.cpp
-  streams.cpp strided.cpp table_order.cpp)
+  buffers.cpp driver.cpp embedding.cpp hash.cpp kernel.cpp memory.cpp moves.cpp platform.cpp
+  status.cpp streams.cpp strided.cpp timeline.cpp)
 pinion_embed_opencl(pinion_driver_opencl
   batch.cl embedding.cl halves.cl hash_changes.cl hash_lookup.cl lanes.cl moves.cl prelude.cl
   strided.cl "${PROJECT_SOURCE_DIR}/backend/abi/pinion/embedding_initializer.h"

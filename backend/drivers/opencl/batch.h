@@ -17,8 +17,8 @@ class Places {
   static constexpr size_t kBuffers = 96;
 
   // As in batch.cl.
-  uint64_t operator()(const void* address) {
-    const Location location = locate(address);
+  uint64_t operator()(void* address) { return (*this)(locate(address)); }
+  uint64_t operator()(Location location) {
     if (location.buffer == nullptr) {
       return UINT64_MAX;
     }

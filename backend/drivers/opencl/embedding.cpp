@@ -12,7 +12,6 @@
 #include "hash_layout.h.h"
 #include "lanes.cl.h"
 #include "lanes.h"
-#include "table_order.h"
 
 namespace pinion::drivers::opencl {
 namespace {
@@ -110,8 +109,8 @@ PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddi
                                out_stride(pool) * bytes,
                                lanes,
                                unit,
-                               {place(unless_empty(pool.table, pool.row_count)), place(pool.rows),
-                                place(pool.out)}});
+                               {place(for_reading(unless_empty(pool.table, pool.row_count))),
+                                place(for_reading(pool.rows)), place(pool.out)}});
     });
     for (Kernel* kernel : {&sum_chunks, &sum_bags}) {
       launch_batch(queue, *kernel, pools, [&](const PinionEmbeddingPool& pool, Places& place) {
@@ -131,9 +130,10 @@ PinionStatus pool_many(int32_t device, PinionStream* stream, const PinionEmbeddi
                                  pool.bags,
                                  pool.type,
                                  shift,
-                                 {place(unless_empty(pool.table, pool.row_count)),
-                                  place(unless_empty(pool.rows, pool.count)), place(pool.offsets),
-                                  place(unless_empty(pool.weights, pool.count)),
+                                 {place(for_reading(unless_empty(pool.table, pool.row_count))),
+                                  place(for_reading(unless_empty(pool.rows, pool.count))),
+                                  place(for_reading(pool.offsets)),
+                                  place(for_reading(unless_empty(pool.weights, pool.count))),
                                   place(may_be_long ? pool.scratch : nullptr), place(pool.divisors),
                                   place(pool.out)}});
       });
@@ -156,8 +156,8 @@ StepJob job_of(const PinionEmbeddingStep& step, const Device& device, Places& pl
           .share2 = static_cast<float>(1 - step.beta2),
           .rounding_seed = step.struct_size >= sizeof(step) ? step.rounding_seed : 0,
           .lanes = lanes_for(device, step.width),
-          .places = {place(step.gradient), place(step.rows), place(step.weight),
-                     place(step.squares), place(step.averages)}};
+          .places = {place(for_reading(step.gradient)), place(for_reading(step.rows)),
+                     place(step.weight), place(step.squares), place(step.averages)}};
 }
 
 PinionStatus step_many(int32_t device, PinionStream* stream, const PinionEmbeddingSteps* batch) {
@@ -194,15 +194,13 @@ PinionStatus find_many(int32_t device, PinionStream* stream, const PinionEmbeddi
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = embedding_program().kernel("find_rows");
     const std::span lookups(batch->requests, batch->count);
-    std::vector<const void*> tables(lookups.size());
-    std::ranges::transform(lookups, tables.begin(), &PinionHashLookup::table);
-    in_table_order(queue.handle, tables, TableUse::kRead, [&] {
-      launch_batch(queue, kernel, lookups, [](const PinionHashLookup& lookup, Places& place) {
-        return std::pair(lookup.count, FindJob{lookup.bucket_count,
-                                               lookup.row_count,
-                                               {place(lookup.table), place(lookup.queries),
-                                                place(lookup.valid), place(lookup.rows)}});
-      });
+    launch_batch(queue, kernel, lookups, [](const PinionHashLookup& lookup, Places& place) {
+      return std::pair(
+          lookup.count,
+          FindJob{lookup.bucket_count,
+                  lookup.row_count,
+                  {place(for_reading(lookup.table)), place(for_reading(lookup.queries)),
+                   place(for_reading(lookup.valid)), place(lookup.rows)}});
     });
   });
 }
@@ -220,7 +218,7 @@ PinionStatus initialize_rows(int32_t device, PinionStream* stream,
     }
     const Lanes lanes = lanes_for(queue.device, request->width);
     kernel.launch(queue, lanes.grid(request->count), request->type, request->uniform, request->seed,
-                  request->scale, request->shift, lanes, request->keys, request->count,
+                  request->scale, request->shift, lanes, for_reading(request->keys), request->count,
                   request->out);
   });
 }
@@ -236,8 +234,8 @@ PinionStatus expand_rows(int32_t device, PinionStream* stream,
     const Lanes lanes = lanes_for(queue.device, expand->width);
     const uint64_t row_bytes = PINION_QUANTIZED_ROW_BYTES(expand->width, expand->bits);
     kernel.launch(queue, lanes.grid(expand->count), expand->type, expand->bits, lanes,
-                  unless_empty(expand->table, expand->row_count), expand->row_count, row_bytes,
-                  expand->rows, expand->count, expand->fill, expand->out);
+                  for_reading(unless_empty(expand->table, expand->row_count)), expand->row_count,
+                  row_bytes, for_reading(expand->rows), expand->count, expand->fill, expand->out);
   });
 }
 

@@ -10,7 +10,6 @@
 #include "kernel.h"
 #include "lanes.cl.h"
 #include "lanes.h"
-#include "table_order.h"
 
 namespace pinion::drivers::opencl {
 namespace {
@@ -39,7 +38,7 @@ PinionStatus build_table(int32_t device, PinionStream* stream, const PinionHashB
     static Kernel& finish = changes_program().kernel("finish_build");
     cl_uint first = PINION_HASH_MAX_KEYS;  // never a valid position
     const Owned<cl_mem> reply = make_buffer(queue.device, sizeof(first), &first);
-    const void* keys = unless_empty(build->keys, build->count);
+    const Location keys = for_reading(unless_empty(build->keys, build->count));
     clear_table(queue, build->table, build->bucket_count);
     claim.launch(queue, items(build->count), build->table, build->bucket_count, build->seed, keys,
                  build->count, Location{reply.get()});
@@ -59,9 +58,10 @@ void launch_lookup(const Queue& queue, const PinionHashLookup& lookup) {
   const PinionHashText& keys = lookup.key_text;
   const PinionHashText& queries = keys.ends != nullptr ? lookup.query_text : keys;
   if (row_bytes == 0 && keys.ends == nullptr) {
-    find_numbers.launch(queue, items(lookup.rows != nullptr ? lookup.count : 0), lookup.table,
-                        lookup.bucket_count, lookup.row_count, lookup.queries, lookup.valid,
-                        lookup.count, lookup.rows);
+    find_numbers.launch(queue, items(lookup.rows != nullptr ? lookup.count : 0),
+                        for_reading(lookup.table), lookup.bucket_count, lookup.row_count,
+                        for_reading(lookup.queries), for_reading(lookup.valid), lookup.count,
+                        lookup.rows);
     return;
   }
   const uint32_t unit =
@@ -69,21 +69,21 @@ void launch_lookup(const Queue& queue, const PinionHashLookup& lookup) {
   const Lanes lanes = lanes_for(queue.device, row_bytes / unit);
   cl_uchar16 fill{};
   std::ranges::copy(lookup.fill, fill.s);
-  find_and_gather.launch(queue, lanes.grid(lookup.count), lookup.table, lookup.bucket_count,
-                         lookup.row_count, lookup.queries, lookup.valid, lookup.count, lookup.rows,
-                         unless_empty(keys.ends, lookup.row_count),
-                         unless_empty(keys.bytes, keys.byte_count), keys.byte_count, queries.ends,
-                         unless_empty(queries.bytes, queries.byte_count), queries.byte_count,
-                         unless_empty(lookup.out, row_bytes),
-                         unless_empty(lookup.values, std::min(row_bytes, lookup.row_count)),
-                         lookup.row_stride, lanes, unit, fill);
+  find_and_gather.launch(
+      queue, lanes.grid(lookup.count), for_reading(lookup.table), lookup.bucket_count,
+      lookup.row_count, for_reading(lookup.queries), for_reading(lookup.valid), lookup.count,
+      lookup.rows, for_reading(unless_empty(keys.ends, lookup.row_count)),
+      for_reading(unless_empty(keys.bytes, keys.byte_count)), keys.byte_count,
+      for_reading(queries.ends), for_reading(unless_empty(queries.bytes, queries.byte_count)),
+      queries.byte_count, unless_empty(lookup.out, row_bytes),
+      for_reading(unless_empty(lookup.values, std::min(row_bytes, lookup.row_count))),
+      lookup.row_stride, lanes, unit, fill);
 }
 
 PinionStatus look_up(int32_t device, PinionStream* stream, const PinionHashLookup* lookup) {
   return on_stream(device, stream, [&](const Queue& queue) {
     if (lookup->count > 0) {
-      in_table_order(queue.handle, {&lookup->table, 1}, TableUse::kRead,
-                     [&] { launch_lookup(queue, *lookup); });
+      launch_lookup(queue, *lookup);
     }
   });
 }
@@ -91,20 +91,17 @@ PinionStatus look_up(int32_t device, PinionStream* stream, const PinionHashLooku
 PinionStatus append_keys(int32_t device, PinionStream* stream, const PinionHashUpdate* update) {
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("append");
-    in_table_order(queue.handle, {&update->table, 1}, TableUse::kChange, [&] {
-      kernel.launch(queue, items(update->count), update->table, update->bucket_count, update->keys,
-                    update->rows, update->count, update->row_end);
-    });
+    kernel.launch(queue, items(update->count), update->table, update->bucket_count,
+                  for_reading(update->keys), for_reading(update->rows), update->count,
+                  update->row_end);
   });
 }
 
 PinionStatus erase_keys(int32_t device, PinionStream* stream, const PinionHashUpdate* update) {
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("erase");
-    in_table_order(queue.handle, {&update->table, 1}, TableUse::kChange, [&] {
-      kernel.launch(queue, items(update->count), update->table, update->bucket_count, update->keys,
-                    update->rows, update->count);
-    });
+    kernel.launch(queue, items(update->count), update->table, update->bucket_count,
+                  for_reading(update->keys), for_reading(update->rows), update->count);
   });
 }
 
@@ -112,10 +109,8 @@ PinionStatus rehash_table(int32_t device, PinionStream* stream, const PinionHash
   return on_stream(device, stream, [&](const Queue& queue) {
     static Kernel& kernel = changes_program().kernel("rehash");
     clear_table(queue, rehash->table, rehash->bucket_count);
-    in_table_order(queue.handle, {&rehash->from, 1}, TableUse::kRead, [&] {
-      kernel.launch(queue, items(rehash->from_bucket_count), rehash->table, rehash->bucket_count,
-                    rehash->from, rehash->from_bucket_count);
-    });
+    kernel.launch(queue, items(rehash->from_bucket_count), rehash->table, rehash->bucket_count,
+                  for_reading(rehash->from), rehash->from_bucket_count);
   });
 }
 

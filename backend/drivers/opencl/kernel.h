@@ -55,7 +55,8 @@ class Kernel {
   Kernel(Program& program, std::string name) : program_(program), name_(std::move(name)) {}
 
   // Any thread may call this. A pointer is a device address or NULL. It fills a BUFFER() parameter,
-  // as a Location does. Any other argument is passed by value, and must have the parameter's size.
+  // as a Location does, and counts as written unless it is given as for_reading(pointer). Any other
+  // argument is passed by value, and must have the parameter's size.
   template <class... Arguments>
   void launch(const Queue& queue, Grid grid, const Arguments&... arguments) {
     launch_located(queue, grid, located(arguments)...);

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <mutex>
-#include <shared_mutex>
 #include <string>
 
 #include "streams.h"
@@ -29,14 +28,12 @@ struct Unmap {
 
 struct Allocation {
   const Device* device;
-  PinionMemoryKind kind;
-  size_t bytes;
   Owned<cl_mem> buffer;
   std::unique_ptr<void, Unmap> range;
 };
 
 struct Allocations {
-  std::shared_mutex mutex;  // guards the rest
+  std::mutex mutex;  // guards the rest
   std::map<uintptr_t, Allocation> by_address;
   std::map<const Device*, uint64_t> device_bytes;
 };
@@ -82,7 +79,7 @@ Allocation allocate_on_device(const Device& device, size_t bytes) {
     throw Failure(PINION_OUT_OF_MEMORY,
                   "the process has no range of " + std::to_string(bytes) + " addresses left");
   }
-  return {&device, PINION_MEMORY_DEVICE, bytes, std::move(buffer),
+  return {&device, std::move(buffer),
           std::unique_ptr<void, Unmap>(start, {bytes + 1, nullptr, nullptr})};
 }
 
@@ -96,7 +93,7 @@ Allocation allocate_pinned(const Device& device, size_t bytes) {
   void* start = create("clEnqueueMapBuffer", clEnqueueMapBuffer, device.queue.get(), buffer.get(),
                        CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, padded, 0, nullptr, nullptr);
   std::unique_ptr<void, Unmap> range(start, {padded, buffer.get(), device.queue.get()});
-  return {&device, PINION_MEMORY_PINNED, bytes, std::move(buffer), std::move(range)};
+  return {&device, std::move(buffer), std::move(range)};
 }
 
 PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void** address,
@@ -112,7 +109,7 @@ PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void**
     }
 
     Allocations& all = allocations();
-    const std::unique_lock lock(all.mutex);
+    const std::scoped_lock lock(all.mutex);
     uint64_t& used = all.device_bytes[&device];
     const uint64_t added = kind == PINION_MEMORY_DEVICE ? bytes : 0;
     // Some implementations swap instead of failing, so Pinion would never empty its cache.
@@ -122,7 +119,11 @@ PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void**
                         " in use: CL_DEVICE_GLOBAL_MEM_SIZE is " +
                         std::to_string(device.memory_bytes) + " bytes on '" + device.name + "'");
     }
+    cl_mem buffer = made.buffer.get();
     all.by_address.emplace(reinterpret_cast<uintptr_t>(start), std::move(made));
+    if (kind == PINION_MEMORY_DEVICE) {
+      add_buffer(start, bytes, buffer);
+    }
     used += added;
     *address = start;
   });
@@ -137,6 +138,7 @@ PinionStatus deallocate(int32_t /*device*/, PinionMemoryKind kind, size_t bytes,
       throw Failure(PINION_INVALID_ARGUMENT, "the address to free is not that of an allocation");
     }
     all.device_bytes[freed.mapped().device] -= kind == PINION_MEMORY_DEVICE ? bytes : 0;
+    remove_buffer(address);
     lock.unlock();  // releasing the buffer may wait for the device
     if (kind == PINION_MEMORY_PINNED && freed.mapped().device->is_cpu) {
       (void)munlock(address, bytes);
@@ -165,12 +167,12 @@ PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind kind, voi
                                  0, nullptr, nullptr),
             "clEnqueueWriteBuffer");
     } else if (kind == PINION_COPY_TO_HOST) {
-      const Location source = locate(from, bytes);
+      const Location source = for_reading(from, bytes);
       check(clEnqueueReadBuffer(queue.handle, source.buffer, CL_FALSE, source.offset, bytes, to, 0,
                                 nullptr, nullptr),
             "clEnqueueReadBuffer");
     } else {
-      const Location source = locate(from, bytes);
+      const Location source = for_reading(from, bytes);
       const Location target = locate(to, bytes);
       check(clEnqueueCopyBuffer(queue.handle, source.buffer, target.buffer, source.offset,
                                 target.offset, bytes, 0, nullptr, nullptr),
@@ -184,25 +186,6 @@ PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind kind, voi
 }
 
 }  // namespace
-
-Location locate(const void* address, uint64_t bytes) {
-  if (address == nullptr) {
-    return {};
-  }
-  const auto number = reinterpret_cast<uintptr_t>(address);
-  Allocations& all = allocations();
-  const std::shared_lock lock(all.mutex);
-  if (const auto after = all.by_address.upper_bound(number); after != all.by_address.begin()) {
-    const auto& [start, allocation] = *std::prev(after);
-    const uint64_t offset = number - start;
-    if (allocation.kind == PINION_MEMORY_DEVICE && offset <= allocation.bytes &&
-        bytes <= allocation.bytes - offset) {
-      return {allocation.buffer.get(), offset};
-    }
-  }
-  throw Failure(PINION_INVALID_ARGUMENT,
-                "an address range is not inside one allocation of device memory");
-}
 
 Owned<cl_mem> make_buffer(const Device& device, size_t bytes, const void* contents) {
   check_buffer_size(device, bytes, 0);

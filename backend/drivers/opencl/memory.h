@@ -1,31 +1,18 @@
 // Pinion adds offsets to addresses, but OpenCL 1.2 has only buffer handles. So each buffer gets a
 // range of the process's address space that faults when it is touched, and addresses in that range
-// are translated back.
+// are translated back by buffers.h.
 #pragma once
 
 #include <CL/cl.h>
 #include <pinion/driver.h>
 
-#include <cstdint>
+#include <cstddef>
 
+#include "buffers.h"
 #include "handles.h"
 #include "platform.h"
 
 namespace pinion::drivers::opencl {
-
-struct Location {
-  cl_mem buffer = nullptr;
-  uint64_t offset = 0;  // in bytes
-};
-
-// Translates a device address, or NULL to no buffer. Throws unless `bytes` from there are in one
-// allocation.
-Location locate(const void* address, uint64_t bytes = 0);
-
-// An empty array may have any address, even one that locate() would refuse.
-inline const void* unless_empty(const void* address, uint64_t count) {
-  return count > 0 ? address : nullptr;
-}
 
 // A buffer for the driver's own use, which has no address. It starts as a copy of `contents`,
 // unless that is NULL.

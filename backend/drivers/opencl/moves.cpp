@@ -43,8 +43,8 @@ PinionStatus gather_rows(int32_t device, PinionStream* stream, const PinionRows*
     static Kernel& kernel = moves_program().kernel("gather_rows");
     const uint32_t unit = unit_of(*rows);
     const Lanes lanes = lanes_for(queue.device, rows->row_bytes / unit);
-    kernel.launch(queue, lanes.grid(rows->count), rows->packed, rows->table, rows->row_stride,
-                  rows->indices, rows->count, lanes, unit);
+    kernel.launch(queue, lanes.grid(rows->count), rows->packed, for_reading(rows->table),
+                  rows->row_stride, for_reading(rows->indices), rows->count, lanes, unit);
   });
 }
 
@@ -62,9 +62,9 @@ PinionStatus scatter_rows(int32_t device, PinionStream* stream, const PinionRows
       const uint64_t count = std::min(batch, rows->count - done);
       fill_with_zeros(queue, {claims.get()}, claim_bytes);
       kernel.launch(queue, lanes.grid(count),
-                    static_cast<const char*>(rows->packed) + (done * rows->row_bytes), rows->table,
-                    rows->row_stride, rows->indices + done, count, lanes, unit,
-                    Location{claims.get()}, claim_bits);
+                    for_reading(static_cast<const char*>(rows->packed) + (done * rows->row_bytes)),
+                    rows->table, rows->row_stride, for_reading(rows->indices + done), count, lanes,
+                    unit, Location{claims.get()}, claim_bits);
     }
   });
 }

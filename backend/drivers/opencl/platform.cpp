@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "timeline.h"
+
 namespace pinion::drivers::opencl {
 namespace {
 
@@ -195,6 +197,9 @@ const Platform& platform_for(const Candidate& chosen) {
                                 chosen.devices.size(), chosen.devices.data(), nullptr, nullptr));
   for (cl_device_id id : chosen.devices) {
     platform.devices.push_back(make_device(platform.context.get(), id));
+  }
+  for (const Device& device : platform.devices) {
+    Timeline::open(device.queue.get());
   }
   return opened[chosen.id] = std::move(platform);
 }

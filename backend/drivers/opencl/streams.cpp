@@ -1,76 +1,25 @@
 #include "streams.h"
 
-#include <atomic>
 #include <mutex>
-#include <shared_mutex>
-#include <unordered_map>
 
 #include "handles.h"
 
 // An OpenCL event cannot be recorded again, so this holds the marker of the latest record.
 struct PinionEvent {
   std::mutex mutex;  // guards `marker`
-  pinion::drivers::opencl::Marker marker;
+  pinion::drivers::opencl::SharedMarker marker;
 };
 
 namespace pinion::drivers::opencl {
 namespace {
 
-// OpenCL cannot say whether a queue is idle, and a new marker takes a while to be reached even if
-// it is. So a stream keeps its latest marker, and knows whether work was given since. Work that an
-// application queues by itself is counted only once an event is recorded behind it.
-struct Progress {
-  std::atomic<uint64_t> given = 0;  // calls that queued work
-  std::mutex mutex;                 // guards the next two
-  uint64_t marked = 0;              // how many of those calls are before `marker`
-  Marker marker;
-};
-
-struct Streams {
-  std::shared_mutex mutex;  // guards the map, but not its values
-  std::unordered_map<PinionStream*, Progress> progress;
-};
-
-// Is never destroyed, as a stream may be used after main().
-Streams& streams() {
-  static auto& all = *new Streams;
-  return all;
+Timeline& timeline_of(PinionStream* stream) {
+  return Timeline::of(reinterpret_cast<cl_command_queue>(stream));
 }
 
-Progress& progress_of(PinionStream* stream) {
-  Streams& all = streams();
-  const std::shared_lock lock(all.mutex);
-  const auto found = all.progress.find(stream);
-  if (found == all.progress.end()) {
-    throw Failure(PINION_INVALID_ARGUMENT, "the stream is not one of this driver's");
-  }
-  return found->second;
-}
-
-cl_command_queue native(PinionStream* stream) {
-  return reinterpret_cast<cl_command_queue>(stream);
-}
-
-// Returns a marker behind the stream's work. Unless `fresh` is set, it may reuse the last marker.
-Marker mark_stream(PinionStream* stream, bool fresh) {
-  Progress& progress = progress_of(stream);
-  const std::scoped_lock lock(progress.mutex);
-  if (const uint64_t given = progress.given; fresh || given != progress.marked) {
-    progress.marker = mark(native(stream));
-    progress.marked = given;
-  }
-  return progress.marker;
-}
-
-Marker latest_record(PinionEvent* event) {
+SharedMarker latest_record(PinionEvent* event) {
   const std::scoped_lock lock(event->mutex);
   return event->marker;
-}
-
-void wait_for(const Marker& marker) {
-  if (cl_event event = marker.get(); event != nullptr) {
-    check(clWaitForEvents(1, &event), "clWaitForEvents");
-  }
 }
 
 PinionStatus stream_create(int32_t index, PinionStream** stream) {
@@ -79,44 +28,38 @@ PinionStatus stream_create(int32_t index, PinionStream** stream) {
     // Profiling is always on, as a timed event may be recorded on any stream.
     Owned<cl_command_queue> queue(create("clCreateCommandQueue", clCreateCommandQueue,
                                          device.context, device.id, CL_QUEUE_PROFILING_ENABLE));
-    const std::unique_lock lock(streams().mutex);
-    streams().progress.try_emplace(reinterpret_cast<PinionStream*>(queue.get()));
+    Timeline::open(queue.get());
     *stream = reinterpret_cast<PinionStream*>(queue.release());
   });
 }
 
 PinionStatus stream_destroy(int32_t /*device*/, PinionStream* stream) {
   return to_status([&] {
-    const Owned<cl_command_queue> queue(native(stream));
-    const cl_int error = clFinish(queue.get());
-    const std::unique_lock lock(streams().mutex);
-    streams().progress.erase(stream);
-    check(error, "clFinish");
+    Timeline& timeline = timeline_of(stream);
+    const Owned<cl_command_queue> queue(timeline.queue());
+    timeline.close();
   });
 }
 
+// OpenCL cannot say whether a queue is idle, and a new marker takes a while to be reached even if
+// it is. Work that an application queues by itself counts only once an event is recorded behind it.
 PinionStatus stream_query(int32_t /*device*/, PinionStream* stream, int32_t* done) {
-  return to_status([&] { *done = reached(mark_stream(stream, /*fresh=*/false)) ? 1 : 0; });
+  return to_status([&] {
+    Timeline& timeline = timeline_of(stream);
+    *done = reached(timeline.marker_behind(timeline.calls())) ? 1 : 0;
+  });
 }
 
 PinionStatus stream_synchronize(int32_t /*device*/, PinionStream* stream) {
-  return to_status([&] {
-    Progress& progress = progress_of(stream);
-    const uint64_t given = progress.given;
-    check(clFinish(native(stream)), "clFinish");
-    const std::scoped_lock lock(progress.mutex);
-    if (given > progress.marked) {
-      progress.marked = given;
-      progress.marker.reset();
-    }
-  });
+  return to_status([&] { timeline_of(stream).finish(); });
 }
 
 PinionStatus stream_wait_event(int32_t /*device*/, PinionStream* stream, PinionEvent* event) {
   return to_status([&] {
-    if (const Marker marker = latest_record(event); !reached(marker)) {
-      wait_on(native(stream), marker);
-      note_work(stream);
+    if (const SharedMarker marker = latest_record(event); !reached(marker)) {
+      Timeline& timeline = timeline_of(stream);
+      timeline.wait_on(marker);
+      timeline.count_call();
     }
   });
 }
@@ -132,7 +75,7 @@ PinionStatus event_destroy(int32_t /*device*/, PinionEvent* event) {
 
 PinionStatus event_record(int32_t /*device*/, PinionEvent* event, PinionStream* stream) {
   return to_status([&] {
-    Marker marker = stream != nullptr ? mark_stream(stream, /*fresh=*/true) : nullptr;
+    SharedMarker marker = stream != nullptr ? timeline_of(stream).record() : nullptr;
     const std::scoped_lock lock(event->mutex);
     event->marker.swap(marker);
   });
@@ -150,11 +93,11 @@ PinionStatus event_elapsed(int32_t /*device*/, PinionEvent* start, PinionEvent* 
                            double* milliseconds) {
   return to_status([&] {
     const auto nanoseconds = [](PinionEvent* event) {
-      const Marker marker = latest_record(event);
+      const SharedMarker marker = latest_record(event);
       if (marker == nullptr) {
         throw Failure(PINION_INVALID_ARGUMENT, "an event must be recorded before it is timed");
       }
-      return info<cl_ulong>(clGetEventProfilingInfo, marker.get(), CL_PROFILING_COMMAND_END);
+      return info<cl_ulong>(clGetEventProfilingInfo, marker->event.get(), CL_PROFILING_COMMAND_END);
     };
     *milliseconds =
         static_cast<double>(static_cast<int64_t>(nanoseconds(end) - nanoseconds(start)));
@@ -163,34 +106,6 @@ PinionStatus event_elapsed(int32_t /*device*/, PinionEvent* start, PinionEvent* 
 }
 
 }  // namespace
-
-Marker mark(cl_command_queue queue) {
-  cl_event event = nullptr;
-  check(clEnqueueMarkerWithWaitList(queue, 0, nullptr, &event), "clEnqueueMarkerWithWaitList");
-  Marker marker(event, Release{});
-  check(clFlush(queue), "clFlush");
-  return marker;
-}
-
-bool reached(const Marker& marker) {
-  if (marker != nullptr &&
-      info<cl_int>(clGetEventInfo, marker.get(), CL_EVENT_COMMAND_EXECUTION_STATUS) > CL_COMPLETE) {
-    return false;
-  }
-  // Only a wait makes the work's writes visible. It also reports work that failed.
-  wait_for(marker);
-  return true;
-}
-
-void wait_on(cl_command_queue queue, const Marker& marker) {
-  if (cl_event event = marker.get(); event != nullptr) {
-    check(clEnqueueBarrierWithWaitList(queue, 1, &event, nullptr), "clEnqueueBarrierWithWaitList");
-  }
-}
-
-void note_work(PinionStream* stream) {
-  ++progress_of(stream).given;
-}
 
 void add_stream_functions(PinionDriver& driver) {
   driver.stream_create = stream_create;

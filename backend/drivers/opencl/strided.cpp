@@ -89,8 +89,8 @@ void copy_bytes(const Queue& queue, const PinionStridedCopy& copy) {
     shape.rows /= shape.dimensions[0].size;
   }
   const Lanes lanes = lanes_for(queue.device, shape.dimensions[0].size);
-  kernel.launch(queue, lanes.grid(shape.rows), copy.to.address, copy.from.address, shape, lanes,
-                unit);
+  kernel.launch(queue, lanes.grid(shape.rows), copy.to.address, for_reading(copy.from.address),
+                shape, lanes, unit);
 }
 
 bool is_aligned(const PinionView& view, uint32_t rank) {
@@ -115,8 +115,8 @@ void copy_converting(const Queue& queue, const PinionStridedCopy& copy) {
   }
   const CopyShape shape = shape_of(copy, {1, 0, 0});
   const Lanes lanes = lanes_for(queue.device, shape.dimensions[0].size);
-  kernel.launch(queue, lanes.grid(shape.rows), copy.to.address, copy.from.address, shape, lanes,
-                copy.to.type, copy.from.type);
+  kernel.launch(queue, lanes.grid(shape.rows), copy.to.address, for_reading(copy.from.address),
+                shape, lanes, copy.to.type, copy.from.type);
 }
 
 PinionStatus copy_strided(int32_t device, PinionStream* stream, const PinionStridedCopy* copy) {
