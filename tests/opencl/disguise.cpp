@@ -11,6 +11,7 @@ namespace {
 
 using pinion::opencl_test::before_device_copy;
 using pinion::opencl_test::disguise;
+using pinion::opencl_test::fills;
 using pinion::opencl_test::markers_and_barriers;
 
 template <class Function>
@@ -168,4 +169,22 @@ cl_int clEnqueueBarrierWithWaitList(cl_command_queue queue, cl_uint waits, const
                                     cl_event* event) {
   ++markers_and_barriers;
   return real(clEnqueueBarrierWithWaitList, __func__)(queue, waits, list, event);
+}
+
+cl_int clEnqueueFillBuffer(cl_command_queue queue, cl_mem buffer, const void* pattern,
+                           size_t pattern_bytes, size_t offset, size_t bytes, cl_uint waits,
+                           const cl_event* list, cl_event* event) {
+  ++fills;
+  return real(clEnqueueFillBuffer, __func__)(queue, buffer, pattern, pattern_bytes, offset, bytes,
+                                             waits, list, event);
+}
+
+cl_int clGetEventProfilingInfo(cl_event event, cl_profiling_info name, size_t capacity,
+                               void* answer, size_t* bytes) {
+  cl_command_type type = 0;
+  clGetEventInfo(event, CL_EVENT_COMMAND_TYPE, sizeof(type), &type, nullptr);
+  if (disguise.early_markers && (type == CL_COMMAND_MARKER || type == CL_COMMAND_BARRIER)) {
+    name = CL_PROFILING_COMMAND_QUEUED;
+  }
+  return real(clGetEventProfilingInfo, __func__)(event, name, capacity, answer, bytes);
 }

@@ -21,6 +21,7 @@ struct Disguise {
   bool no_compiler = false;
   bool no_extensions = false;  // and a program that uses doubles or 64-bit atomics does not build
   bool faulty_sources = false;
+  bool early_markers = false;  // a marker ends at the time at which it was queued
   bool lazy_and_full = false;  // making a buffer works, but reading it does not
 };
 
@@ -30,5 +31,6 @@ inline std::function<void()> before_device_copy;
 
 // How many commands of these kinds have been queued.
 inline std::atomic<int> markers_and_barriers = 0;
+inline std::atomic<int> fills = 0;
 
 }  // namespace pinion::opencl_test

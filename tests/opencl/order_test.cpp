@@ -247,6 +247,29 @@ TEST_F(TwoStreams, ThreadsThatShareBuffersNeitherDeadlockNorMixTheirWrites) {
   before_device_copy = nullptr;
 }
 
+TEST_F(TwoStreams, TimedEventsSpanTheWorkBetweenThemEvenIfMarkersAreStampedEarly) {
+  disguise.early_markers = true;
+  Event start(driver, 0, /*timed=*/true);
+  Event end(driver, 0, /*timed=*/true);
+  start.record(*first);
+  start.wait();
+  {
+    const Gate gate(*first);
+    end.record(*first);
+    std::this_thread::sleep_for(100ms);
+  }
+  end.wait();
+  EXPECT_GT(start.milliseconds_until(end), 90);
+}
+
+TEST_F(TwoStreams, AnUntimedEventGivesTheDeviceNoWork) {
+  const int before = fills;
+  Event(driver, 0).record(*first);
+  EXPECT_EQ(fills, before);
+  Event(driver, 0, /*timed=*/true).record(*first);
+  EXPECT_EQ(fills, before + 1);
+}
+
 TEST_F(OpenCl, ALookupWaitsForAChangeOfItsOwnTableOnly) {
   open_as({});
   uint8_t* changed = upload(cpu_table({10}, 2));

@@ -3,11 +3,13 @@
 #include <mutex>
 
 #include "handles.h"
+#include "memory.h"
 
 // An OpenCL event cannot be recorded again, so this holds the marker of the latest record.
 struct PinionEvent {
-  std::mutex mutex;  // guards `marker`
-  pinion::drivers::opencl::SharedMarker marker;
+  const bool timed;
+  std::mutex mutex{};  // guards `marker`
+  pinion::drivers::opencl::SharedMarker marker{};
 };
 
 namespace pinion::drivers::opencl {
@@ -28,7 +30,7 @@ PinionStatus stream_create(int32_t index, PinionStream** stream) {
     // Profiling is always on, as a timed event may be recorded on any stream.
     Owned<cl_command_queue> queue(create("clCreateCommandQueue", clCreateCommandQueue,
                                          device.context, device.id, CL_QUEUE_PROFILING_ENABLE));
-    Timeline::open(queue.get());
+    Timeline::open(queue.get(), make_buffer(device, sizeof(cl_uint)));
     *stream = reinterpret_cast<PinionStream*>(queue.release());
   });
 }
@@ -64,8 +66,8 @@ PinionStatus stream_wait_event(int32_t /*device*/, PinionStream* stream, PinionE
   });
 }
 
-PinionStatus event_create(int32_t /*device*/, uint32_t /*flags*/, PinionEvent** event) {
-  return to_status([&] { *event = new PinionEvent; });
+PinionStatus event_create(int32_t /*device*/, uint32_t flags, PinionEvent** event) {
+  return to_status([&] { *event = new PinionEvent{(flags & PINION_EVENT_TIMING) != 0}; });
 }
 
 PinionStatus event_destroy(int32_t /*device*/, PinionEvent* event) {
@@ -75,7 +77,7 @@ PinionStatus event_destroy(int32_t /*device*/, PinionEvent* event) {
 
 PinionStatus event_record(int32_t /*device*/, PinionEvent* event, PinionStream* stream) {
   return to_status([&] {
-    SharedMarker marker = stream != nullptr ? timeline_of(stream).record() : nullptr;
+    SharedMarker marker = stream != nullptr ? timeline_of(stream).record(event->timed) : nullptr;
     const std::scoped_lock lock(event->mutex);
     event->marker.swap(marker);
   });

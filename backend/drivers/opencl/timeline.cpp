@@ -38,11 +38,12 @@ void wait_for(const SharedMarker& marker) {
   }
 }
 
-Timeline& Timeline::open(cl_command_queue queue) {
+Timeline& Timeline::open(cl_command_queue queue, Owned<cl_mem> scratch) {
   auto& [mutex, all] = timelines();
   const std::scoped_lock lock(mutex);
   const auto closed = std::ranges::find(all, cl_command_queue{}, &Timeline::queue);
   Timeline& timeline = closed != all.end() ? *closed : all.emplace_back();
+  timeline.scratch_ = std::move(scratch);
   timeline.queue_ = queue;
   return timeline;
 }
@@ -65,6 +66,7 @@ void Timeline::close() {
   const cl_int error = clFinish(queue_);
   const std::scoped_lock lock(mutex_);
   advance_to(calls_);
+  scratch_.reset();
   queue_ = nullptr;
   check(error, "clFinish");
 }
@@ -76,17 +78,17 @@ SharedMarker Timeline::marker_behind(uint64_t call) {
     return nullptr;
   }
   const auto first = std::ranges::lower_bound(markers_, call, {}, &Marker::calls);
-  return first != markers_.end() ? *first : mark(calls_);
+  return first != markers_.end() ? *first : mark(calls_, /*timed=*/false);
 }
 
-SharedMarker Timeline::record() {
+SharedMarker Timeline::record(bool timed) {
   // A few markers cost less to keep than to query at each record.
   constexpr size_t kFew = 16;
   const std::scoped_lock lock(mutex_);
   if (markers_.size() >= kFew) {
     drop_reached_markers();
   }
-  return mark(count_call());
+  return mark(count_call(), timed);
 }
 
 void Timeline::wait_on(const SharedMarker& marker) const {
@@ -105,10 +107,19 @@ void Timeline::finish() {
   advance_to(calls);
 }
 
-SharedMarker Timeline::mark(uint64_t calls) {
+SharedMarker Timeline::mark(uint64_t calls, bool timed) {
   auto marker = std::make_shared<Marker>();
   cl_event event = nullptr;
-  check(clEnqueueMarkerWithWaitList(queue_, 0, nullptr, &event), "clEnqueueMarkerWithWaitList");
+  if (timed) {
+    // Intel's runtime stamps a marker when it enters the pipeline, before the work ahead of it
+    // ends.
+    const cl_uint zero = 0;
+    check(clEnqueueFillBuffer(queue_, scratch_.get(), &zero, sizeof(zero), 0, sizeof(zero), 0,
+                              nullptr, &event),
+          "clEnqueueFillBuffer");
+  } else {
+    check(clEnqueueMarkerWithWaitList(queue_, 0, nullptr, &event), "clEnqueueMarkerWithWaitList");
+  }
   marker->event.reset(event);
   marker->calls = calls;
   // Without a flush, OpenCL does not promise that a query or another queue ever sees it reached.

@@ -36,8 +36,8 @@ void wait_for(const SharedMarker& marker);
 // number.
 class Timeline {
  public:
-  // The queue must stay alive until close().
-  static Timeline& open(cl_command_queue queue);
+  // The queue must stay alive until close(). Timed markers write one cl_uint to `scratch`.
+  static Timeline& open(cl_command_queue queue, Owned<cl_mem> scratch = nullptr);
   // Throws unless the queue is open.
   static Timeline& of(cl_command_queue queue);
   // Finishes the queue's work. The queue is closed even if that throws.
@@ -56,8 +56,9 @@ class Timeline {
   // known to have finished.
   SharedMarker marker_behind(uint64_t call);
 
-  // A new marker, which is also behind any work that the application queued by itself.
-  SharedMarker record();
+  // A new marker, which is also behind any work that the application queued by itself. Only a
+  // timed one is sure to have the time at which that work ended.
+  SharedMarker record(bool timed);
 
   // Holds back the queue's later work until the marker is reached. Never blocks.
   void wait_on(const SharedMarker& marker) const;
@@ -67,11 +68,12 @@ class Timeline {
 
  private:
   // These need `mutex_`.
-  SharedMarker mark(uint64_t calls);
+  SharedMarker mark(uint64_t calls, bool timed);
   void drop_reached_markers();
   void advance_to(uint64_t call);
 
   std::atomic<cl_command_queue> queue_ = nullptr;  // NULL while closed
+  Owned<cl_mem> scratch_;
   std::atomic<uint64_t> calls_ = 0;
   std::mutex mutex_;  // guards `markers_`, and changes of `finished_`
   std::atomic<uint64_t> finished_ = 0;
