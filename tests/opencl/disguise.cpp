@@ -188,3 +188,23 @@ cl_int clGetEventProfilingInfo(cl_event event, cl_profiling_info name, size_t ca
   }
   return real(clGetEventProfilingInfo, __func__)(event, name, capacity, answer, bytes);
 }
+
+cl_mem clCreateBuffer(cl_context context, cl_mem_flags flags, size_t bytes, void* host,
+                      cl_int* error) {
+  if (disguise.create_error != 0) {
+    *error = disguise.create_error;
+    return nullptr;
+  }
+  return real(clCreateBuffer, __func__)(context, flags, bytes, host, error);
+}
+
+void* clEnqueueMapBuffer(cl_command_queue queue, cl_mem buffer, cl_bool blocking,
+                         cl_map_flags flags, size_t offset, size_t bytes, cl_uint waits,
+                         const cl_event* list, cl_event* event, cl_int* error) {
+  if (disguise.map_error != 0) {
+    *error = disguise.map_error;
+    return nullptr;
+  }
+  return real(clEnqueueMapBuffer, __func__)(queue, buffer, blocking, flags, offset, bytes, waits,
+                                            list, event, error);
+}

@@ -22,6 +22,8 @@ struct Disguise {
   bool no_extensions = false;  // and a program that uses doubles or 64-bit atomics does not build
   bool faulty_sources = false;
   bool early_markers = false;  // a marker ends at the time at which it was queued
+  cl_int create_error = 0;     // of making a buffer
+  cl_int map_error = 0;
   bool lazy_and_full = false;  // making a buffer works, but reading it does not
 };
 

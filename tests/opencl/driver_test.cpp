@@ -120,6 +120,22 @@ TEST_F(OpenCl, ALazyAllocationFailsAtOnce) {
   EXPECT_EQ(api.allocate(0, PINION_MEMORY_DEVICE, 100, &address, &flags), PINION_OUT_OF_MEMORY);
 }
 
+TEST_F(OpenCl, AnAllocationThatIsOutOfResourcesIsOutOfMemory) {
+  open_as({});
+  const PinionRows rows{sizeof(rows),    upload(Bytes(8)), 1, 8, 8, upload(Rows{0}), 1,
+                        upload(Bytes(8))};
+  void* address = nullptr;
+  uint32_t flags = 0;
+  disguise = {.create_error = CL_OUT_OF_RESOURCES};
+  for (const PinionMemoryKind kind : {PINION_MEMORY_DEVICE, PINION_MEMORY_PINNED}) {
+    EXPECT_EQ(api.allocate(0, kind, 100, &address, &flags), PINION_OUT_OF_MEMORY);
+    EXPECT_TRUE(error_has("clCreateBuffer: CL_OUT_OF_RESOURCES"));
+  }
+  EXPECT_EQ(api.scatter_rows(0, nullptr, &rows), PINION_OUT_OF_MEMORY);  // for its own buffer
+  disguise = {.map_error = CL_OUT_OF_RESOURCES};
+  EXPECT_EQ(api.allocate(0, PINION_MEMORY_PINNED, 100, &address, &flags), PINION_OUT_OF_MEMORY);
+}
+
 TEST_F(OpenCl, MemoryIsOpaqueAndItsBoundsAreChecked) {
   open_as({});
   auto* address = allocate<uint8_t>(100);

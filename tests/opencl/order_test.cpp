@@ -13,16 +13,21 @@ namespace {
 using std::chrono_literals::operator""ms;
 using std::chrono_literals::operator""s;
 
+cl_context context_of(const Stream& stream) {
+  cl_context context = nullptr;
+  EXPECT_EQ(
+      clGetCommandQueueInfo(reinterpret_cast<cl_command_queue>(stream.handle()), CL_QUEUE_CONTEXT,
+                            sizeof(cl_context), static_cast<void*>(&context), nullptr),
+      CL_SUCCESS);
+  return context;
+}
+
 // Holds back a stream's work, through its native handle, until it is destroyed.
 class Gate {
  public:
   explicit Gate(const Stream& stream) {
     auto* queue = reinterpret_cast<cl_command_queue>(stream.handle());
-    cl_context context = nullptr;
-    EXPECT_EQ(clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof(cl_context),
-                                    static_cast<void*>(&context), nullptr),
-              CL_SUCCESS);
-    event_ = clCreateUserEvent(context, nullptr);
+    event_ = clCreateUserEvent(context_of(stream), nullptr);
     EXPECT_EQ(clEnqueueBarrierWithWaitList(queue, 1, &event_, nullptr), CL_SUCCESS);
   }
 
@@ -268,6 +273,59 @@ TEST_F(TwoStreams, AnUntimedEventGivesTheDeviceNoWork) {
   EXPECT_EQ(fills, before);
   Event(driver, 0, /*timed=*/true).record(*first);
   EXPECT_EQ(fills, before + 1);
+}
+
+class TwoDevices : public TwoStreams {
+ protected:
+  void SetUp() override {
+    TwoStreams::SetUp();
+    PinionDeviceInfo info{};
+    info.struct_size = sizeof(info);
+    if (IsSkipped() || api.describe_device(1, &info) != PINION_OK) {
+      GTEST_SKIP() << "this needs two devices";
+    }
+    second = std::make_unique<Stream>(driver, 1);
+  }
+};
+
+TEST_F(TwoDevices, ABufferBelongsToOneDevice) {
+  for (const Stream* stream : {first.get(), second.get()}) {
+    cl_uint devices = 0;
+    EXPECT_EQ(clGetContextInfo(context_of(*stream), CL_CONTEXT_NUM_DEVICES, sizeof(devices),
+                               &devices, nullptr),
+              CL_SUCCESS);
+    EXPECT_EQ(devices, 1);
+  }
+  EXPECT_EQ(api.copy(1, nullptr, PINION_COPY_ON_DEVICE, shared, other, 1), PINION_INVALID_ARGUMENT);
+  EXPECT_TRUE(error_has("memory of another device"));
+}
+
+TEST_F(TwoDevices, AWaitForTheOtherHoldsWithoutBlockingAndOutlivesItsEvent) {
+  for (const bool timed : {false, true}) {
+    {
+      const Gate gate(*first);
+      {
+        Event event(driver, 0, timed);
+        event.record(*first);
+        second->wait(event);
+      }
+      EXPECT_TRUE(is_held_back(*second));
+    }
+    EXPECT_TRUE(finishes(*second));
+  }
+}
+
+TEST_F(TwoDevices, WaitsThatRaceWithTheirEventsAllEnd) {
+  for (int round = 0; round < 2000; ++round) {
+    write(*first, shared);
+    second->wait(*first);
+    first->wait(*second);
+    if (round % 4 == 0) {
+      first->synchronize();
+    }
+  }
+  EXPECT_TRUE(finishes(*first));
+  EXPECT_TRUE(finishes(*second));
 }
 
 TEST_F(OpenCl, ALookupWaitsForAChangeOfItsOwnTableOnly) {

@@ -32,6 +32,7 @@ struct Buffer {
 
   const uintptr_t start;
   const uint64_t bytes;
+  cl_context context;
   cl_mem handle;
   std::vector<Use> uses{};
 };
@@ -72,10 +73,10 @@ Location for_reading(const void* address, uint64_t bytes) {
   return locate_in_current(address, bytes, /*writes=*/false);
 }
 
-void add_buffer(const void* start, uint64_t bytes, cl_mem handle) {
+void add_buffer(const void* start, uint64_t bytes, cl_context context, cl_mem handle) {
   const auto number = reinterpret_cast<uintptr_t>(start);
   const std::scoped_lock lock(buffers().mutex);
-  buffers().by_start.emplace(number, Buffer{number, bytes, handle});
+  buffers().by_start.emplace(number, Buffer{number, bytes, context, handle});
 }
 
 void remove_buffer(const void* start) {
@@ -111,6 +112,10 @@ Location Submission::locate(uintptr_t address, uint64_t bytes, bool writes) {
                   "an address range is not inside one allocation of device memory");
   }
   Buffer& buffer = found->second;
+  if (buffer.context != timeline_.context()) {
+    throw Failure(PINION_INVALID_ARGUMENT,
+                  "an address is in the memory of another device. Copy the data to this one first");
+  }
   add({&buffer, writes}, lock);
   return {buffer.handle, address - buffer.start};
 }

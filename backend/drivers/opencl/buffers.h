@@ -22,7 +22,8 @@ struct Location {
 };
 
 // Translates a device address, or NULL to no buffer. Throws unless `bytes` from there are in one
-// allocation. Only a body of on_stream() may call it, and may use the result until it ends.
+// allocation of the queue's device. Only a body of on_stream() may call it, and may use the result
+// until it ends.
 //
 // It never waits for the device. But it does wait for the end of another thread's body that uses
 // the buffer on another queue, so the caller must not hold a lock that such a body may take.
@@ -37,7 +38,7 @@ inline const void* unless_empty(const void* address, uint64_t count) {
 }
 
 // Gives a buffer its range of addresses, and takes it away.
-void add_buffer(const void* start, uint64_t bytes, cl_mem handle);
+void add_buffer(const void* start, uint64_t bytes, cl_context context, cl_mem handle);
 void remove_buffer(const void* start);
 
 struct Buffer;

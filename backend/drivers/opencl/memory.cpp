@@ -62,6 +62,23 @@ void check_buffer_size(const Device& device, size_t bytes, size_t padding) {
   }
 }
 
+// rusticl reports a lack of memory as CL_OUT_OF_RESOURCES, which has other causes in other calls.
+void check_allocation(cl_int error, const char* call) {
+  if (error == CL_OUT_OF_RESOURCES) {
+    throw Failure(PINION_OUT_OF_MEMORY, std::string(call) + ": CL_OUT_OF_RESOURCES");
+  }
+  check(error, call);
+}
+
+Owned<cl_mem> create_buffer(const Device& device, cl_mem_flags flags, size_t bytes,
+                            const void* contents) {
+  cl_int error = CL_SUCCESS;
+  Owned<cl_mem> buffer(clCreateBuffer(device.context, CL_MEM_READ_WRITE | flags, bytes,
+                                      const_cast<void*>(contents), &error));
+  check_allocation(error, "clCreateBuffer");
+  return buffer;
+}
+
 Allocation allocate_on_device(const Device& device, size_t bytes) {
   Owned<cl_mem> buffer = make_buffer(device, bytes);
   // OpenCL may put off allocating until a buffer's first use, which is too late to report. This use
@@ -69,8 +86,7 @@ Allocation allocate_on_device(const Device& device, size_t bytes) {
   uint8_t byte = 0;
   const cl_int error = clEnqueueReadBuffer(device.queue.get(), buffer.get(), CL_TRUE, bytes - 1, 1,
                                            &byte, 0, nullptr, nullptr);
-  check(error == CL_OUT_OF_RESOURCES ? CL_MEM_OBJECT_ALLOCATION_FAILURE : error,
-        "the first use of a new buffer");
+  check_allocation(error, "the first use of a new buffer");
 
   // With one more byte, the address of a buffer's end is never the start of another.
   void* start =
@@ -84,14 +100,16 @@ Allocation allocate_on_device(const Device& device, size_t bytes) {
 }
 
 // Implementations pin such a buffer, and recognise its mapped addresses in a copy. Nothing else
-// uses the buffer, so it can stay mapped.
+// uses the buffer, so it can stay mapped. Other devices may treat it as any host memory.
 Allocation allocate_pinned(const Device& device, size_t bytes) {
   check_buffer_size(device, bytes, PINION_ALIGNMENT);
   const size_t padded = bytes + PINION_ALIGNMENT;
-  Owned<cl_mem> buffer(create("clCreateBuffer", clCreateBuffer, device.context,
-                              CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, padded, nullptr));
-  void* start = create("clEnqueueMapBuffer", clEnqueueMapBuffer, device.queue.get(), buffer.get(),
-                       CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, padded, 0, nullptr, nullptr);
+  Owned<cl_mem> buffer = create_buffer(device, CL_MEM_ALLOC_HOST_PTR, padded, nullptr);
+  cl_int error = CL_SUCCESS;
+  void* start =
+      clEnqueueMapBuffer(device.queue.get(), buffer.get(), CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0,
+                         padded, 0, nullptr, nullptr, &error);
+  check_allocation(error, "clEnqueueMapBuffer");
   std::unique_ptr<void, Unmap> range(start, {padded, buffer.get(), device.queue.get()});
   return {&device, std::move(buffer), std::move(range)};
 }
@@ -122,7 +140,7 @@ PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void**
     cl_mem buffer = made.buffer.get();
     all.by_address.emplace(reinterpret_cast<uintptr_t>(start), std::move(made));
     if (kind == PINION_MEMORY_DEVICE) {
-      add_buffer(start, bytes, buffer);
+      add_buffer(start, bytes, device.context, buffer);
     }
     used += added;
     *address = start;
@@ -189,9 +207,7 @@ PinionStatus copy(int32_t device, PinionStream* stream, PinionCopyKind kind, voi
 
 Owned<cl_mem> make_buffer(const Device& device, size_t bytes, const void* contents) {
   check_buffer_size(device, bytes, 0);
-  const cl_mem_flags flags = CL_MEM_READ_WRITE | (contents != nullptr ? CL_MEM_COPY_HOST_PTR : 0);
-  return Owned<cl_mem>(create("clCreateBuffer", clCreateBuffer, device.context, flags, bytes,
-                              const_cast<void*>(contents)));
+  return create_buffer(device, contents != nullptr ? CL_MEM_COPY_HOST_PTR : 0, bytes, contents);
 }
 
 void add_memory_functions(PinionDriver& driver) {

@@ -28,7 +28,7 @@ struct Candidate {
 };
 
 struct Platform {
-  Owned<cl_context> context;
+  std::vector<Owned<cl_context>> contexts;
   std::vector<Device> devices;
 };
 
@@ -184,7 +184,7 @@ Device make_device(cl_context context, cl_device_id id) {
   };
 }
 
-// Opening a platform again gives the same context, so its kernels need not be built again.
+// Opening a platform again gives the same contexts, so its kernels need not be built again.
 const Platform& platform_for(const Candidate& chosen) {
   static auto& opened = *new std::map<cl_platform_id, Platform>;  // no lock: open() is serial
   if (const auto found = opened.find(chosen.id); found != opened.end()) {
@@ -193,13 +193,14 @@ const Platform& platform_for(const Candidate& chosen) {
   const cl_context_properties properties[] = {
       CL_CONTEXT_PLATFORM, reinterpret_cast<cl_context_properties>(chosen.id), 0};
   Platform platform;
-  platform.context.reset(create("clCreateContext", clCreateContext, properties,
-                                chosen.devices.size(), chosen.devices.data(), nullptr, nullptr));
   for (cl_device_id id : chosen.devices) {
-    platform.devices.push_back(make_device(platform.context.get(), id));
+    Owned<cl_context> context(
+        create("clCreateContext", clCreateContext, properties, 1, &id, nullptr, nullptr));
+    platform.devices.push_back(make_device(context.get(), id));
+    platform.contexts.push_back(std::move(context));
   }
   for (const Device& device : platform.devices) {
-    Timeline::open(device.queue.get());
+    Timeline::open(device.context, device.queue.get());
   }
   return opened[chosen.id] = std::move(platform);
 }

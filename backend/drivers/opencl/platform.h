@@ -14,7 +14,7 @@ namespace pinion::drivers::opencl {
 // Is never changed or destroyed, as memory may be freed after main() or after another open().
 struct Device {
   cl_device_id id = nullptr;
-  cl_context context = nullptr;   // shared by the platform's devices, so that events are too
+  cl_context context = nullptr;   // its own, as rusticl puts a buffer on all of a context's devices
   Owned<cl_command_queue> queue;  // for the calls that have no stream
   std::string name;
 

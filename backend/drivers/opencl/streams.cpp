@@ -30,7 +30,7 @@ PinionStatus stream_create(int32_t index, PinionStream** stream) {
     // Profiling is always on, as a timed event may be recorded on any stream.
     Owned<cl_command_queue> queue(create("clCreateCommandQueue", clCreateCommandQueue,
                                          device.context, device.id, CL_QUEUE_PROFILING_ENABLE));
-    Timeline::open(queue.get(), make_buffer(device, sizeof(cl_uint)));
+    Timeline::open(device.context, queue.get(), make_buffer(device, sizeof(cl_uint)));
     *stream = reinterpret_cast<PinionStream*>(queue.release());
   });
 }

@@ -20,6 +20,22 @@ cl_int status_of(const Marker& marker) {
   return info<cl_int>(clGetEventInfo, marker.event.get(), CL_EVENT_COMMAND_EXECUTION_STATUS);
 }
 
+// A queue can wait only for events of its own context. This one ends when and as the marker does.
+Owned<cl_event> proxy_in(cl_context context, const Marker& marker) {
+  Owned<cl_event> proxy(create("clCreateUserEvent", clCreateUserEvent, context));
+  const auto end = [](cl_event /*marker*/, cl_int status, void* retained) {
+    const Owned<cl_event> event(static_cast<cl_event>(retained));
+    (void)clSetUserEventStatus(event.get(), status);
+  };
+  check(clRetainEvent(proxy.get()), "clRetainEvent");
+  const cl_int error = clSetEventCallback(marker.event.get(), CL_COMPLETE, end, proxy.get());
+  if (error != CL_SUCCESS) {
+    end(nullptr, error, proxy.get());
+    fail(error, "clSetEventCallback");
+  }
+  return proxy;
+}
+
 }  // namespace
 
 bool reached(const SharedMarker& marker) {
@@ -38,11 +54,12 @@ void wait_for(const SharedMarker& marker) {
   }
 }
 
-Timeline& Timeline::open(cl_command_queue queue, Owned<cl_mem> scratch) {
+Timeline& Timeline::open(cl_context context, cl_command_queue queue, Owned<cl_mem> scratch) {
   auto& [mutex, all] = timelines();
   const std::scoped_lock lock(mutex);
   const auto closed = std::ranges::find(all, cl_command_queue{}, &Timeline::queue);
   Timeline& timeline = closed != all.end() ? *closed : all.emplace_back();
+  timeline.context_ = context;
   timeline.scratch_ = std::move(scratch);
   timeline.queue_ = queue;
   return timeline;
@@ -95,7 +112,8 @@ void Timeline::wait_on(const SharedMarker& marker) const {
   if (marker == nullptr || marker->waiter == this || reached(marker)) {
     return;
   }
-  cl_event event = marker->event.get();
+  const Owned<cl_event> proxy = marker->context != context_ ? proxy_in(context_, *marker) : nullptr;
+  cl_event event = proxy != nullptr ? proxy.get() : marker->event.get();
   check(clEnqueueBarrierWithWaitList(queue_, 1, &event, nullptr), "clEnqueueBarrierWithWaitList");
   marker->waiter = this;
 }
@@ -121,6 +139,7 @@ SharedMarker Timeline::mark(uint64_t calls, bool timed) {
     check(clEnqueueMarkerWithWaitList(queue_, 0, nullptr, &event), "clEnqueueMarkerWithWaitList");
   }
   marker->event.reset(event);
+  marker->context = context_;
   marker->calls = calls;
   // Without a flush, OpenCL does not promise that a query or another queue ever sees it reached.
   check(clFlush(queue_), "clFlush");

@@ -19,6 +19,7 @@ class Timeline;
 // A point in a queue's work.
 struct Marker {
   Owned<cl_event> event;
+  cl_context context = nullptr;
   uint64_t calls = 0;                             // how many of the queue's calls are before it
   std::atomic<const Timeline*> waiter = nullptr;  // the last queue that was made to wait for it
 };
@@ -37,13 +38,15 @@ void wait_for(const SharedMarker& marker);
 class Timeline {
  public:
   // The queue must stay alive until close(). Timed markers write one cl_uint to `scratch`.
-  static Timeline& open(cl_command_queue queue, Owned<cl_mem> scratch = nullptr);
+  static Timeline& open(cl_context context, cl_command_queue queue,
+                        Owned<cl_mem> scratch = nullptr);
   // Throws unless the queue is open.
   static Timeline& of(cl_command_queue queue);
   // Finishes the queue's work. The queue is closed even if that throws.
   void close();
 
   [[nodiscard]] cl_command_queue queue() const { return queue_; }
+  [[nodiscard]] cl_context context() const { return context_; }
 
   // Counts a call whose work has been queued, and returns its number. The first is 1.
   uint64_t count_call() { return ++calls_; }
@@ -60,7 +63,7 @@ class Timeline {
   // timed one is sure to have the time at which that work ended.
   SharedMarker record(bool timed);
 
-  // Holds back the queue's later work until the marker is reached. Never blocks.
+  // Holds back the queue's later work until the marker, of any device, is reached. Never blocks.
   void wait_on(const SharedMarker& marker) const;
 
   // Waits for the queue's work.
@@ -73,6 +76,7 @@ class Timeline {
   void advance_to(uint64_t call);
 
   std::atomic<cl_command_queue> queue_ = nullptr;  // NULL while closed
+  cl_context context_ = nullptr;
   Owned<cl_mem> scratch_;
   std::atomic<uint64_t> calls_ = 0;
   std::mutex mutex_;  // guards `markers_`, and changes of `finished_`
