@@ -1,9 +1,11 @@
 #include "buffers.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <span>
+#include <thread>
 
 namespace pinion::drivers::opencl {
 
@@ -37,11 +39,28 @@ struct Buffer {
   std::vector<Use> uses{};
 };
 
+// A launch locks briefly for each buffer, and again when it ends. A std::mutex needs a second
+// atomic instruction to unlock, which makes the driver's share of a launch much larger.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) {
+      std::this_thread::yield();
+    }
+  }
+
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
+
 namespace {
 
 struct Buffers {
-  std::mutex mutex;  // guards the map and each buffer's uses, and is never held in an OpenCL call
-  std::condition_variable released;
+  SpinLock mutex;  // guards the rest and each buffer's uses, and is never held in an OpenCL call
+  std::condition_variable_any released;
+  int waiting = 0;  // calls that wait for `released`
   std::map<uintptr_t, Buffer, std::greater<>> by_start;
 };
 
@@ -88,7 +107,6 @@ Submission::Submission(Timeline& timeline) : timeline_(timeline) {
   if (current_submission != nullptr) {  // it could wait for the outer call's claims for ever
     throw Failure(PINION_ERROR, "on_stream() was called inside on_stream()");
   }
-  claims_.reserve(kRecentClaims);
   current_submission = this;
 }
 
@@ -99,7 +117,7 @@ Submission::~Submission() {
 }
 
 Location Submission::locate(uintptr_t address, uint64_t bytes, bool writes) {
-  for (const Claim& claim : std::span(claims_).last(std::min(claims_.size(), kRecentClaims))) {
+  for (const Claim& claim : std::span(first_claims_).first(std::min(claim_count_, kFewClaims))) {
     if (claim.buffer->contains(address, bytes) && (claim.writes || !writes)) {
       return {claim.buffer->handle, address - claim.buffer->start};
     }
@@ -116,39 +134,54 @@ Location Submission::locate(uintptr_t address, uint64_t bytes, bool writes) {
     throw Failure(PINION_INVALID_ARGUMENT,
                   "an address is in the memory of another device. Copy the data to this one first");
   }
-  add({&buffer, writes}, lock);
+  if (std::ranges::none_of(buffer.uses, [&](const Buffer::Use& use) {
+        return use.conflicts_with(timeline_, writes);
+      })) {
+    take({&buffer, writes});
+  } else {
+    take_in_order({&buffer, writes}, lock);
+  }
   return {buffer.handle, address - buffer.start};
 }
 
-void Submission::add(Claim claim, std::unique_lock<std::mutex>& lock) {
-  std::vector<Buffer::Use> earlier;
-  const auto take = [&](Claim taken) {
-    std::erase_if(taken.buffer->uses, [&](const Buffer::Use& use) {
-      return use.claims == 0 && use.timeline->known_finished(use.last_call);
-    });
-    std::ranges::copy_if(
-        taken.buffer->uses, std::back_inserter(earlier),
-        [&](const Buffer::Use& use) { return use.conflicts_with(timeline_, taken.writes); });
-    Buffer::Use& use = taken.buffer->use_by(timeline_, taken.writes);
-    claims_.push_back(taken);
-    ++use.claims;
-  };
+void Submission::take(Claim claim) {
+  Buffer::Use& use = claim.buffer->use_by(timeline_, claim.writes);
+  if (claim_count_ >= kFewClaims) {
+    later_claims_.emplace_back();
+  }
+  claim_at(claim_count_++) = claim;
+  ++use.claims;
+}
+
+void Submission::take_in_order(Claim claim, std::unique_lock<SpinLock>& lock) {
   const auto is_contested = [&](Claim wanted) {
     return std::ranges::any_of(wanted.buffer->uses, [&](const Buffer::Use& use) {
       return use.claims > 0 && use.conflicts_with(timeline_, wanted.writes);
     });
   };
-
-  if (!is_contested(claim)) {
-    take(claim);
-  } else {
+  std::vector wanted{claim};
+  if (is_contested(claim)) {
     // A call that kept its claims while it waited could deadlock with another. It takes them again,
     // as its body may still use what it located.
-    std::vector<Claim> wanted = claims_;
-    wanted.push_back(claim);
+    for (size_t i = 0; i < claim_count_; ++i) {
+      wanted.push_back(claim_at(i));
+    }
     release();
-    buffers().released.wait(lock, [&] { return std::ranges::none_of(wanted, is_contested); });
-    std::ranges::for_each(wanted, take);
+    Buffers& all = buffers();
+    ++all.waiting;
+    all.released.wait(lock, [&] { return std::ranges::none_of(wanted, is_contested); });
+    --all.waiting;
+  }
+
+  std::vector<Buffer::Use> earlier;
+  for (const Claim& one : wanted) {
+    std::erase_if(one.buffer->uses, [](const Buffer::Use& use) {
+      return use.claims == 0 && use.timeline->known_finished(use.last_call);
+    });
+    std::ranges::copy_if(
+        one.buffer->uses, std::back_inserter(earlier),
+        [&](const Buffer::Use& use) { return use.conflicts_with(timeline_, one.writes); });
+    take(one);
   }
   lock.unlock();
   for (const Buffer::Use& use : earlier) {
@@ -158,13 +191,16 @@ void Submission::add(Claim claim, std::unique_lock<std::mutex>& lock) {
 
 void Submission::release() {
   const uint64_t call = timeline_.count_call();
-  for (const Claim& claim : claims_) {
+  while (claim_count_ > 0) {
+    const Claim claim = claim_at(--claim_count_);
     Buffer::Use& use = claim.buffer->use_by(timeline_, claim.writes);
     --use.claims;
     use.last_call = call;
   }
-  claims_.clear();
-  buffers().released.notify_all();
+  later_claims_.clear();
+  if (Buffers& all = buffers(); all.waiting > 0) {
+    all.released.notify_all();
+  }
 }
 
 }  // namespace pinion::drivers::opencl

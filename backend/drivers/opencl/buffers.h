@@ -8,6 +8,7 @@
 
 #include <CL/cl.h>
 
+#include <array>
 #include <cstdint>
 #include <mutex>
 #include <vector>
@@ -42,6 +43,7 @@ void add_buffer(const void* start, uint64_t bytes, cl_context context, cl_mem ha
 void remove_buffer(const void* start);
 
 struct Buffer;
+class SpinLock;
 
 // The calling thread's current call, while it queues work. No marker can be put behind work that is
 // not queued yet, so the call claims each buffer that it locates until it ends. No lock is held in
@@ -61,15 +63,23 @@ class Submission {
     bool writes;
   };
 
-  // A call's tensors often share buffers, so locate() tries this many claims before it locks.
-  static constexpr size_t kRecentClaims = 8;
+  // Most calls have no more claims than this. A call's tensors often share buffers, so locate()
+  // tries this many of them before it locks.
+  static constexpr size_t kFewClaims = 8;
 
-  // These need the lock of the buffers, which add() unlocks.
-  void add(Claim claim, std::unique_lock<std::mutex>& lock);
+  Claim& claim_at(size_t i) {
+    return i < kFewClaims ? first_claims_[i] : later_claims_[i - kFewClaims];
+  }
+
+  // These need the lock of the buffers, which take_in_order() unlocks.
+  void take(Claim claim);
+  void take_in_order(Claim claim, std::unique_lock<SpinLock>& lock);
   void release();
 
   Timeline& timeline_;
-  std::vector<Claim> claims_;
+  std::array<Claim, kFewClaims> first_claims_;  // so that most calls allocate nothing
+  std::vector<Claim> later_claims_;
+  size_t claim_count_ = 0;
 };
 
 }  // namespace pinion::drivers::opencl
