@@ -58,7 +58,7 @@ bool is_usable(cl_device_id id) {
 }
 
 // Whether a version such as "22.3.6" is below major.minor. One of another form is not.
-bool is_before(std::string_view version, std::pair<int, int> release) {
+bool is_before(const std::string& version, std::pair<int, int> release) {
   const char* end = version.data() + version.size();
   std::pair<int, int> found;
   const auto [dot, error] = std::from_chars(version.data(), end, found.first);
