@@ -1,8 +1,9 @@
 target_sources(pinion_driver_opencl PRIVATE
   call.cpp elementwise.cpp gathers.cpp indices.cpp losses.cpp nonzero.cpp operators.cpp
-  programs.cpp reductions.cpp scatters.cpp softmax.cpp)
+  pooling.cpp programs.cpp random.cpp reductions.cpp scatters.cpp softmax.cpp)
 pinion_embed_opencl(pinion_driver_opencl
-  elementwise.cl gathers.cl losses.cl nonzero.cl reductions.cl scatters.cl tensors.cl)
+  elementwise.cl gathers.cl losses.cl nonzero.cl pooling.cl random.cl reductions.cl scatters.cl
+  tensors.cl)
 
 if(CLBlast_FOUND)
   target_sources(pinion_driver_opencl PRIVATE products.cpp)

@@ -6,9 +6,11 @@
 #if IS_CPU
 #define WIDTH 16
 #define LANES (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define ROTATED s123456789abcdef0
 #else
 #define WIDTH 4
 #define LANES (0, 1, 2, 3)
+#define ROTATED s1230
 #endif
 
 #define PASTE(left, right) left##right
@@ -82,7 +84,38 @@ static Vector number_of(Operand operand) {
   return (Vector)(IS_REAL ? (T)operand.real : (T)operand.integer);
 }
 
-// Only the first `used` elements of a vector are in the tensor.
+static Vector load_adjacent(const global uchar* tensor, int type, ulong offset) {
+#if IS_REAL
+  if (type == FLOAT16) {
+    return WIDE(vload_half)(0, (const global half*)tensor + offset);
+  }
+  if (type == BFLOAT16) {
+    const WIDE(ushort) bits = WIDE(vload)(0, (const global ushort*)tensor + offset);
+    return WIDE(as_float)(WIDE(convert_uint)(bits) << 16);
+  }
+#endif
+  return type == BOOL ? TO_VECTOR(-(WIDE(vload)(0, tensor + offset) != (uchar)0))
+                      : WIDE(vload)(0, (const global T*)tensor + offset);
+}
+
+static void store_adjacent(global uchar* tensor, int type, ulong offset, Vector value) {
+  if (type == BOOL) {
+    WIDE(vstore)(WIDE(convert_uchar)(-(value != 0)), 0, tensor + offset);
+#if IS_REAL
+  } else if (type == FLOAT16) {
+    JOIN(WIDE(vstore_half), _rte)(value, 0, (global half*)tensor + offset);
+  } else if (type == BFLOAT16) {
+    const WIDE(uint) bits = WIDE(as_uint)(value);
+    const WIDE(uint) rounded = value != value ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    WIDE(vstore)(WIDE(convert_ushort)(rounded), 0, (global ushort*)tensor + offset);
+#endif
+  } else {
+    WIDE(vstore)(value, 0, (global T*)tensor + offset);
+  }
+}
+
+// Only the first `used` elements of a vector are in the tensor. They pass through the first lane one
+// by one, as an array of them would be in a GPU's private memory.
 static Vector load_vector(const global uchar* buffer, Operand operand, ulong offset, ulong stride,
                           uint used) {
   if (operand.type <= NUMBER) {
@@ -93,29 +126,26 @@ static Vector load_vector(const global uchar* buffer, Operand operand, ulong off
     return (Vector)load_element(tensor, operand.type, offset);
   }
   if (stride == 1 && used == WIDTH) {
-    return operand.type == BOOL ? TO_VECTOR(-(WIDE(vload)(0, tensor + offset) != (uchar)0))
-                                : WIDE(vload)(0, (const global T*)tensor + offset);
+    return load_adjacent(tensor, operand.type, offset);
   }
-  T elements[WIDTH] = {0};
-  for (uint k = 0; k < used; ++k) {
-    elements[k] = load_element(tensor, operand.type, offset + (k * stride));
+  Vector value = ZERO;
+  for (uint k = 0; k < WIDTH; ++k) {
+    value.s0 = k < used ? load_element(tensor, operand.type, offset + (k * stride)) : 0;
+    value = value.ROTATED;
   }
-  return WIDE(vload)(0, elements);
+  return value;
 }
 
 static void store_vector(global uchar* buffer, Operand operand, ulong offset, ulong stride,
                          uint used, Vector value) {
   global uchar* tensor = buffer + operand.offset;
-  if (stride != 1 || used != WIDTH) {
-    T elements[WIDTH];
-    WIDE(vstore)(value, 0, elements);
-    for (uint k = 0; k < used; ++k) {
-      store_element(tensor, operand.type, offset + (k * stride), elements[k]);
-    }
-  } else if (operand.type == BOOL) {
-    WIDE(vstore)(WIDE(convert_uchar)(-(value != 0)), 0, tensor + offset);
-  } else {
-    WIDE(vstore)(value, 0, (global T*)tensor + offset);
+  if (stride == 1 && used == WIDTH) {
+    store_adjacent(tensor, operand.type, offset, value);
+    return;
+  }
+  for (uint k = 0; k < used; ++k) {
+    store_element(tensor, operand.type, offset + (k * stride), value.s0);
+    value = value.ROTATED;
   }
 }
 
@@ -150,3 +180,12 @@ kernel void elementwise(global uchar* result, const global uchar* a, const globa
     store_vector(result, job.operands[0], at.x, step.x, used, value);
   }
 }
+
+#if IS_REAL && HAS_DOUBLES
+kernel void reciprocal_of_doubles(BUFFER(to), BUFFER(from), Walk walk) {
+  FOR_EACH(position, walk.count) {
+    const ulong4 at = offsets_at(&walk, position);
+    AT(double, to)[at.x] = 1 / AT(double, from)[at.y];
+  }
+}
+#endif

@@ -35,11 +35,51 @@ void listed_formula(const Call& call) {
 // The CPU computes in double, so start and step are each passed with their float rounding error.
 void arange(const Call& call) {
   const auto lost = [&](size_t i) { return call[i].real - static_cast<float>(call[i].real); };
-  if (call.given.type == PINION_TYPE_FLOAT32) {
+  if (is_real(call.given.type)) {
     compute(call, "real_range", call.result(), call[0], call[2], lost(0), lost(2));
   } else {
     compute(call, "integer_range", call.result(), call[0], call[2]);
   }
+}
+
+// GradScaler inverts its scale in float64.
+void reciprocal(const Call& call) {
+  static Kernel& kernel = real_program().kernel("reciprocal_of_doubles");
+  const PinionTensor result = call.result();
+  if (result.type != PINION_TYPE_FLOAT64) {
+    compute(call, "aten::div.Tensor", result, 1, call[0]);
+  } else if (call.queue.device.has_doubles) {
+    kernel.launch(call.queue, items(result.count), result.address, call.input(0),
+                  walk_over(result, {&result, call[0].tensor}));
+  } else {
+    decline("the device has no doubles");
+  }
+}
+
+// Adds each even element to the next, scans the odd ones, and then adds each of those to the next.
+void scan(const Call& call, const PinionTensor& values, uint64_t dim) {
+  const uint64_t size = values.sizes[dim];
+  const auto alternate = [&](uint64_t start, uint64_t count) {
+    PinionTensor part = narrowed(values, dim, start, count);
+    part.strides[dim] *= 2;
+    return part;
+  };
+  const auto add_to_next = [&](uint64_t start, uint64_t count) {
+    const PinionTensor next = alternate(start + 1, count);
+    compute(call, "aten::add.Tensor", next, next, alternate(start, count), 1);
+  };
+  if (size > 1) {
+    add_to_next(0, size / 2);
+    scan(call, alternate(1, size / 2), dim);
+  }
+  if (size > 2) {
+    add_to_next(1, (size - 1) / 2);
+  }
+}
+
+void cumsum(const Call& call) {
+  compute(call, "copy", call.result(), call[0]);
+  scan(call, call.result(), call[1].integer);
 }
 
 void cat(const Call& call) {
@@ -75,10 +115,10 @@ void launch_formula(const Queue& queue, const Formula& formula, const PinionTens
   PinionType type = PINION_TYPE_INT64;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (const PinionTensor* tensor = tensors[i]; tensor != nullptr) {
-      const Location location = locate(tensor->address);
+      const Location location = i == 0 ? locate(tensor->address) : for_reading(tensor->address);
       buffers[i] = location.buffer;
       operands[i] = {.offset = location.offset, .type = tensor->type};
-      type = tensor->type == PINION_TYPE_FLOAT32 ? tensor->type : type;
+      type = is_real(tensor->type) ? tensor->type : type;
     }
   }
 
@@ -103,6 +143,9 @@ void add_elementwise(Operators& operators) {
     }
   }
   operators.push_back(entry<arange>("aten::arange.start_out", kNumbers));
+  operators.push_back(
+      entry<reciprocal>("aten::reciprocal", kReal | PINION_TYPE_BIT(PINION_TYPE_FLOAT64)));
+  operators.push_back(entry<cumsum>("aten::cumsum", kFloat | kLong));
   operators.push_back(entry<cat>("aten::cat", kAll));
 }
 

@@ -15,6 +15,8 @@ kernel void gather(BUFFER(to), BUFFER(from), BUFFER(index), ulong stride, Walk w
         AT(uint, to)[target] = AT(uint, from)[source];
       } else if (unit == 8) {
         AT(ulong, to)[target] = AT(ulong, from)[source];
+      } else if (unit == 2) {
+        AT(ushort, to)[target] = AT(ushort, from)[source];
       } else {
         AT(uchar, to)[target] = AT(uchar, from)[source];
       }

@@ -17,8 +17,9 @@ void launch_gather(const Call& call, const PinionTensor& from, const PinionTenso
   const PinionTensor result = call.result();
   const Walk walk = walk_over(result, {&result, &from, &index});
   const Lanes lanes = lanes_for(call.queue.device, walk.dimensions[0].size);
-  kernel.launch(call.queue, lanes.grid(walk.rows()), result.address, from.address, index.address,
-                stride, walk, walk.rows(), lanes, element_bytes(result.type));
+  kernel.launch(call.queue, lanes.grid(walk.rows()), result.address, for_reading(from.address),
+                for_reading(index.address), stride, walk, walk.rows(), lanes,
+                element_bytes(result.type));
 }
 
 void gather_along_dim(const Call& call, const PinionTensor& index) {

@@ -17,7 +17,7 @@ void check_indices(const Call& call, PinionTensor indices, int64_t low, uint64_t
   compute(call, "is_out_of_range", faults, indices, low, high, exempt);
   reduce(call, Fold::kMax, any, faults);
 
-  const Location at = locate(any.address);
+  const Location at = for_reading(any.address);
   uint8_t found = 0;
   check(clEnqueueReadBuffer(call.queue.handle, at.buffer, CL_TRUE, at.offset, 1, &found, 0, nullptr,
                             nullptr),

@@ -60,8 +60,8 @@ void nll_loss(const Call& call) {
   const PinionTensor total_weight = call.result(1);
   const PinionTensor terms = loss.per_sample ? result : call.temporary(result.type, loss.target);
   const PinionTensor weights = call.temporary(result.type, loss.target);
-  kernel.launch(call.queue, items(terms.count), terms.address, weights.address, loss.scores.address,
-                loss.target.address, loss.weight, terms.count, loss.classes, loss.ignored);
+  kernel.launch(call.queue, items(terms.count), terms.address, weights.address, call.input(0),
+                call.input(1), for_reading(loss.weight), terms.count, loss.classes, loss.ignored);
   if (loss.per_sample) {
     compute(call, "copy", total_weight, 0);
     return;
@@ -78,9 +78,9 @@ void nll_loss_backward(const Call& call) {
   const Likelihood loss(call, 1);
   const void* divisor = loss.averaged ? call[6].tensor->address : nullptr;
   const Lanes lanes = lanes_for(call.queue.device, loss.classes);
-  kernel.launch(call.queue, lanes.grid(loss.target.count), call.result().address,
-                call[0].tensor->address, uint64_t{loss.per_sample}, divisor, loss.target.address,
-                loss.weight, loss.target.count, lanes, loss.ignored);
+  kernel.launch(call.queue, lanes.grid(loss.target.count), call.result().address, call.input(0),
+                uint64_t{loss.per_sample}, for_reading(divisor), call.input(2),
+                for_reading(loss.weight), loss.target.count, lanes, loss.ignored);
 }
 
 }  // namespace

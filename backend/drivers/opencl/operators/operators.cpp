@@ -14,6 +14,8 @@ operators::Operators all_operators() {
   operators::add_gathers(all);
   operators::add_scatters(all);
   operators::add_nonzero(all);
+  operators::add_pooling(all);
+  operators::add_random(all);
 #ifdef PINION_HAS_CLBLAST
   operators::add_products(all);
 #endif

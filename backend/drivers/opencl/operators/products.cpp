@@ -48,7 +48,7 @@ Matrices as_matrices(const Call& call, const PinionTensor& given, bool is_input)
     }
     return as_matrices(call, dense, is_input);
   }
-  const Location location = locate(tensor.address);
+  const Location location = is_input ? for_reading(tensor.address) : locate(tensor.address);
   uint64_t last = location.offset / sizeof(float);
   for (size_t d = 0; d < 3; ++d) {
     last += (tensor.sizes[d] - 1) * tensor.strides[d];
@@ -106,8 +106,13 @@ void multiply(const Call& call, size_t first, float alpha, float beta) {
   const size_t k = a.tensor.sizes[2];
   cl_command_queue queue = call.queue.handle;
   const bool indirect = choose_indirect(call, m, n, k);
-  // CLBlast's statuses include OpenCL's.
-  const auto run = [](CLBlastStatusCode status) { check(status, "CLBlast's matrix product"); };
+  // CLBlast's statuses include OpenCL's. For the padded copies it allocates, which rusticl fails
+  // with CL_OUT_OF_RESOURCES.
+  const auto run = [&](CLBlastStatusCode status) {
+    check(
+        indirect && status == CLBlastOpenCLOutOfResources ? CLBlastTempBufferAllocFailure : status,
+        "CLBlast's matrix product");
+  };
   if (size_t padded = 0; indirect) {
     // With offsets of 1, it pads all three matrices.
     run(CLBlastSGemmTempBufferSize(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, 1,

@@ -5,9 +5,12 @@
 #include "elementwise.cl.h"
 #include "formulas.h"
 #include "gathers.cl.h"
+#include "halves.cl.h"
 #include "lanes.cl.h"
 #include "losses.cl.h"
 #include "nonzero.cl.h"
+#include "pooling.cl.h"
+#include "random.cl.h"
 #include "reductions.cl.h"
 #include "scatters.cl.h"
 #include "tensors.cl.h"
@@ -15,7 +18,7 @@
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-static_assert(PINION_TYPE_BOOL == 1 && PINION_MAX_RANK == 8, "as in tensors.cl");
+static_assert(PINION_MAX_RANK == 8, "as in tensors.cl");
 
 // The macro that gives elementwise.cl each formula for these types, numbered by its row.
 std::string define_formulas(uint32_t types) {
@@ -34,19 +37,21 @@ Program& real_program() {
   static const auto& formulas = *new std::string(define_formulas(kFloat));
   static auto& program =
       *new Program("float operators",
-                   {formulas, embedded::lanes_cl, embedded::tensors_cl, embedded::elementwise_cl,
-                    embedded::reductions_cl, embedded::scatters_cl, embedded::losses_cl},
+                   {formulas, embedded::lanes_cl, embedded::halves_cl, embedded::tensors_cl,
+                    embedded::elementwise_cl, embedded::reductions_cl, embedded::scatters_cl,
+                    embedded::random_cl, embedded::losses_cl, embedded::pooling_cl},
                    "-DT=float -DIS_REAL=1");
   return program;
 }
 
 Program& integer_program() {
   static const auto& formulas = *new std::string(define_formulas(kLong | kBool));
-  static auto& program = *new Program(
-      "integer operators",
-      {formulas, embedded::lanes_cl, embedded::tensors_cl, embedded::elementwise_cl,
-       embedded::reductions_cl, embedded::scatters_cl, embedded::gathers_cl, embedded::nonzero_cl},
-      "-DT=long -DIS_REAL=0");
+  static auto& program =
+      *new Program("integer operators",
+                   {formulas, embedded::lanes_cl, embedded::halves_cl, embedded::tensors_cl,
+                    embedded::elementwise_cl, embedded::reductions_cl, embedded::scatters_cl,
+                    embedded::random_cl, embedded::gathers_cl, embedded::nonzero_cl},
+                   "-DT=long -DIS_REAL=0");
   return program;
 }
 

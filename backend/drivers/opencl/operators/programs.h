@@ -1,4 +1,4 @@
-// The operators' kernels are all in two programs, one for float32 and one for int64 and bool. What
+// The operators' kernels are all in two programs, one for floats and one for int64 and bool. What
 // a kernel computes is an argument, because a program for each operator would take far longer to
 // build than a small model takes to train.
 #pragma once
@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "../kernel.h"
+#include "call.h"
 
 namespace pinion::drivers::opencl::operators {
 
@@ -20,9 +21,7 @@ class TypedKernel {
   explicit TypedKernel(std::string_view name)
       : real_(real_program().kernel(name)), integer_(integer_program().kernel(name)) {}
 
-  Kernel& operator[](PinionType type) const {
-    return type == PINION_TYPE_FLOAT32 ? real_ : integer_;
-  }
+  Kernel& operator[](PinionType type) const { return is_real(type) ? real_ : integer_; }
 
  private:
   Kernel& real_;

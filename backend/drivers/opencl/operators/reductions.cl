@@ -27,17 +27,32 @@ kernel void reduce(BUFFER(to), BUFFER(to_places), BUFFER(from), BUFFER(from_plac
     const ulong end = min(at.w + pass.span, row.count);
     T result = 0;
     long result_place = 0;
-    for (ulong position = at.w; position < end; position += pass.step) {
-      const ulong offset = at.z + offsets_at(&row, position).x;
-      const T value = load_element(AT(uchar, from), pass.type, offset);
-      if (pass.fold <= SUM_OF_SQUARES) {
-        result += pass.fold == SUM ? value : value * value;
-        continue;
+    for (ulong position = at.w; position < end;) {
+      // Up to the end of the row's innermost dimension, an offset needs no division.
+      const ulong length = row.dimensions[0].size;
+      const ulong stop = min(end, position - (position % length) + length);
+      const ulong stride = pass.step * row.dimensions[0].strides[0];
+      ulong offset = at.z + offsets_at(&row, position).x;
+#if IS_CPU && IS_REAL
+      if (pass.fold == SUM && stride == 1) {
+        float8 sums = 0;
+        for (; position + 8 <= stop; position += 8, offset += 8) {
+          sums += vload8(0, AT(float, from) + offset);
+        }
+        result += dot(sums.lo + sums.hi, (float4)1);
       }
-      const long place = IS_NULL(from_places) ? position : AT(long, from_places)[offset];
-      if (position == at.w || beats(pass.fold, value, place, result, result_place)) {
-        result = value;
-        result_place = place;
+#endif
+      for (; position < stop; position += pass.step, offset += stride) {
+        const T value = load_element(AT(uchar, from), pass.type, offset);
+        if (pass.fold <= SUM_OF_SQUARES) {
+          result += pass.fold == SUM ? value : value * value;
+          continue;
+        }
+        const long place = IS_NULL(from_places) ? position : AT(long, from_places)[offset];
+        if (position == at.w || beats(pass.fold, value, place, result, result_place)) {
+          result = value;
+          result_place = place;
+        }
       }
     }
     if (!IS_NULL(to)) {

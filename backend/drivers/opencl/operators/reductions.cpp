@@ -57,8 +57,8 @@ void reduce_with_places(const Call& call, Fold fold, const Folded& result, const
 
   const Walk outer = walk_over(shape, {&target.values, &target.places, &starts, &firsts});
   kKernel[row.type].launch(call.queue, items(outer.count), target.values.address,
-                           target.places.address, input.values.address, input.places.address, outer,
-                           walk_over(row, {&row}),
+                           target.places.address, for_reading(input.values.address),
+                           input.places.address, outer, walk_over(row, {&row}),
                            Pass{step, step * fan_in, static_cast<int32_t>(fold), row.type});
   if (parts > 1) {
     reduce_with_places(call, fold == Fold::kSumOfSquares ? Fold::kSum : fold, result, target);
@@ -110,24 +110,28 @@ void reduce(const Call& call, Fold fold, const PinionTensor& result, const Pinio
 
 void add_reductions(Operators& operators) {
   using enum Fold;
-  operators.insert(operators.end(), {
-                                        entry<values_of<kSum>>("aten::sum.dim_IntList", kNumbers),
-                                        entry<values_of<kMax>>("aten::amax", kAll),
-                                        entry<values_of<kMin>>("aten::amin", kAll),
-                                        entry<values_of<kMax>>("aten::max", kAll),
-                                        entry<values_of<kMin>>("aten::min", kAll),
-                                        entry<values_of<kMax>>("aten::any", kBool),
-                                        entry<values_of<kMax>>("aten::any.dim", kBool),
-                                        entry<values_of<kMin>>("aten::all", kBool),
-                                        entry<values_of<kMin>>("aten::all.dim", kBool),
-                                        entry<places_of<kMax>>("aten::argmax", kNumbers),
-                                        entry<places_of<kMin>>("aten::argmin", kNumbers),
-                                        entry<values_and_places_of<kMax>>("aten::max.dim", kAll),
-                                        entry<values_and_places_of<kMin>>("aten::min.dim", kAll),
-                                        entry<mean>("aten::mean.dim", kFloat),
-                                        entry<vector_norm>("aten::linalg_vector_norm", kFloat),
-                                        entry<dot>("aten::dot", kNumbers),
-                                    });
+  constexpr uint32_t kTypes = kAll & ~kHalves;
+  operators.insert(operators.end(),
+                   {
+                       entry<values_of<kSum>>("aten::sum.dim_IntList", kFloat | kLong),
+                       entry<values_of<kMax>>("aten::amax", kTypes),
+                       entry<values_of<kMin>>("aten::amin", kTypes),
+                       entry<values_of<kMax>>("aten::max", kTypes),
+                       entry<values_of<kMin>>("aten::min", kTypes),
+                       entry<values_of<kMax>>("aten::any", kBool),
+                       entry<values_of<kMax>>("aten::any.dim", kBool),
+                       entry<values_of<kMax>>("aten::any.dims", kBool),
+                       entry<values_of<kMin>>("aten::all", kBool),
+                       entry<values_of<kMin>>("aten::all.dim", kBool),
+                       entry<values_of<kMin>>("aten::all.dims", kBool),
+                       entry<places_of<kMax>>("aten::argmax", kFloat | kLong),
+                       entry<places_of<kMin>>("aten::argmin", kFloat | kLong),
+                       entry<values_and_places_of<kMax>>("aten::max.dim", kTypes),
+                       entry<values_and_places_of<kMin>>("aten::min.dim", kTypes),
+                       entry<mean>("aten::mean.dim", kFloat),
+                       entry<vector_norm>("aten::linalg_vector_norm", kFloat),
+                       entry<dot>("aten::dot", kFloat | kLong),
+                   });
 }
 
 }  // namespace pinion::drivers::opencl::operators

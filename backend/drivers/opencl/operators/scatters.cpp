@@ -1,6 +1,6 @@
-// The operators that add to elements chosen by index. OpenCL 1.2 has no atomic add for floats, and
-// atomics would add in a different order on each run. So the terms are sorted by target, and each
-// target's terms are added in their original order, as on the CPU.
+// The operators that write to elements chosen by index. OpenCL 1.2 has no atomic add for floats,
+// and atomics would add in a different order on each run. So the terms are sorted by target, and
+// each target's terms are added in their original order, as on the CPU, until they fill a block.
 #include <utility>
 
 #include "../lanes.h"
@@ -12,16 +12,28 @@
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-// Both are as in scatters.cl.
+// These are as in scatters.cl.
 constexpr uint64_t kTermsInPiece = 16;
 constexpr uint64_t kTermBytes = 16;
+constexpr uint64_t kTermsInBlock = 1024;
+
+struct Sums {
+  uint64_t count;
+  uint64_t from_stride;
+  uint64_t to_stride;
+  PinionType type;
+  int32_t levels;
+};
+
+enum class Write : uint8_t { kAdd, kReplace };
 
 // Adds each element of `shape` in `source` to `result`, at the slice of `dim` that `index` gives.
 void add_by_index(const Call& call, const PinionTensor& result, uint64_t dim,
-                  const PinionTensor& shape, const PinionTensor& index,
-                  const PinionTensor& source) {
+                  const PinionTensor& shape, const PinionTensor& index, const PinionTensor& source,
+                  Write write = Write::kAdd) {
   static Kernel& list_terms = integer_program().kernel("list_terms");
   static Kernel& merge_terms = integer_program().kernel("merge_terms");
+  static const TypedKernel kAddBlocks("add_blocks");
   static const TypedKernel kAddTerms("add_terms");
   const PinionTensor base = first_slice(result, dim);
   const Walk walk = walk_over(shape, {&base, &source, &index});
@@ -34,30 +46,44 @@ void add_by_index(const Call& call, const PinionTensor& result, uint64_t dim,
   const Grid pieces = items((count + kTermsInPiece - 1) / kTermsInPiece);
   void* terms = call.scratch(count * kTermBytes);
   void* spare = call.scratch(count * kTermBytes);
-  list_terms.launch(call.queue, pieces, terms, count, term.size, walk, index.address,
+  list_terms.launch(call.queue, pieces, terms, count, term.size, walk, for_reading(index.address),
                     result.strides[dim]);
   for (uint64_t run = kTermsInPiece; run < count; run *= 2) {
     merge_terms.launch(call.queue, pieces, spare, terms, count, run);
     std::swap(terms, spare);
   }
   const Lanes lanes = lanes_for(call.queue.device, term.size);
-  kAddTerms[result.type].launch(call.queue, lanes.grid(count), result.address, term.strides[0],
-                                source.address, term.strides[1], terms, count, lanes);
+  const Location from = for_reading(source.address);
+  Sums sums{count, term.strides[1], term.strides[0], result.type, 0};
+  void* blocks = call.scratch(2 * (count / kTermsInBlock) * term.size * sizeof(int64_t));
+  for (uint64_t size = kTermsInBlock; write == Write::kAdd && size <= count && sums.levels < 2;
+       size *= kTermsInBlock, ++sums.levels) {
+    kAddBlocks[result.type].launch(call.queue, lanes.grid(count / size), blocks, from, terms, sums,
+                                   lanes);
+  }
+  kAddTerms[result.type].launch(call.queue, lanes.grid(count), result.address, blocks, from, terms,
+                                sums, lanes, static_cast<int32_t>(write));
 }
 
-void add_to_self(const Call& call, const PinionTensor& shape, const PinionTensor& index,
-                 const PinionTensor& source) {
+void write_to_self(const Call& call, const PinionTensor& shape, const PinionTensor& index,
+                   const PinionTensor& source, Write write) {
   const PinionTensor result = call.result();
   const int64_t dim = call[1].integer;
   check_indices(call, index, 0, result.sizes[dim]);
   if (result.address != call[0].tensor->address) {
     compute(call, "copy", result, call[0]);
   }
-  add_by_index(call, result, dim, shape, index, source);
+  add_by_index(call, result, dim, shape, index, source, write);
 }
 
-void scatter_add(const Call& call) {
-  add_to_self(call, call.tensor(2), call.tensor(2), call.tensor(3));
+template <Write kWrite>
+void scatter(const Call& call) {
+  const bool is_number = call[3].kind != PINION_VALUE_TENSOR;
+  const PinionTensor source = is_number ? call.temporary(call.given.type, {}) : call.tensor(3);
+  if (is_number) {
+    compute(call, "copy", source, call[3]);
+  }
+  write_to_self(call, call.tensor(2), call.tensor(2), source, kWrite);
 }
 
 void index_add(const Call& call) {
@@ -66,7 +92,7 @@ void index_add(const Call& call) {
     source = call.temporary(source.type, source);
     compute(call, "aten::mul.Tensor", source, call[3], call[4]);
   }
-  add_to_self(call, source, shifted(call.tensor(2), call[1].integer), source);
+  write_to_self(call, source, shifted(call.tensor(2), call[1].integer), source, Write::kAdd);
 }
 
 // Its tensors are contiguous, so the gradient can be seen as one row for each index.
@@ -108,9 +134,11 @@ void bincount(const Call& call) {
 }  // namespace
 
 void add_scatters(Operators& operators) {
-  operators.push_back(entry<scatter_add>("aten::scatter_add", kNumbers));
+  operators.push_back(entry<scatter<Write::kReplace>>("aten::scatter.src", kAll));
+  operators.push_back(entry<scatter<Write::kReplace>>("aten::scatter.value", kAll));
+  operators.push_back(entry<scatter<Write::kAdd>>("aten::scatter_add", kNumbers));
   operators.push_back(entry<index_add>("aten::index_add", kNumbers));
-  operators.push_back(entry<embedding_backward>("aten::embedding_dense_backward", kFloat, 0));
+  operators.push_back(entry<embedding_backward>("aten::embedding_dense_backward", kReal, 0));
   operators.push_back(entry<bincount>("aten::bincount", kLong));
 }
 

@@ -17,7 +17,7 @@ PinionTensor folded_along(const Call& call, Fold fold, const PinionTensor& input
 template <bool kLog>
 void softmax(const Call& call) {
   if (call[2].integer != 0) {
-    decline("half_to_float needs float16");
+    decline("the CPU refuses half_to_float");
   }
   const PinionTensor result = call.result();
   const PinionTensor largest = folded_along(call, Fold::kMax, call.tensor(0), call[1].integer);

@@ -1,9 +1,8 @@
-// How a kernel finds a tensor's elements, as tensors.h describes.
+// How a kernel finds a tensor's elements, as tensors.h describes. Follows halves.cl.
 //
 // The operators' kernels are built twice: with T as float and IS_REAL as 1, and with T as long and
-// IS_REAL as 0. Both builds also take bools, which are converted to T on load and back on store.
-
-#define BOOL 1  // PINION_TYPE_BOOL
+// IS_REAL as 0. Both builds also take bools, and the first takes float16 and bfloat16. Those are
+// converted to T on load, and back on store.
 
 typedef struct {
   ulong size;
@@ -21,30 +20,37 @@ static ulong4 strides_of(const Walk* walk, uint d) {
   return (ulong4)(strides[0], strides[1], strides[2], strides[3]);
 }
 
-// Each tensor's offset, in elements, at a position of the walk. Unless the loop is unrolled, each
-// work-item needs a copy of the walk in memory.
-static ulong4 offsets_at(const Walk* walk, ulong position) {
+// Each tensor's offset, in elements, at a position of the walk. The loop is unrolled because a
+// variable index would make a GPU copy the walk to each work-item's private memory.
+static __attribute__((always_inline)) ulong4 offsets_at(const Walk* walk, ulong position) {
   ulong4 offsets = 0;
 #pragma unroll
-  for (uint d = 0; d < 7; ++d) {
-    if (d + 1 == walk->rank) {
-      return offsets + (position * strides_of(walk, d));
+  for (uint d = 0; d < 8; ++d) {
+    if (d < walk->rank) {
+      const ulong rest = d + 1 < walk->rank ? position / walk->dimensions[d].size : 0;
+      offsets += (position - (rest * walk->dimensions[d].size)) * strides_of(walk, d);
+      position = rest;
     }
-    const ulong rest = position / walk->dimensions[d].size;
-    offsets += (position - (rest * walk->dimensions[d].size)) * strides_of(walk, d);
-    position = rest;
   }
-  return offsets + (position * strides_of(walk, 7));
+  return offsets;
 }
 
 static T load_element(const global uchar* tensor, int type, ulong offset) {
+#if IS_REAL
+  return type == BOOL ? tensor[offset] != 0 : load_float(tensor, type, offset);
+#else
   return type == BOOL ? tensor[offset] != 0 : ((const global T*)tensor)[offset];
+#endif
 }
 
 static void store_element(global uchar* tensor, int type, ulong offset, T value) {
   if (type == BOOL) {
     tensor[offset] = value != 0;
   } else {
+#if IS_REAL
+    store_float(tensor, type, offset, value);
+#else
     ((global T*)tensor)[offset] = value;
+#endif
   }
 }

@@ -10,10 +10,15 @@
 namespace pinion::drivers::opencl::operators {
 
 inline uint32_t element_bytes(PinionType type) {
-  if (type == PINION_TYPE_BOOL) {
-    return 1;
+  switch (type) {
+    case PINION_TYPE_BOOL:
+      return 1;
+    case PINION_TYPE_FLOAT16:
+    case PINION_TYPE_BFLOAT16:
+      return 2;
+    default:
+      return type == PINION_TYPE_FLOAT32 ? 4 : 8;
   }
-  return type == PINION_TYPE_FLOAT32 ? 4 : 8;
 }
 
 // The `size` slices of a dimension that begin at `start`.

@@ -1,0 +1,80 @@
+// Two-dimensional pooling of contiguous planes. In a pair, x is along the width and y the height.
+
+typedef struct {
+  long2 image;
+  long2 pooled;
+  long2 extent;
+  long2 stride;
+  long2 padding;
+  long2 dilation;
+  long divisor;        // of an average. 0 means the number of elements
+  long counts_padding;  // whether that number includes the padding
+} Pooling;
+
+static long2 place_in(long2 sizes, ulong item) {
+  return (long2)(item % sizes.x, item / sizes.x % sizes.y);
+}
+
+static ulong plane_start(long2 sizes, ulong item, long2 other) {
+  return item / (sizes.x * sizes.y) * (other.x * other.y);
+}
+
+static float divisor_of(Pooling pool, long2 window) {
+  const long2 start = (window * pool.stride) - pool.padding;
+  const long2 end = min(start + pool.extent, pool.image + pool.padding);
+  const long2 sizes = pool.counts_padding ? end - start : min(end, pool.image) - max(start, 0L);
+  return pool.divisor != 0 ? pool.divisor : sizes.x * sizes.y;
+}
+
+// Takes the maximum if there are `places` for its position, and else the average. As on the CPU,
+// the first of equal numbers wins, and the last NaN.
+kernel void pool(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling pool) {
+  FOR_EACH(item, count) {
+    const global float* plane = AT(float, from) + plane_start(pool.pooled, item, pool.image);
+    const long2 window = place_in(pool.pooled, item);
+    const long2 start = (window * pool.stride) - pool.padding;
+    const long2 end = min(start + pool.extent, pool.image);
+    const long2 first = start + ((max(-start, 0L) + pool.dilation - 1) / pool.dilation * pool.dilation);
+    float sum = 0;
+    float best = -INFINITY;
+    long place = (first.y * pool.image.x) + first.x;
+    for (long y = first.y; y < end.y; y += pool.dilation.y) {
+      for (long x = first.x; x < end.x; x += pool.dilation.x) {
+        const float value = plane[(y * pool.image.x) + x];
+        sum += value;
+        if (value > best || value != value) {
+          best = value;
+          place = (y * pool.image.x) + x;
+        }
+      }
+    }
+    if (IS_NULL(places)) {
+      AT(float, to)[item] = sum / divisor_of(pool, window);
+    } else {
+      AT(float, to)[item] = best;
+      AT(long, places)[item] = place;
+    }
+  }
+}
+
+// Each element of the image sums over the windows that cover it, so no two work-items collide.
+kernel void pool_gradient(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling pool) {
+  FOR_EACH(item, count) {
+    const ulong plane = plane_start(pool.image, item, pool.pooled);
+    const long2 own = place_in(pool.image, item);
+    const long2 first = max(own + pool.padding - pool.extent + pool.stride, 0L) / pool.stride;
+    const long2 end = min(((own + pool.padding) / pool.stride) + 1, pool.pooled);
+    float sum = 0;
+    for (long y = first.y; y < end.y; ++y) {
+      for (long x = first.x; x < end.x; ++x) {
+        const ulong window = plane + (y * pool.pooled.x) + x;
+        if (IS_NULL(places)) {
+          sum += AT(float, from)[window] / divisor_of(pool, (long2)(x, y));
+        } else if (AT(long, places)[window] == (own.y * pool.image.x) + own.x) {
+          sum += AT(float, from)[window];
+        }
+      }
+    }
+    AT(float, to)[item] = sum;
+  }
+}
