@@ -4,7 +4,9 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
@@ -14,24 +16,52 @@ namespace {
 
 using Mark = torch::profiler::impl::ProfilerVoidEventStub;
 
-// The host's clock. Timed events would put work on the streams, which operators then wait for.
+struct Moment {
+  int64_t host_ns;
+  std::optional<Event> event{};
+  int32_t device = -1;
+};
+
+// Where the CPU's kernels work on the device's memory, the host's clock times them. Events would
+// put work on the streams, which each operator would then wait for.
 class Clock final : public torch::profiler::impl::ProfilerStubs {
  public:
   void record(c10::DeviceIndex* device, Mark* mark, int64_t* cpu_ns) const override {
-    const int64_t now = c10::getTime();
-    *mark = std::make_shared<int64_t>(now);
-    if (device != nullptr) {
-      *device = resolve_device().index();
-    }
+    const auto now = std::make_shared<Moment>(c10::getTime());
+    *mark = now;
     if (cpu_ns != nullptr) {
-      *cpu_ns = now;
+      *cpu_ns = now->host_ns;
+    }
+    if (in_forked_child()) {
+      return;
+    }
+    const c10::Device current = resolve_device();
+    if (device != nullptr) {
+      *device = current.index();
+    }
+    const Driver& driver = runtime().driver();
+    if (is_opaque(current) && driver.asynchronous() && driver.api().event_elapsed != nullptr) {
+      now->event.emplace(driver, current.index(), /*timed=*/true).record(current_stream(current));
+      now->device = int32_t{current.index()};
     }
   }
 
   // In microseconds.
   float elapsed(const Mark* start, const Mark* end) const override {
-    const auto time = [](const Mark* mark) { return *static_cast<const int64_t*>(mark->get()); };
-    return static_cast<float>(time(end) - time(start)) / 1000;
+    const auto& from = *static_cast<const Moment*>(start->get());
+    const auto& to = *static_cast<const Moment*>(end->get());
+    if (from.event && to.event && from.device == to.device) {
+      from.event->wait();
+      to.event->wait();
+      try {
+        return static_cast<float>(std::max(from.event->milliseconds_until(*to.event), 0.0) * 1000);
+      } catch (const DriverError& error) {
+        if (error.status() != PINION_UNSUPPORTED) {
+          throw;
+        }
+      }
+    }
+    return static_cast<float>(to.host_ns - from.host_ns) / 1000;
   }
 
   [[nodiscard]] bool enabled() const override { return true; }
