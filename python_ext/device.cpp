@@ -1,6 +1,8 @@
 // Registration, and the registered device.
 #include <pinion/options.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,9 +14,11 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
+#include "ops/aten/driver/guards.h"
 #include "ops/aten/driver/operators.h"
 #include "ops/aten/fallback_counts.h"
 #include "ops/aten/on_cpu.h"
+#include "ops/aten/parts/parts.h"
 #include "ops/device/register.h"
 #include "python_ext/bindings.h"
 
@@ -33,6 +37,41 @@ void place_stream(int32_t index, int64_t stream_id, const std::vector<int32_t>& 
 // For tests that talk to a driver directly.
 uintptr_t extension_address(const std::string& name) {
   return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
+}
+
+// A tensor that stands for a Python number becomes that number again.
+py::object to_python(const c10::Argument& argument, const c10::IValue& value) {
+  c10::TypePtr type = argument.real_type();
+  type = type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
+  return type->kind() == c10::TypeKind::ScalarTypeType && value.isInt()
+             ? py::cast(value.toScalarType())
+             : torch::jit::toPyObject(value);
+}
+
+// `decompose(name, args, kwargs)` returns the results, or none.
+void use_decompositions(std::set<std::string> names, const py::function& decompose) {
+  const py::handle kept = decompose.inc_ref();  // for as long as operators may run
+  set_decompositions(std::move(names), [kept](const c10::OperatorHandle& op, Values inputs) {
+    std::vector<at::Tensor> results;
+    if (Py_IsInitialized() == 0) {
+      return results;
+    }
+    const py::gil_scoped_acquire gil;
+    py::list args;
+    py::dict kwargs;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const c10::Argument& argument = op.schema().arguments()[i];
+      if (argument.kwarg_only()) {
+        kwargs[argument.name().c_str()] = to_python(argument, inputs[i]);
+      } else {
+        args.append(to_python(argument, inputs[i]));
+      }
+    }
+    for (const py::handle result : kept(c10::toString(op.operator_name()), args, kwargs)) {
+      results.push_back(result.cast<MaybeTensor>().value_or(at::Tensor()));
+    }
+    return results;
+  });
 }
 
 void set_sparse_data(const at::Tensor& leaf, const at::Tensor& data) {
@@ -66,8 +105,12 @@ void bind_device(py::module_& module) {
            [](int32_t index) { return runtime().device(index).cpu_addressable(); })
       .def("runs_on_cuda", &runs_on_cuda)
       .def("generator", &generator_of, "index"_a)
-      .def("fallback_counts", &fallback_counts)
+      .def("fallback_counts", &fallback_counts, "bytes"_a)
       .def("listed_operators", &listed_operators)
+      .def("operators_with_parts", &operators_with_parts)
+      .def("guard_kernels", &guard_kernels)
+      .def("unknown_operators", [] { return unknown_operators(runtime().driver()); })
+      .def("set_decompositions", &use_decompositions, "names"_a, "decompose"_a)
       .def("place_stream", &place_stream, "index"_a, "stream_id"_a, "cores"_a)
       .def("extension_address", &extension_address, "name"_a)
       .def("cpu_alias", blocking(&cpu_alias), "tensor"_a)

@@ -68,7 +68,7 @@ fs::path locate(const std::string& name_or_path) {
                       "there is no built-in driver named '" + name_or_path + "'. This build has " +
                           built_in_names() +
                           ". A driver is built where its toolkit is found; for one of your own, "
-                          "give the path of its library");
+                          "give the path of its library, or in Python install its package");
   }
   return path;
 }

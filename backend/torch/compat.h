@@ -23,6 +23,10 @@ inline bool is_pinion(const at::TensorBase& tensor) {
 
 namespace compat {
 
+// Where a CPU generator's state has eight bytes, `normal_x`, that it saves as zeros and never
+// reads.
+inline constexpr size_t kSpareGeneratorBytes = 5016;
+
 // Older versions have BACKEND_DEFAULT where newer ones have the TIMING bit. Both are 1.
 inline bool wants_timing(c10::EventFlag flag) {
   return (static_cast<unsigned>(flag) & 1U) != 0;

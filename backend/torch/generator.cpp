@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 
+#include <cstring>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -26,6 +27,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
   void set_current_seed(uint64_t seed) override {
     const std::scoped_lock lock(engine().mutex_);
     engine().set_current_seed(seed);
+    offset_ = 0;
   }
 
   [[nodiscard]] uint64_t current_seed() const override {
@@ -35,37 +37,53 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
   uint64_t seed() override {
     const std::scoped_lock lock(engine().mutex_);
+    offset_ = 0;
     return engine().seed();
   }
 
   void set_state(const c10::TensorImpl& state) override {
     const std::scoped_lock lock(engine().mutex_);
     engine().set_state(state);
+    std::memcpy(&offset_, static_cast<const char*>(state.data()) + compat::kSpareGeneratorBytes,
+                sizeof(offset_));
   }
 
   [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const std::scoped_lock lock(engine().mutex_);
-    return engine().get_state();
+    auto state = engine().get_state();
+    std::memcpy(static_cast<char*>(state->mutable_data()) + compat::kSpareGeneratorBytes, &offset_,
+                sizeof(offset_));
+    return state;
   }
 
-  // The engine has no offset. PyTorch still pickles one for every generator that is not the CPU's.
-  [[nodiscard]] uint64_t get_offset() const override { return 0; }
+  [[nodiscard]] uint64_t get_offset() const override {
+    const std::scoped_lock lock(engine().mutex_);
+    return offset_;
+  }
 
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset == 0, "Generator.set_offset: generators of ", device_,
-                " have no offset; use get_state() and set_state()");
+    const std::scoped_lock lock(engine().mutex_);
+    offset_ = offset;
+  }
+
+  std::pair<uint64_t, uint64_t> take_positions(uint64_t count) {
+    const std::scoped_lock lock(engine().mutex_);
+    return {engine().current_seed(), std::exchange(offset_, offset_ + count)};
   }
 
  protected:
   [[nodiscard]] GeneratorImpl* clone_impl() const override {
     const std::scoped_lock lock(engine().mutex_);
-    return new GeneratorImpl(device_, inner_.clone());
+    auto* copy = new GeneratorImpl(device_, inner_.clone());
+    copy->offset_ = offset_;
+    return copy;
   }
 
  private:
   [[nodiscard]] c10::GeneratorImpl& engine() const { return *inner_.unsafeGetGeneratorImpl(); }
 
   at::Generator inner_;
+  uint64_t offset_ = 0;  // the inner lock guards it
 };
 
 // By device index. Never destroyed, as autograd's threads may outlive static destructors.
@@ -83,6 +101,10 @@ const at::Generator& default_generator(c10::Device device) {
 
 const at::Generator& cpu_generator_of(const at::Generator& generator) {
   return generator.get<GeneratorImpl>()->inner();
+}
+
+std::pair<uint64_t, uint64_t> take_positions(const at::Generator& generator, uint64_t count) {
+  return generator.get<GeneratorImpl>()->take_positions(count);
 }
 
 at::Generator cuda_generator_from(const at::Generator& generator, c10::DeviceIndex index) {

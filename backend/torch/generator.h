@@ -1,8 +1,12 @@
-// Random generators for the device. Each wraps a CPU generator, which the CPU kernels draw from.
+// Random generators for the device. Each wraps a CPU generator, which the CPU kernels draw from,
+// and has an offset for the driver's kernels.
 #pragma once
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
+
+#include <cstdint>
+#include <utility>
 
 #include "backend/runtime/internal_api.h"
 
@@ -14,6 +18,9 @@ PINION_INTERNAL const at::Generator& default_generator(c10::Device device);
 
 // The CPU generator inside a device generator.
 const at::Generator& cpu_generator_of(const at::Generator& generator);
+
+// The seed, and the first of `count` positions in its sequence that no later call gets.
+std::pair<uint64_t, uint64_t> take_positions(const at::Generator& generator, uint64_t count);
 
 // A generator for one call of a CUDA kernel, seeded by a draw from a device generator.
 at::Generator cuda_generator_from(const at::Generator& generator, c10::DeviceIndex index);

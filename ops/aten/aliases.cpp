@@ -98,7 +98,7 @@ at::Tensor Aliases::alias(const at::Tensor& tensor, Access access) {
   follow(tensor.device());
   at::Tensor alias = compat::view_storage_like(alias_storage(tensor.storage(), staged), tensor);
   if (staged && access != Access::kOverwrite) {
-    download(tensor, alias.storage());
+    staged_bytes_ += download(tensor, alias.storage());
   }
   tensors_.push_back({.device = tensor, .alias = alias, .needs_upload = needs_upload});
   if (staged && access == Access::kPatch) {
@@ -169,7 +169,7 @@ void Aliases::write_back() {
       compat::set_conj(device, alias.is_conj());
     }
     if (needs_upload) {
-      upload(alias.storage(), device, before);
+      staged_bytes_ += upload(alias.storage(), device, before);
     }
   }
   for (const SparsePair& pair : sparse_) {
@@ -192,7 +192,7 @@ void Aliases::write_back_sparse(const SparsePair& pair) {
         std::ranges::none_of(tensors_, is_part) && std::ranges::any_of(storages_, holds_part);
     const at::Tensor own = adopt(part, device);
     if (new_view && stages(device)) {
-      upload(part.storage(), own);
+      staged_bytes_ += upload(part.storage(), own);
     }
     part = own;
   }
@@ -233,6 +233,7 @@ c10::Storage Aliases::adopt_storage(const c10::Storage& alias, c10::Device devic
       return pair.device;
     }
   }
+  staged_bytes_ += stages(device) ? static_cast<int64_t>(alias.nbytes()) : 0;
   c10::Storage storage = compat::make_storage(alias.nbytes(), move_or_copy(alias, device, may_take),
                                               c10::GetAllocator(kDeviceType), true);
   storages_.push_back({.device = storage, .alias = alias});

@@ -43,6 +43,9 @@ class Aliases {
   // A kernel's result as a tensor on `device`. Memory from a CpuRedirect or CUDA is not copied.
   at::Tensor adopt(const at::Tensor& result, c10::Device device);
 
+  // How many bytes have been downloaded and uploaded.
+  [[nodiscard]] int64_t staged_bytes() const { return staged_bytes_; }
+
  private:
   struct TensorPair {
     at::Tensor device;
@@ -68,6 +71,7 @@ class Aliases {
 
   c10::DeviceType kind_;
   bool keeps_cuda_stream_;
+  int64_t staged_bytes_ = 0;
   c10::SmallVector<c10::Stream, 1> replaced_;  // the CUDA streams to make current again
   // Each device's stream, and the CUDA stream that it has still to wait for.
   c10::SmallVector<std::pair<const Stream*, const Stream*>, 1> handed_over_;

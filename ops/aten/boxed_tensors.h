@@ -5,6 +5,8 @@
 #include <ATen/core/ivalue.h>
 #include <ATen/core/jit_type.h>
 
+#include <algorithm>
+#include <span>
 #include <utility>
 
 namespace pinion {
@@ -26,6 +28,43 @@ inline bool is_written(const c10::FunctionSchema& schema, const c10::Argument& a
   }
   return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
          argument.name().starts_with("running_");
+}
+
+// Whether the call changes in place only the elements of `self` that another argument selects.
+inline bool patches_self(const c10::FunctionSchema& schema, std::span<const c10::IValue> values) {
+  if (!schema.name().ends_with('_')) {
+    return false;
+  }
+  for (size_t i = 1; i < values.size(); ++i) {
+    const std::string& name = schema.arguments()[i].name();
+    if (name == "index" || name == "indices" || name == "mask" ||
+        (values[i].isTensor() && values[i].toTensor().is_sparse())) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Whether each defined tensor in the values passes the test.
+template <class Test>
+bool all_tensors(std::span<const c10::IValue> values, const Test& test) {
+  return std::ranges::all_of(values, [&](const c10::IValue& value) {
+    if (value.isTensor()) {
+      return !value.toTensor().defined() || test(value.toTensor());
+    }
+    return !is_tensor_list(value) ||
+           all_tensors({value.toListRef().data(), value.toListRef().size()}, test);
+  });
+}
+
+// Copies each tensor of `from` to its counterpart in `to`, unless the two are one.
+inline void copy_tensors(const c10::IValue& to, const c10::IValue& from) {
+  if (from.isTensor() && !from.toTensor().is_same(to.toTensor())) {
+    to.toTensor().copy_(from.toTensor());
+  }
+  for (size_t i = 0; from.isTensorList() && i < from.toListRef().size(); ++i) {
+    copy_tensors(to.toListRef()[i], from.toListRef()[i]);
+  }
 }
 
 // Replaces each defined tensor in the value. A list is rebuilt, as the caller may still hold it.

@@ -65,6 +65,10 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
 // PyTorch's kernel broadcasts, converts, follows strides and refuses overlap, all in one pass.
 void copy_as(c10::DeviceType kind, const at::Tensor& from, const at::Tensor& to) {
   Aliases aliases(kind, /*keeps_cuda_stream=*/from.is_cuda() || to.is_cuda());
+  std::optional<StagedCall> counted;
+  if (from.device() == to.device() && is_opaque(to.device()) && !runs_on_cuda() && to.numel() > 0) {
+    counted.emplace("aten::copy_", aliases);
+  }
   const at::Tensor source = is_pinion(from) ? aliases.alias(from, Access::kRead) : from;
   const at::Tensor target = is_pinion(to) ? aliases.alias(to, Access::kOverwrite) : to;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -97,9 +101,6 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   } else if (is_byte_copy(from, to) && (from.is_cpu() || to.is_cpu())) {
     copy_bytes_with_host(from, to, non_blocking);
   } else if (!(one_device && is_opaque(to.device()) && try_driver_copy(from, to))) {
-    if (one_device && is_opaque(to.device()) && !runs_on_cuda()) {
-      count_staged_call("aten::copy_");
-    }
     copy_as(runs_on_cuda() ? c10::kCUDA : c10::kCPU, from, to);
   }
   return to;

@@ -20,6 +20,7 @@
 #include "ops/aten/aliases.h"
 #include "ops/aten/boxed_tensors.h"
 #include "ops/aten/fallback_counts.h"
+#include "ops/aten/parts/parts.h"
 
 namespace pinion {
 namespace {
@@ -64,21 +65,6 @@ c10::DispatchKey key_on(c10::BackendComponent backend, c10::DispatchKeySet keys)
     }
   }
   return c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, backend);
-}
-
-// Whether the call changes in place only the elements of `self` that another argument selects.
-bool patches_self(const c10::FunctionSchema& schema, std::span<const c10::IValue> values) {
-  if (!schema.name().ends_with('_')) {
-    return false;
-  }
-  for (size_t i = 1; i < values.size(); ++i) {
-    const std::string& name = schema.arguments()[i].name();
-    if (name == "index" || name == "indices" || name == "mask" ||
-        (values[i].isTensor() && values[i].toTensor().is_sparse())) {
-      return true;
-    }
-  }
-  return false;
 }
 
 // Turns one call's arguments into their counterparts on the kernel's device, `target`.
@@ -138,20 +124,10 @@ class Converter {
   Access writing_;
 };
 
-}  // namespace
-
-void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                        torch::jit::Stack* stack) {
-  const auto given = std::span(*stack).last(op.schema().arguments().size());
-  const c10::DeviceGuard guard(device_of_call(given));  // CPU kernels set no device guard
-  op.redispatchBoxed(c10::DispatchKeySet(key_on(c10::BackendComponent::CPUBit, keys)), stack);
-}
-
-void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                   torch::jit::Stack* stack) {
+void run_on_aliases(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Device device,
+                    torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
-  const c10::Device device = device_of_call(std::span(*stack).subspan(first));
   const c10::DispatchKey cuda_key = key_on(c10::BackendComponent::CUDABit, keys);
   const bool on_cuda = runs_on_cuda() && op.hasComputedKernelForDispatchKey(cuda_key);
   const c10::DispatchKey key = on_cuda ? cuda_key : key_on(c10::BackendComponent::CPUBit, keys);
@@ -160,11 +136,11 @@ void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                               op.operator_name(), " cannot run on ", device, ": PyTorch has no ",
                               key, " kernel for it");
   const bool staged = !on_cuda && is_opaque(device);
-  if (staged) {
-    count_staged_call(c10::toString(op.operator_name()));
-  }
-
   Aliases aliases(target.type());
+  std::optional<StagedCall> counted;
+  if (staged) {
+    counted.emplace(c10::toString(op.operator_name()), aliases);
+  }
   const bool patches = staged && patches_self(schema, std::span(*stack).subspan(first));
   const Converter converter(schema, device, target, aliases,
                             patches ? Access::kPatch : Access::kUpdate);
@@ -190,6 +166,27 @@ void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   for (c10::IValue& result : std::span(*stack).subspan(first)) {
     replace_tensors(result,
                     [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });
+  }
+}
+
+}  // namespace
+
+void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  const auto given = std::span(*stack).last(op.schema().arguments().size());
+  const c10::DeviceGuard guard(device_of_call(given));  // CPU kernels set no device guard
+  op.redispatchBoxed(c10::DispatchKeySet(key_on(c10::BackendComponent::CPUBit, keys)), stack);
+}
+
+void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  const c10::Device device = device_of_call(std::span(*stack).last(op.schema().arguments().size()));
+  const auto run = [&] { run_on_aliases(op, keys, device, stack); };
+  if (!runtime().driver().operators().empty() && is_opaque(device) && !runs_on_cuda() &&
+      key_on(c10::BackendComponent::CPUBit, keys) == c10::DispatchKey::CPU) {
+    run_from_parts_or(op, device, *stack, run);
+  } else {
+    run();
   }
 }
 

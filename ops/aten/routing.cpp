@@ -108,6 +108,26 @@ class Route final : public c10::OperatorKernel {
   Shortcut shortcut_;
 };
 
+// Dropout has no generator argument to replace, but on device tensors its CPU kernel calls
+// operators that use the device's generator.
+class Dropout final : public c10::OperatorKernel {
+ public:
+  explicit Dropout(Offer offer) : offer_(std::move(offer)) {}
+
+  void operator()(const OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    if (!(offer_ && offer_(*stack))) {
+      const torch::jit::Stack given = torch::jit::pop(*stack, 3);
+      auto [output, mask] = at::native::native_dropout_cpu(given[0].toTensor(), given[1].toDouble(),
+                                                           given[2].toOptional<bool>());
+      torch::jit::push(*stack, std::move(output), std::move(mask));
+    }
+  }
+
+ private:
+  Offer offer_;
+};
+
 using ByName = std::multimap<std::string_view, OperatorHandle>;
 
 std::optional<OperatorHandle> delegate_of(const OperatorHandle& op, const ByName& unrouted) {
@@ -137,11 +157,11 @@ void route_dense(const Operators& operators, const Offers& offers, const Shortcu
     const bool by_name = offers.contains(name) || shortcuts.contains(name) ||
                          device_aware_composites().contains(name) ||
                          (op.hasKernelForDispatchKey(DispatchKey::CPU) && explicit_composite(op));
-    if (by_name && !has_device_kernel(op)) {
+    if (name == "aten::native_dropout" && !has_device_kernel(op)) {
+      aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Dropout>(
+                                  offers.contains(name) ? offers.at(name) : nullptr)));
+    } else if (by_name && !has_device_kernel(op)) {
       routed.emplace(std::move(name), op);
-    } else if (name == "aten::native_dropout" && !has_device_kernel(op)) {
-      // It has no generator argument to replace, but on device tensors uses the device's generator.
-      aten.impl(name.c_str(), TORCH_FN(at::native::native_dropout_cpu));
     } else {
       unrouted.emplace(op.schema().name(), op);
     }

@@ -83,12 +83,15 @@ void visit_changes(const std::byte* now, const std::byte* before, int64_t elemen
 
 }  // namespace
 
-void download(const at::Tensor& on_device, const c10::Storage& host) {
+int64_t download(const at::Tensor& on_device, const c10::Storage& host) {
+  int64_t total = 0;
   const Stream& stream = current_stream(on_device.device());
   visit_ranges(on_device, kCopyCost, [&](int64_t offset, int64_t bytes) {
     stream.copy_now(PINION_COPY_TO_HOST, static_cast<std::byte*>(host.mutable_data()) + offset,
                     static_cast<const std::byte*>(on_device.storage().data()) + offset, bytes);
+    total += bytes;
   });
+  return total;
 }
 
 c10::Storage copy_of_download(const at::Tensor& on_device, const c10::Storage& host) {
@@ -102,19 +105,24 @@ c10::Storage copy_of_download(const at::Tensor& on_device, const c10::Storage& h
   return copy;
 }
 
-void upload(const c10::Storage& host, const at::Tensor& on_device, const c10::Storage& before) {
+int64_t upload(const c10::Storage& host, const at::Tensor& on_device, const c10::Storage& before) {
   const auto element = static_cast<int64_t>(on_device.itemsize());
   const auto* now = static_cast<const std::byte*>(host.data());
   PiecewiseUpload pieces(runtime().device(on_device.device().index()),
                          current_stream(on_device.device()), on_device.storage().mutable_data(),
                          now, element);
-  const auto add = [&](int64_t offset, int64_t bytes) { pieces.add(offset, bytes); };
+  int64_t total = 0;
+  const auto add = [&](int64_t offset, int64_t bytes) {
+    pieces.add(offset, bytes);
+    total += bytes;
+  };
   visit_ranges(on_device, 0, [&](int64_t offset, int64_t bytes) {
     before ? visit_changes(now, static_cast<const std::byte*>(before.data()), element, offset,
                            bytes, add)
            : add(offset, bytes);
   });
   pieces.finish();
+  return total;
 }
 
 }  // namespace pinion

@@ -10,6 +10,7 @@
 #include "backend/torch/process_state.h"
 #include "backend/torch/registration.h"
 #include "ops/aten/kernels.h"
+#include "ops/aten/parts/rules.h"
 #include "ops/aten/routing.h"
 
 namespace pinion {
@@ -44,7 +45,12 @@ void register_kernels() {
       register_item(aten);
     }
   }
-  register_fallback(offers_for(runtime().driver()), shortcuts);
+  const Offers offers = offers_for(runtime().driver());
+  if (offers.contains("aten::_fused_rms_norm") ||
+      offers.contains("aten::_fused_rms_norm_backward")) {
+    register_rms_norm_gradient();
+  }
+  register_fallback(offers, shortcuts);
   // These keys' fallbacks resolve their bit with a copy, so _copy_from would recurse for ever.
   for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     make_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
@@ -65,6 +71,13 @@ std::vector<std::string> register_quietly(const Options& options,
           "Pinion is now this process's only accelerator, so autograd on `cuda` tensors no longer "
           "works in it. To train on `cuda`, do not register: tables and pinned memory work "
           "without");
+    }
+    // A driver that is no newer than Pinion may have misspelt them.
+    if (const Driver& driver = runtime().driver(); driver.api().abi_minor <= PINION_ABI_MINOR) {
+      for (const std::string& unknown : unknown_operators(driver)) {
+        warnings.push_back("The driver lists " + unknown +
+                           ", which this PyTorch does not have, so that kernel is not used");
+      }
     }
     const bool late = !autograd_knows_devices();
     if (late) {

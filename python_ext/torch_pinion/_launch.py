@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from . import _C
+from ._device import installed
 from ._device import register as registration
 from ._device.races import RaceError, check_races
 
@@ -41,7 +42,7 @@ def _register(arguments: dict[str, Any]) -> None:
     if (
         ranks > 1
         and arguments.get("devices") is None
-        and ranks > len(_C.driver_devices(arguments["driver"]))
+        and ranks > len(_C.driver_devices(installed.locate(arguments["driver"])))
     ):
         with contextlib.suppress(ValueError, RuntimeError):
             one_each: dict[str, Any] = arguments | {"devices": ranks}
@@ -98,7 +99,7 @@ def _end_check(check: Any, process: int) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--driver", help="a built-in name or a library's path; by default host")
+    parser.add_argument("--driver", help="a driver's name or a library's path; by default host")
     parser.add_argument("--devices", type=int, help="how many; by default the driver chooses")
     parser.add_argument("--as-cuda", action="store_true", help='make "cuda" mean the device')
     parser.add_argument("--check-races", action="store_true", help="fail if the program races")
@@ -116,7 +117,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
     driver = args.driver or os.environ.get("PINION_DRIVER") or "host"
     driver = os.path.abspath(driver) if os.sep in driver else driver
     try:
-        _C.driver_devices(driver)
+        _C.driver_devices(installed.locate(driver))
         if args.as_cuda and not _stands_in:
             _refuse_a_real_gpu()
     except (RuntimeError, ValueError) as error:

@@ -234,6 +234,8 @@ TEST(Abi, TheOperatorExtensionKeepsItsLayout) {
     FIELD(40, results, const PinionTensor*);
     FIELD(48, result_count, size_t);
     FIELD(56, scratch, void* (*)(const PinionCall*, size_t));
+    FIELD(64, seed, uint64_t);
+    FIELD(72, offset, uint64_t);
   }
   {
     using S = PinionOperator;

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define PINION_ABI_MAJOR 1
-#define PINION_ABI_MINOR 2
+#define PINION_ABI_MINOR 3
 
 /* Every allocation starts at a multiple of this. */
 #define PINION_ALIGNMENT 256

@@ -19,6 +19,22 @@
  *   no empty input.
  * - `self` of addmm, addmv and baddbmm has the result's sizes. The two tensors of mse_loss and
  *   smooth_l1_loss have equal sizes. So do the indices of index.Tensor, and no index is a mask.
+ * - A call in FLOAT16 or BFLOAT16 that a kernel does not take may be converted to FLOAT32.
+ *
+ * For the operators that can be listed since 1.3:
+ * - A gradient that `output_mask` does not ask for is a result with no address, and a count of 0.
+ * - A norm's weight, bias and statistics, and their gradients, are FLOAT32 in a call in FLOAT16 or
+ *   BFLOAT16. So are attention's `attn_mask` and `logsumexp`. An empty statistic is NONE.
+ * - Attention's mask has the sizes of the scores. The key and the value may have fewer heads than
+ *   the query, and then each serves that many adjacent heads of the query.
+ * - Convolution's `stride`, `padding`, `dilation` and `output_padding` have an entry for each
+ *   spatial dimension.
+ * - index_put gets its indices as index.Tensor does, and values with the sizes of self[indices].
+ *   Its result is `self`.
+ * - The kernel itself updates batch norm's running statistics in training. The fused Adam steps and
+ *   the unscaling of gradients have no results, and update their arguments. Their `state_steps`,
+ *   `grad_scale`, `found_inf` and `inv_scale` are FLOAT32, and `lr` is that or a REAL.
+ * - A random operator's `generator` is NONE. The call has a seed and an offset instead.
  *
  * A result overlaps no argument, unless it is the very same tensor as the first one (the in-place
  * form) or as any argument of an elementwise operator. Otherwise it is uninitialised.
@@ -93,13 +109,18 @@ typedef struct PinionCall {
   /* Returns uninitialised device memory for the work that this call queues, or NULL if none is
    * available. Pinion frees it. */
   void* (*scratch)(const struct PinionCall* call, size_t bytes);
+  /* Since 1.3, for a random operator. Its numbers must depend on nothing else. The call owns the
+   * counters from `offset` on, one for each element of its first result, of a generator such as
+   * Philox whose key is `seed`. */
+  uint64_t seed;
+  uint64_t offset;
 } PinionCall;
 
 #define PINION_TYPE_BIT(type) (1U << (unsigned)(type))
 
 typedef struct PinionOperator {
   /* The name of any form, as fallback_counts() gives it: "aten::add.Tensor", "aten::add_.Tensor" or
-   * "aten::add.out". It is a structured operator, or one of the others that the manual lists. */
+   * "aten::add.out". The manual says which can be listed. */
   const char* name;
   uint32_t types; /* the PINION_TYPE_BIT of each type that the kernel takes */
   uint32_t flags;

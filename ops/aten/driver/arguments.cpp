@@ -2,6 +2,7 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/full.h>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "ops/aten/boxed_tensors.h"
+#include "ops/aten/driver/subscript.h"
 #include "ops/aten/driver_type.h"
 
 namespace pinion {
@@ -25,8 +27,7 @@ const at::Tensor* first_tensor(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
-const at::Tensor* first_operand(const OverloadGroup& group,
-                                std::span<const c10::IValue> arguments) {
+const at::Tensor* first_operand(const OverloadGroup& group, Values arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (const at::Tensor* tensor = first_tensor(arguments[i]);
         tensor != nullptr && group.roles[i] == Role::kOperand) {
@@ -34,6 +35,11 @@ const at::Tensor* first_operand(const OverloadGroup& group,
     }
   }
   return nullptr;
+}
+
+bool converts_operands(const OverloadGroup& group) {
+  return group.pattern == Pattern::kConverts || group.pattern == Pattern::kJoins ||
+         group.pattern == Pattern::kLoss;
 }
 
 double rounded_to(at::ScalarType type, double number) {
@@ -62,25 +68,23 @@ std::optional<at::Scalar> fitted(const at::Scalar& number, at::ScalarType type) 
   return floating ? at::Scalar(real) : at::Scalar(number.toLong());
 }
 
-// x[mask] is x[mask.nonzero().unbind(1)], and all indices are then broadcast together.
-bool broadcast_indices(c10::IValue& value, c10::Device device) {
-  std::vector<at::Tensor> indices;
-  for (const c10::IValue& element : value.toListRef()) {
-    const at::Tensor* index = first_tensor(element);
-    if (index == nullptr || index->scalar_type() == at::kLong || index->scalar_type() == at::kInt) {
-      indices.push_back(index != nullptr ? index->to(device, at::kLong) : at::Tensor());
-    } else if (index->scalar_type() == at::kBool && index->dim() > 0) {
-      std::ranges::copy(index->nonzero().to(device).unbind(1), std::back_inserter(indices));
-    } else {
-      return false;
-    }
+// Replaces masks with positions, and broadcasts the indices together, and any values with them.
+bool broadcast_subscript(std::span<c10::IValue> arguments, bool puts) {
+  const at::Tensor& self = arguments[0].toTensor();
+  const std::optional<Subscript> subscript = Subscript::of(self, arguments[1]);
+  if (!subscript || std::ranges::count(subscript->sizes, 0) > 0 ||
+      subscript->sizes.size() > PINION_MAX_RANK) {
+    return false;
   }
   c10::List<std::optional<at::Tensor>> list;
-  for (const at::Tensor& index : at::expand_outplace(indices)) {
+  for (const at::Tensor& index : subscript->indices) {
     list.push_back(index.defined() ? std::optional(index) : std::nullopt);
   }
-  value = list;
-  return true;
+  arguments[1] = list;
+  if (puts) {
+    arguments[2] = subscript->broadcast(self, arguments[2].toTensor());
+  }
+  return !puts || arguments[2].toTensor().defined();
 }
 
 class Normaliser {
@@ -101,6 +105,20 @@ class Normaliser {
         return value.toTensor().scalar_type() == at::kBool && element(value, at::kBool);
       case Role::kIndex:
         return index(value);
+      case Role::kParameter:
+        // In evaluation, batch norm saves empty statistics.
+        value = value.toTensor().numel() > 0 ? value.toTensor().to(at::toOpMathType(type_))
+                                             : c10::IValue();
+        return true;
+      case Role::kCounter:
+        if (value.isTensor() && value.toTensor().is_cpu()) {
+          value = value.toTensor().item<double>();
+        }
+        replace_tensors(value, [](const at::Tensor& tensor) { return tensor.to(at::kFloat); });
+        return true;
+      case Role::kGenerator:
+        value = c10::IValue();
+        return true;
       case Role::kScalar:
         return number(value, value.toScalar(), type_);
       case Role::kDim:
@@ -165,7 +183,7 @@ class Normaliser {
       std::erase_if(parts, [](const at::Tensor& part) { return part.numel() == 0; });
       value = parts;
     }
-    const bool converts = group_.pattern != Pattern::kGeneral && group_.pattern != Pattern::kAddsTo;
+    const bool converts = converts_operands(group_);
     bool alike = true;
     replace_tensors(value, [&](const at::Tensor& tensor) {
       const bool same = tensor.scalar_type() == type_;
@@ -175,9 +193,9 @@ class Normaliser {
     return alike;
   }
 
-  bool index(c10::IValue& value) const {
+  static bool index(c10::IValue& value) {
     if (value.isList()) {
-      return broadcast_indices(value, result_.device());
+      return true;  // broadcast_subscript() has done it
     }
     if (value.toTensor().scalar_type() == at::kInt) {
       value = value.toTensor().to(at::kLong);
@@ -205,12 +223,11 @@ class Normaliser {
 
 }  // namespace
 
-at::ScalarType working_type(const OverloadGroup& group, std::span<const c10::IValue> arguments,
+at::ScalarType working_type(const OverloadGroup& group, Values arguments,
                             const at::Tensor& result) {
   if (!group.elementwise()) {
     const at::Tensor* operand = first_operand(group, arguments);
-    return (group.pattern == Pattern::kGeneral && operand != nullptr ? *operand : result)
-        .scalar_type();
+    return (!converts_operands(group) && operand != nullptr ? *operand : result).scalar_type();
   }
   const bool predicate = group.pattern == Pattern::kPredicate;
   at::native::ResultTypeState types;
@@ -231,6 +248,10 @@ bool normalise(const OverloadGroup& group, std::span<c10::IValue> arguments, at:
   const at::Tensor* operand = first_operand(group, arguments);
   const bool by_result = group.pattern == Pattern::kJoins || operand == nullptr;
   const Normaliser normaliser(group, type, result, (by_result ? result : *operand).dim());
+  if (arguments.size() > 1 && arguments[1].isOptionalTensorList() &&
+      !broadcast_subscript(arguments, group.pattern == Pattern::kPuts)) {
+    return false;
+  }
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!normaliser.convert(group.roles[i], arguments[i])) {
       return false;
@@ -241,18 +262,31 @@ bool normalise(const OverloadGroup& group, std::span<c10::IValue> arguments, at:
   } else if (group.pattern == Pattern::kLoss) {
     const auto both = at::expand_outplace({arguments[0].toTensor(), arguments[1].toTensor()});
     std::ranges::copy(both, arguments.begin());
+  } else if (group.pattern == Pattern::kConvolves) {
+    const bool backward = arguments.back().isList();  // which has `bias_sizes` before `stride`
+    for (c10::IValue& value : arguments.subspan(backward ? 4 : 3)) {
+      if (value.isIntList() && value.toListRef().size() == 1) {
+        value = std::vector(operand->dim() - 2, value.toListRef()[0].toInt());
+      }
+    }
+  } else if (group.pattern == Pattern::kAttends) {
+    const size_t query =
+        arguments[3].isTensor() ? 1 : 0;  // the backward pass starts with a gradient
+    at::DimVector scores(arguments[query].toTensor().sizes());
+    scores[3] = arguments[query + 1].toTensor().size(2);
+    replace_tensors(arguments[arguments.size() - 2],
+                    [&](const at::Tensor& mask) { return mask.expand(scores); });
   }
   return true;
 }
 
-at::Tensor with_kept_dims(const OverloadGroup& group, std::span<const c10::IValue> arguments,
-                          const at::Tensor& result) {
-  if (std::ranges::count(group.roles, Role::kKeepDim) == 0 ||
+at::Tensor with_kept_dims(const OverloadGroup& group, Values arguments, const at::Tensor& result) {
+  if (std::ranges::count(group.roles, Role::kKeepDim) == 0 || !result.defined() ||
       result.dim() == arguments[0].toTensor().dim()) {
     return result;
   }
-  const c10::IValue& dim =
-      arguments[std::ranges::find(group.roles, Role::kDim) - group.roles.begin()];
+  const size_t place = std::ranges::find(group.roles, Role::kDim) - group.roles.begin();
+  const c10::IValue dim = place < arguments.size() ? arguments[place] : c10::IValue();
   const std::vector<int64_t> dims =
       dim.isInt() ? std::vector{dim.toInt()}
                   : (dim.isNone() ? std::vector<int64_t>() : dim.toIntVector());

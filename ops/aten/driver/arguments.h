@@ -9,9 +9,8 @@
 
 namespace pinion {
 
-// The type that the kernel works in, given the first result.
-at::ScalarType working_type(const OverloadGroup& group, std::span<const c10::IValue> arguments,
-                            const at::Tensor& result);
+// The type that the kernel works in, given the first result, which may be undefined.
+at::ScalarType working_type(const OverloadGroup& group, Values arguments, const at::Tensor& result);
 
 // Promotes and broadcasts the arguments, and wraps negative dims. Returns false if a kernel could
 // not match the CPU's result. For a strided elementwise kernel, the caller does the broadcasting.
@@ -19,7 +18,6 @@ bool normalise(const OverloadGroup& group, std::span<c10::IValue> arguments, at:
                const at::Tensor& result);
 
 // Views a reduction's result in the shape that keepdim=True gives. Other results are unchanged.
-at::Tensor with_kept_dims(const OverloadGroup& group, std::span<const c10::IValue> arguments,
-                          const at::Tensor& result);
+at::Tensor with_kept_dims(const OverloadGroup& group, Values arguments, const at::Tensor& result);
 
 }  // namespace pinion

@@ -3,15 +3,20 @@
 #include <ATen/Context.h>
 #include <ATen/record_function.h>
 #include <c10/util/SmallVector.h>
+#include <pinion/pool.h>
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <numeric>
 #include <vector>
 
 #include "backend/torch/device_allocator.h"
+#include "backend/torch/generator.h"
 #include "backend/torch/guard.h"
+#include "ops/aten/driver/guards.h"
 #include "ops/aten/driver_type.h"
+#include "ops/aten/parts/parts.h"
 
 namespace pinion {
 namespace {
@@ -62,17 +67,20 @@ void merge_dimensions(std::span<PinionTensor> tensors) {
 // A PinionCall, with all that it points to.
 class Description : public PinionCall {
  public:
-  Description(const OverloadGroup& group, at::ScalarType working_type,
-              std::span<const c10::IValue> given, std::span<const at::Tensor> outputs)
-      : PinionCall{}, device_(outputs[0].device()) {
+  Description(const OverloadGroup& group, c10::Device device, at::ScalarType working_type,
+              Values given, std::span<const at::Tensor> outputs)
+      : PinionCall{}, device_(device) {
     size_t capacity = given.size();  // reallocation would invalidate pointers to elements
     for (const c10::IValue& value : given) {
       capacity += value.isList() ? value.toListRef().size() : 0;
     }
+    if (kernels_are_guarded()) {
+      guards_ = std::make_unique<Guards>(device, given, outputs);
+    }
     values_.reserve(capacity);
     tensors_.reserve(outputs.size() + capacity);
     for (const at::Tensor& output : outputs) {
-      describe(output, output.mutable_data_ptr());
+      output.defined() ? describe(output, output.mutable_data_ptr()) : &tensors_.emplace_back();
     }
     struct_size = sizeof(PinionCall);
     data = group.entry.data;
@@ -91,8 +99,14 @@ class Description : public PinionCall {
     }
   }
 
-  // Whether a tensor's memory is another library's, which may free it while the kernel runs.
-  [[nodiscard]] bool borrows() const { return borrows_; }
+  void finish(const OverloadGroup& group, const Stream& stream, bool handled) const {
+    if (borrows_) {
+      stream.synchronize();
+    }
+    if (guards_) {
+      guards_->finish(group.name, handled);
+    }
+  }
 
  private:
   static void* allocate_scratch(const PinionCall* call, size_t bytes) noexcept {
@@ -107,7 +121,7 @@ class Description : public PinionCall {
 
   const PinionTensor* describe(const at::Tensor& tensor, const void* address) {
     PinionTensor& described = tensors_.emplace_back();
-    described.address = const_cast<void*>(address);
+    described.address = guards_ ? guards_->address_of(tensor) : const_cast<void*>(address);
     described.type = driver_type(tensor.scalar_type()).value_or(PINION_TYPE_BYTES);
     described.rank = static_cast<uint32_t>(tensor.dim());
     described.count = tensor.numel();
@@ -117,7 +131,7 @@ class Description : public PinionCall {
     return &described;
   }
 
-  const PinionValue* describe(std::span<const c10::IValue> given) {
+  const PinionValue* describe(Values given) {
     const size_t first = values_.size();
     values_.resize(first + given.size());
     for (size_t i = 0; i < given.size(); ++i) {
@@ -149,21 +163,32 @@ class Description : public PinionCall {
   c10::SmallVector<PinionValue, 8> values_;
   c10::SmallVector<PinionTensor, 10> tensors_;  // the results first
   mutable std::vector<c10::DataPtr> scratch_;   // the pool reuses it in stream order
+  std::unique_ptr<Guards> guards_;
+  // Whether a tensor's memory is another library's, which may free it while the kernel runs.
   bool borrows_ = false;
 };
 
 }  // namespace
 
-bool launch_kernel(const OverloadGroup& group, at::ScalarType type,
-                   std::span<const c10::IValue> arguments, std::span<const at::Tensor> results) {
+bool launch_kernel(const OverloadGroup& group, c10::Device device, at::ScalarType type,
+                   Values arguments, std::span<const at::Tensor> results,
+                   const at::Generator& generator) {
   RECORD_FUNCTION(group.label.c_str(), c10::ArrayRef<const c10::IValue>());
-  const Description call(group, type, arguments, results);
-  const Stream& stream = current_stream(results[0].device());
-  const bool handled = stream.offer(group.name.c_str(), group.entry.kernel, &call);
-  if (call.borrows()) {
-    stream.synchronize();
+  Description call(group, device, type, arguments, results);
+  if (generator.defined()) {
+    std::tie(call.seed, call.offset) = take_positions(generator, call.results[0].count);
   }
-  return handled;
+  const Stream& stream = current_stream(device);
+  try {
+    const bool handled = stream.offer(group.name.c_str(), group.entry.kernel, &call);
+    call.finish(group, stream, handled);
+    return handled;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const std::exception&) {
+    note_failed_part();
+    throw;
+  }
 }
 
 }  // namespace pinion

@@ -9,8 +9,10 @@
 
 namespace pinion {
 
-// The arguments are normalised. Returns false if the kernel declines.
-bool launch_kernel(const OverloadGroup& group, at::ScalarType type,
-                   std::span<const c10::IValue> arguments, std::span<const at::Tensor> results);
+// The arguments are normalised, and a result that is not asked for is undefined. `generator` is
+// defined for a random operator. Returns false if the kernel declines.
+bool launch_kernel(const OverloadGroup& group, c10::Device device, at::ScalarType type,
+                   Values arguments, std::span<const at::Tensor> results,
+                   const at::Generator& generator);
 
 }  // namespace pinion

@@ -3,8 +3,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/Resize.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/record_function.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/ScopeExit.h>
@@ -19,51 +17,13 @@
 
 #include "backend/torch/compat.h"
 #include "ops/aten/boxed_tensors.h"
-#include "ops/aten/driver/arguments.h"
-#include "ops/aten/driver/launch.h"
+#include "ops/aten/driver/compute.h"
 #include "ops/aten/driver/overload_group.h"
 #include "ops/aten/driver/shape_cache.h"
-#include "ops/aten/driver_type.h"
 #include "ops/aten/schemas.h"
 
 namespace pinion {
 namespace {
-
-enum class Form : uint8_t { kPlain, kInPlace, kOut };
-
-template <class Test>
-bool all_tensors(std::span<const c10::IValue> values, const Test& test) {
-  return std::ranges::all_of(values, [&](const c10::IValue& value) {
-    if (value.isTensor()) {
-      return !value.toTensor().defined() || test(value.toTensor());
-    }
-    return !is_tensor_list(value) ||
-           all_tensors({value.toListRef().data(), value.toListRef().size()}, test);
-  });
-}
-
-bool is_describable(const at::Tensor& tensor) {
-  return driver_type(tensor.scalar_type()) && tensor.dim() <= PINION_MAX_RANK && !tensor.is_neg() &&
-         compat::is_plain(tensor);
-}
-
-// Whether the tensors' address ranges, gaps included, intersect. Neither tensor may be empty.
-bool may_overlap(const at::Tensor& one, const at::Tensor& other) {
-  const auto begin = [](const at::Tensor& tensor) {
-    return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  };
-  const auto end = [&](const at::Tensor& tensor) {
-    return begin(tensor) +
-           at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  };
-  return begin(one) < begin(other) ? begin(other) < end(one) : begin(one) < end(other);
-}
-
-bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
-  return one.is_same(other) ||
-         (one.const_data_ptr() == other.const_data_ptr() && one.dtype() == other.dtype() &&
-          one.sizes() == other.sizes() && one.strides() == other.strides());
-}
 
 class Listed {
  public:
@@ -74,7 +34,7 @@ class Listed {
 
   bool offer(const c10::OperatorHandle& op, Form form, torch::jit::Stack& stack) {
     const size_t count = op.schema().arguments().size();
-    const auto arguments = std::span<const c10::IValue>(stack).last(count);
+    const auto arguments = Values(stack).last(count);
     Results results;
     for (const c10::IValue& out : arguments.subspan(group_.roles.size())) {
       results.push_back(out.toTensor());
@@ -99,14 +59,14 @@ class Listed {
   static thread_local Allocating* allocating;
 
   // For an out= form, `results` already contains the out tensors.
-  bool run(Form form, std::span<const c10::IValue> arguments, Results& results) {
+  bool run(Form form, Values arguments, Results& results) {
     const auto inputs = arguments.first(group_.roles.size());
     const std::optional<c10::Device> device = device_for(form, arguments);
     if (!device) {
       return false;
     }
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    if (group_.shapes != nullptr) {
+    if (group_.shapes) {
       const ResultShapes shapes = group_.shapes(inputs);
       return !shapes.empty() && run_with_shapes(form, inputs, shapes, *device, results);
     }
@@ -118,50 +78,55 @@ class Listed {
     }
     at::Tensor out;
     if (!known.empty() && form == Form::kPlain) {
-      out = at::empty(known[0].sizes, at::TensorOptions(*device).dtype(known[0].type));
-    } else if (!known.empty() && !conflicts(inputs.subspan(1), inputs[0].toTensor())) {
+      out = known[0].allocate(*device);
+    } else if (!known.empty() && !conflicts(group_, inputs.subspan(1), inputs[0].toTensor())) {
       out = inputs[0].toTensor();
     }
-    const bool handled = run_structured(form, inputs, out, results);
+    const bool handled = run_structured(form, *device, inputs, out, results);
     if (handled && simple && known.empty() && results.size() == 1) {
       shape_cache.add(*simple, results[0].scalar_type());
     }
     return handled;
   }
 
-  bool run_with_shapes(Form form, std::span<const c10::IValue> inputs, const ResultShapes& shapes,
-                       c10::Device device, Results& results) {
+  bool run_with_shapes(Form form, Values inputs, const ResultShapes& shapes, c10::Device device,
+                       Results& results) {
     if (form == Form::kOut) {
-      return fit_outs(inputs, shapes, results) && compute(form, inputs, results);
+      return fit_outs(inputs, shapes, results) && compute(form, device, inputs, results);
     }
-    if (form == Form::kInPlace) {
+    if (form == Form::kPlain) {
+      for (const ResultShape& shape : shapes) {
+        results.push_back(shape.allocate(device));
+      }
+    } else if (!shapes[0].absent) {
       const at::Tensor& self = results.emplace_back(inputs[0].toTensor());
-      return self.sizes() == at::IntArrayRef(shapes[0].sizes) &&
-             !conflicts(inputs.subspan(1), self) && compute(form, inputs, results);
+      if (self.sizes() != at::IntArrayRef(shapes[0].sizes) ||
+          (self.scalar_type() != shapes[0].type && group_.pattern != Pattern::kPredicate) ||
+          conflicts(group_, inputs.subspan(1), self)) {
+        return false;
+      }
     }
-    for (const ResultShape& shape : shapes) {
-      const auto options = at::TensorOptions(device).dtype(shape.type);
-      results.push_back(shape.like != nullptr ? at::empty_like(*shape.like, options)
-                                              : at::empty(shape.sizes, options));
-    }
-    return compute(form, inputs, results);
+    return compute(form, device, inputs, results);
   }
 
   // Returns nothing if a tensor is unsuitable for a driver's kernel, or is on the wrong device.
-  [[nodiscard]] std::optional<c10::Device> device_for(
-      Form form, std::span<const c10::IValue> arguments) const {
+  [[nodiscard]] std::optional<c10::Device> device_for(Form form, Values arguments) const {
     std::optional<c10::Device> device;
     for (size_t i = 0; i < arguments.size(); ++i) {
       const bool out = i >= group_.roles.size();
-      const bool written = out || (form == Form::kInPlace && i == 0);
+      const Role role = out ? Role::kOther : group_.roles[i];
+      const bool written = out || (form == Form::kInPlace && i == 0) || group_.updated[i];
       const bool usable = all_tensors(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
         if (!is_describable(tensor) ||
-            (tensor.numel() == 0 && !out && group_.pattern != Pattern::kJoins) ||
+            (tensor.numel() == 0 && !out && group_.pattern != Pattern::kJoins &&
+             role != Role::kParameter) ||
             (written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes)) {
           return false;
         }
         if (!is_pinion(tensor)) {
-          const bool number = group_.elementwise() && tensor.dim() == 0;
+          const bool number =
+              arguments[i].isTensor() && tensor.dim() == 0 &&
+              (group_.elementwise() || group_.pattern == Pattern::kPuts || role == Role::kCounter);
           return tensor.is_cpu() && !written && (number || arguments[i].isOptionalTensorList());
         }
         device = device.value_or(tensor.device());
@@ -176,7 +141,7 @@ class Listed {
 
   // A defined `out` (after a shape cache hit) skips the composite kernel's checks. The call still
   // goes through the out= form, where a kernel from torch.library may have replaced ours.
-  bool run_structured(Form form, std::span<const c10::IValue> inputs, const at::Tensor& out,
+  bool run_structured(Form form, c10::Device device, Values inputs, const at::Tensor& out,
                       Results& results) {
     std::optional<bool> handled;
     // RecordFunctionGuard is slow, so use it only while an observer such as the profiler is active.
@@ -187,8 +152,8 @@ class Listed {
     const auto then = [&](const Results& allocated) {
       const auto again = record(true);
       handled = form == Form::kOut ? fit_outs(inputs, shapes_of(allocated), results) &&
-                                         compute(form, inputs, results)
-                                   : compute(form, inputs, allocated);
+                                         compute(form, device, inputs, results)
+                                   : compute(form, device, inputs, allocated);
       // The composite may substitute a temporary for `self`. It copies that back even on a decline.
       if (form == Form::kInPlace && !*handled && !allocated[0].is_same(inputs[0].toTensor())) {
         allocated[0].copy_(inputs[0].toTensor());
@@ -226,81 +191,36 @@ class Listed {
   static ResultShapes shapes_of(const Results& tensors) {
     ResultShapes shapes;
     for (const at::Tensor& tensor : tensors) {
-      shapes.push_back(
-          {.sizes = at::DimVector(tensor.sizes()), .type = tensor.scalar_type(), .like = &tensor});
+      shapes.push_back(shape_of(tensor));
     }
     return shapes;
   }
 
   // Resizes the tensors of an out= form. Returns false, leaving the call to the CPU, if one has
   // another dtype than the result, or overlaps an input in a way that may be an error.
-  bool fit_outs(std::span<const c10::IValue> inputs, const ResultShapes& shapes,
-                const Results& outs) const {
+  bool fit_outs(Values inputs, const ResultShapes& shapes, const Results& outs) const {
     for (size_t i = 0; i < outs.size(); ++i) {
       const at::Tensor& out = outs[i];
       const auto apart = [&](const at::Tensor& input) { return !input.is_alias_of(out); };
       const bool sized = out.sizes() == at::IntArrayRef(shapes[i].sizes);
-      if ((out.scalar_type() != shapes[i].type && shapes[i].type != at::ScalarType::Undefined) ||
-          !(sized ? !conflicts(inputs, out) : all_tensors(inputs, apart))) {
+      if (shapes[i].absent ||
+          (out.scalar_type() != shapes[i].type && shapes[i].type != at::ScalarType::Undefined) ||
+          !(sized ? !conflicts(group_, inputs, out) : all_tensors(inputs, apart))) {
         return false;
       }
     }
     for (size_t i = 0; i < outs.size(); ++i) {
-      const at::Tensor* like = shapes[i].like;
-      if (at::native::resize_output(outs[i], shapes[i].sizes) && like != nullptr &&
-          like->is_non_overlapping_and_dense()) {
-        outs[i].as_strided_(like->sizes(), like->strides());
+      if (at::native::resize_output(outs[i], shapes[i].sizes) && !shapes[i].strides.empty()) {
+        outs[i].as_strided_(shapes[i].sizes, shapes[i].strides);
       }
     }
     return true;
   }
 
-  // Whether a kernel that wrote to `result` might change an input that it has yet to read.
-  [[nodiscard]] bool conflicts(std::span<const c10::IValue> inputs,
-                               const at::Tensor& result) const {
-    return result.numel() > 0 && !all_tensors(inputs, [&](const at::Tensor& input) {
-             return input.numel() == 0 || !may_overlap(input, result) ||
-                    (group_.elementwise() && is_same_view(input, result));
-           });
-  }
-
-  bool compute(Form form, std::span<const c10::IValue> inputs, const Results& results) {
-    const at::ScalarType type = working_type(group_, inputs, results[0]);
-    if (!group_.takes(type) || !std::ranges::all_of(results, is_describable) ||
-        std::ranges::all_of(results, [](const at::Tensor& each) { return each.numel() == 0; })) {
-      return false;
-    }
-    c10::SmallVector<c10::IValue, 8> arguments(inputs.begin(), inputs.end());
-    if (!normalise(group_, arguments, type, results[0])) {
-      return false;
-    }
-    const bool strided = group_.takes(PINION_OPERATOR_STRIDED);
-    for (size_t i = 0; !strided && i < arguments.size(); ++i) {
-      replace_tensors(arguments[i], [](const at::Tensor& tensor) { return tensor.contiguous(); });
-    }
-
-    // What the kernel writes: each result, or a new tensor that is then copied to it.
-    Results direct;
-    Results written;
-    for (const at::Tensor& result : results) {
-      const at::Tensor& target = direct.emplace_back(with_kept_dims(group_, arguments, result));
-      const at::ScalarType wanted = group_.pattern == Pattern::kPredicate ? at::kBool
-                                    : group_.elementwise()                ? type
-                                                                          : result.scalar_type();
-      const bool suits = target.scalar_type() == wanted && (strided || target.is_contiguous()) &&
-                         (form != Form::kInPlace || !conflicts(inputs.subspan(1), target));
-      written.push_back(suits ? target : at::empty(target.sizes(), target.options().dtype(wanted)));
-    }
-    if (!launch_kernel(group_, type, arguments, written)) {
-      return false;
-    }
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (!written[i].is_same(direct[i])) {
-        direct[i].copy_(written[i]);
-      }
-    }
-    calls_.fetch_add(1, std::memory_order_relaxed);
-    return true;
+  bool compute(Form form, c10::Device device, Values inputs, const Results& results) {
+    const bool handled = run_kernel(group_, form, device, inputs, results);
+    calls_.fetch_add(handled ? 1 : 0, std::memory_order_relaxed);
+    return handled;
   }
 
   OverloadGroup group_;
@@ -316,19 +236,20 @@ std::deque<Listed>& all_listed() {
   return *instance;
 }
 
-std::string name_of(const std::optional<c10::OperatorHandle>& op) {
-  return op ? c10::toString(op->operator_name()) : "";
-}
-
 }  // namespace
 
 void check_operators(const Driver& driver) {
-  overload_groups_of(driver);
+  listing_of(driver);
+}
+
+std::vector<std::string> unknown_operators(const Driver& driver) {
+  return listing_of(driver).unknown;
 }
 
 Offers offers_for(const Driver& driver) {
   Offers offers;
-  for (OverloadGroup& each : overload_groups_of(driver)) {
+  Listing listing = listing_of(driver);
+  for (OverloadGroup& each : listing.groups) {
     Listed& listed = all_listed().emplace_back(std::move(each));
     const OverloadGroup& group = listed.group();
     for (const auto& [op, form] : {std::pair(group.plain, Form::kPlain),

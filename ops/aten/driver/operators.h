@@ -21,6 +21,9 @@ using Offers = std::map<std::string, Offer>;  // by operator, as "aten::name.ove
 // Throws if the driver lists an operator that drivers are not allowed to implement.
 void check_operators(const Driver& driver);
 
+// The names in a driver's list that are left out, as only a later PyTorch or Pinion may know them.
+PINION_INTERNAL std::vector<std::string> unknown_operators(const Driver& driver);
+
 // Call once, for the registered driver.
 Offers offers_for(const Driver& driver);
 

@@ -1,31 +1,27 @@
 #include "ops/aten/driver/overload_group.h"
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
-#include <map>
 #include <string_view>
 
+#include "ops/aten/boxed_tensors.h"
 #include "ops/aten/schemas.h"
 
 namespace pinion {
 namespace {
 
-using Forms = std::multimap<std::string_view, c10::OperatorHandle>;  // by base_name()
-
 bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::count(names, name) > 0;
 }
 
-bool has_cpu_kernel(const c10::OperatorHandle& op) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+bool is_norm(std::string_view op) {
+  return op.starts_with("_fused_rms_norm") ||
+         (op.starts_with("native_") && (op.ends_with("_norm") || op.ends_with("_norm_backward")));
 }
 
-// The dispatcher does not mark structured operators. Their plain form has a composite kernel that
-// allocates the results and calls the out= form, which does the work.
-bool is_structured(const OverloadGroup& group) {
-  return group.plain && group.out && group.name != "aten::narrow_copy" &&
-         group.plain->hasKernelForDispatchKey(kStructuredComposite) &&
-         (has_cpu_kernel(*group.out) || !explicit_composite(*group.out));
+bool is_attention(std::string_view op) {
+  return op.starts_with("_scaled_dot_product_flash_attention_for_cpu");
 }
 
 Role role_of(std::string_view op, const c10::Argument& argument) {
@@ -40,8 +36,18 @@ Role role_of(std::string_view op, const c10::Argument& argument) {
   if (type->kind() == c10::TypeKind::ScalarTypeType) {
     return Role::kDtype;
   }
+  if (type->kind() == c10::TypeKind::GeneratorType) {
+    return Role::kGenerator;
+  }
   if (type->kind() != c10::TypeKind::TensorType) {
     return name == "dim" ? Role::kDim : (name == "keepdim" ? Role::kKeepDim : Role::kOther);
+  }
+  if ((is_norm(op) && !is_among(name, {"input", "grad_out"})) ||
+      (is_attention(op) && is_among(name, {"attn_mask", "logsumexp"}))) {
+    return Role::kParameter;
+  }
+  if (is_among(name, {"state_steps", "lr", "grad_scale", "found_inf", "inv_scale"})) {
+    return Role::kCounter;
   }
   if (is_among(name, {"condition", "mask"})) {
     return Role::kSelector;
@@ -89,69 +95,138 @@ Pattern pattern_of(std::string_view op, const c10::FunctionSchema& schema, bool 
   if (op == "cat") {
     return Pattern::kJoins;
   }
+  if (op == "_index_put_impl") {
+    return Pattern::kPuts;
+  }
+  if (is_among(op, {"convolution", "convolution_backward"})) {
+    return Pattern::kConvolves;
+  }
+  if (is_norm(op) || is_attention(op)) {
+    return is_norm(op) ? Pattern::kNorm : Pattern::kAttends;
+  }
   return schema.argumentIndexWithName("dtype") ? Pattern::kConverts : Pattern::kGeneral;
 }
 
+std::array<std::optional<c10::OperatorHandle>*, 3> each_of(Forms& forms) {
+  return {&forms.plain, &forms.in_place, &forms.out};
+}
+
+// Whether the plain form returns only new tensors, whose sizes its `meta` kernel can give.
+bool has_static_results(Forms forms) {
+  const auto is_tensor = [](const c10::Argument& argument) {
+    return argument.type()->kind() == c10::TypeKind::TensorType && argument.alias_info() == nullptr;
+  };
+  const auto has_kernel = [](const auto* form) {
+    return *form && has_cpu_kernel(**form) && !(*form)->hasTag(at::Tag::inplace_view);
+  };
+  if (!forms.plain || std::ranges::none_of(each_of(forms), has_kernel)) {
+    return false;
+  }
+  const c10::FunctionSchema& schema = forms.plain->schema();
+  return !forms.plain->hasTag(at::Tag::dynamic_output_shape) &&
+         !forms.plain->hasTag(at::Tag::nondeterministic_seeded) && !schema.returns().empty() &&
+         std::ranges::all_of(schema.returns(), is_tensor) &&
+         std::ranges::any_of(schema.arguments(), is_tensor) &&
+         std::ranges::none_of(schema.arguments(),
+                              [&](const auto& each) { return is_written(schema, each); }) &&
+         (!forms.in_place ||
+          (schema.returns().size() == 1 && forms.in_place->schema().returns().size() == 1));
+}
+
+// Sets the group's forms, name and shape rule. Returns false if the operator cannot be listed.
+bool choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
+  Forms& forms = group;
+  forms = forms_of(named);
+  if (!forms.plain && shape_rules().contains(name_of(named)) && !named.schema().is_mutable()) {
+    forms.plain = named;  // an implicit composite that does have a derivative
+  }
+  group.name = name_of(forms.plain);
+  if (forms.structured()) {
+    return true;
+  }
+  for (const auto* form : each_of(forms)) {
+    if (const auto rule = shape_rules().find(name_of(*form));
+        rule != shape_rules().end() && !group.shapes) {
+      std::tie(group.name, group.shapes) = *rule;
+    }
+  }
+  if (!group.shapes && forms.plain && has_static_results(forms)) {
+    group.shapes = meta_rule(*forms.plain);
+  }
+  // The other forms are composites, which call one of these.
+  for (auto* form : each_of(forms)) {
+    if (*form && name_of(*form) != group.name && !has_cpu_kernel(**form)) {
+      form->reset();
+    }
+  }
+  return group.shapes != nullptr;
+}
+
+void describe_arguments(OverloadGroup& group, const c10::FunctionSchema& schema) {
+  const std::string_view op = base_name(schema).substr(std::string_view("aten::").size());
+  const bool pointwise =
+      schema.returns().size() == 1 && std::ranges::any_of(each_of(group), [](const auto* form) {
+        return *form && (*form)->hasTag(at::Tag::pointwise);
+      });
+  group.pattern = pattern_of(op, schema, pointwise);
+  for (const c10::Argument& argument : inputs_of(schema)) {
+    const bool is_result = group.roles.empty() && !schema.returns().empty();
+    group.updated.push_back(is_written(schema, argument) && !is_result &&
+                            !op.ends_with("_backward"));
+    group.roles.push_back(role_of(op, argument));
+  }
+  group.random = op == "native_dropout" || std::ranges::count(group.roles, Role::kGenerator) > 0;
+  // Converting a whole table would cost more than moving its rows, and rounding would change which
+  // numbers can be drawn, or come next.
+  group.widens = group.takes(at::kFloat) && !schema.argumentIndexWithName("index") &&
+                 !is_among(op, {"index", "_index_put_impl", "nextafter", "uniform"});
+}
+
 // Returns why the entry cannot be used, or nothing.
-std::optional<std::string> resolve(OverloadGroup& group, const Forms& all) {
+std::optional<std::string> resolve(OverloadGroup& group, std::string name) {
   if (group.entry.kernel == nullptr || group.entry.types == 0) {
     return "it has no kernel, or no types";
   }
-  const auto named = std::ranges::find(
-      all, group.entry.name, [](auto& form) { return c10::toString(form.second.operator_name()); });
-  if (named == all.end()) {
-    return "this PyTorch has no such operator. Names look like 'aten::add.Tensor'";
+  if (is_among(name, {"aten::index_put", "aten::index_put_"})) {
+    name = "aten::_index_put_impl_";  // which they call
   }
-  const c10::FunctionSchema& schema = named->second.schema();
-  bool pointwise = false;
-  for (auto [each, end] = all.equal_range(named->first); each != end; ++each) {
-    const c10::OperatorHandle& op = each->second;
-    // Without a kernel for the CPU, an implicit composite has no derivative of its own.
-    const bool replaceable = has_cpu_kernel(op) || !op.hasKernelForDispatchKey(
-                                                       c10::DispatchKey::CompositeImplicitAutograd);
-    if (replaceable && have_same_inputs(op.schema(), schema)) {
-      const bool in_place = op.schema().name() != named->first;
-      (has_outs(op.schema()) ? group.out : (in_place ? group.in_place : group.plain)) = op;
-      pointwise |= op.hasTag(at::Tag::pointwise);
-    }
+  const auto named = name.starts_with("aten::") ? find_operator(name) : std::nullopt;
+  if (!named) {
+    return "there is no such operator. Names look like 'aten::add.Tensor'";
   }
-  group.name = c10::toString(group.plain.value_or(named->second).operator_name());
-  group.shapes = shape_rule(group.name);
-  if (group.shapes == nullptr && !is_structured(group)) {
-    return "it is not a structured operator, nor one of " + names_with_shape_rules();
+  if (!choose_forms(group, *named)) {
+    return "that cannot be listed: it is made of other operators, makes a view or a tensor from "
+           "nothing, or has results that Pinion cannot foresee. The manual's page on operators "
+           "says what can be";
   }
-  const std::string_view op = named->first.substr(std::string_view("aten::").size());
-  group.pattern = pattern_of(op, schema, pointwise);
-  for (const c10::Argument& argument : inputs_of(schema)) {
-    group.roles.push_back(role_of(op, argument));
-  }
+  describe_arguments(group, find_operator(group.name).value_or(*named).schema());
   return std::nullopt;
 }
 
 }  // namespace
 
-std::vector<OverloadGroup> overload_groups_of(const Driver& driver) {
-  std::vector<OverloadGroup> groups;
-  if (driver.operators().empty()) {
-    return groups;
-  }
-  Forms all;
-  for (const c10::OperatorHandle& op : aten_operators()) {
-    all.emplace(base_name(op.schema()), op);
-  }
+Listing listing_of(const Driver& driver) {
+  Listing listing;
   for (const PinionOperator& entry : driver.operators()) {
-    OverloadGroup group{.entry = entry};
-    group.entry.name = entry.name != nullptr ? entry.name : "";
-    std::optional<std::string> fault = resolve(group, all);
-    if (!fault && std::ranges::count(groups, group.name, &OverloadGroup::name) > 0) {
+    const std::string name = entry.name != nullptr ? entry.name : "";
+    OverloadGroup group;
+    group.entry = entry;
+    std::optional<std::string> fault = resolve(group, name);
+    if (fault && (driver.api().abi_minor > PINION_ABI_MINOR ||
+                  (name.starts_with("aten::") && !find_operator(name)))) {
+      listing.unknown.push_back(name);
+      continue;
+    }
+    if (!fault && std::ranges::count(listing.groups, group.name, &OverloadGroup::name) > 0) {
       fault = "a form of it is listed already, and one kernel serves all forms";
     }
     TORCH_CHECK(!fault, "cannot use the driver '", driver.api().name, "': it lists the operator '",
-                group.entry.name, "', but ", fault.value_or(""));
+                name, "', but ", fault.value_or(""));
     group.label = std::string(driver.api().name) + " kernel: " + group.name;
-    groups.push_back(std::move(group));
+    group.widens &= driver.api().copy_strided != nullptr;
+    listing.groups.push_back(std::move(group));
   }
-  return groups;
+  return listing;
 }
 
 }  // namespace pinion

@@ -13,15 +13,19 @@
 #include "backend/runtime/driver.h"
 #include "ops/aten/driver/shapes.h"
 #include "ops/aten/driver_type.h"
+#include "ops/aten/forms.h"
 
 namespace pinion {
 
 enum class Role : uint8_t {
   kOther,
-  kOperand,   // tensors of the call's type
-  kSelector,  // a tensor of bools
-  kIndex,     // tensors of positions
-  kScalar,    // a number that the kernel converts to the call's type
+  kOperand,    // tensors of the call's type
+  kSelector,   // a tensor of bools
+  kIndex,      // tensors of positions
+  kParameter,  // a tensor of the type that arithmetic on the call's type uses
+  kCounter,    // float32 tensors of one element, or a number
+  kScalar,     // a number that the kernel converts to the call's type
+  kGenerator,
   kDim,
   kKeepDim,
   kDtype,
@@ -36,18 +40,22 @@ enum class Pattern : uint8_t {
   kJoins,      // as kConverts, and empty operands are dropped
   kLoss,       // as kConverts, and the operands are broadcast together
   kAddsTo,     // the first operand is broadcast to the result's shape
+  kPuts,       // the values are broadcast to the shape of self[indices]
+  kNorm,       // all results but the first have the parameters' type
+  kConvolves,  // each list of numbers has an entry for each spatial dimension
+  kAttends,    // the mask is broadcast to the scores' shape
 };
 
-struct OverloadGroup {
+struct OverloadGroup : Forms {
   PinionOperator entry{};
-  std::string name{};   // the plain form's, if there is one
-  std::string label{};  // of its kernel in a profile
-  std::optional<c10::OperatorHandle> plain{};
-  std::optional<c10::OperatorHandle> in_place{};
-  std::optional<c10::OperatorHandle> out{};
+  std::string name{};          // the plain form's, if there is one
+  std::string label{};         // of its kernel in a profile
   ShapeRule shapes = nullptr;  // null for a structured operator
   Pattern pattern = Pattern::kGeneral;
-  std::vector<Role> roles{};  // of the arguments that all forms share
+  std::vector<Role> roles{};    // of the arguments that all forms share
+  std::vector<bool> updated{};  // which of those the kernel writes to, apart from its results
+  bool random = false;
+  bool widens = false;  // its float32 kernel serves float16 and bfloat16 too
 
   [[nodiscard]] bool elementwise() const {
     return pattern == Pattern::kElementwise || pattern == Pattern::kPredicate;
@@ -59,7 +67,12 @@ struct OverloadGroup {
   }
 };
 
+struct Listing {
+  std::vector<OverloadGroup> groups;
+  std::vector<std::string> unknown;  // names that only a later PyTorch or Pinion may know
+};
+
 // Throws if the driver lists an operator that drivers are not allowed to implement.
-std::vector<OverloadGroup> overload_groups_of(const Driver& driver);
+Listing listing_of(const Driver& driver);
 
 }  // namespace pinion

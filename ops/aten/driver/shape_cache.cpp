@@ -9,7 +9,7 @@
 
 namespace pinion {
 
-std::optional<ShapeCache::Call> ShapeCache::simple_call(std::span<const c10::IValue> inputs) {
+std::optional<ShapeCache::Call> ShapeCache::simple_call(Values inputs) {
   enum Kind : uint8_t { kTensor, kNoDimensions, kNumber, kNone, kBool, kInteger, kReal };
   Call call{.signature = {static_cast<uint64_t>(c10::get_default_dtype_as_scalartype())},
             .shape = nullptr};

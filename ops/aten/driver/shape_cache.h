@@ -24,7 +24,7 @@ class ShapeCache {
   };
 
   // Returns nothing unless the call is simple.
-  static std::optional<Call> simple_call(std::span<const c10::IValue> inputs);
+  static std::optional<Call> simple_call(Values inputs);
 
   // Empty if no such call is cached.
   ResultShapes shapes_of(const Call& call);

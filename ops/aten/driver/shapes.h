@@ -1,32 +1,50 @@
-// Shape rules for the operators that a driver may list although they are not structured.
+// The results of the operators that are not structured, as the CPU's kernels shape them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/SmallVector.h>
 
+#include <functional>
+#include <map>
 #include <span>
-#include <string>
 #include <string_view>
 
 namespace pinion {
 
+using Values = std::span<const c10::IValue>;
 using Results = c10::SmallVector<at::Tensor, 3>;
 
 struct ResultShape {
-  at::DimVector sizes;
-  at::ScalarType type;               // Undefined means the dtype of `out`
-  const at::Tensor* like = nullptr;  // an argument of these sizes, whose strides to follow
+  at::DimVector sizes{};
+  at::ScalarType type = at::ScalarType::Undefined;  // Undefined means the dtype of `out`
+  at::DimVector strides{};                          // none means contiguous
+  bool absent = false;                              // a gradient that is not asked for
+
+  [[nodiscard]] at::Tensor allocate(c10::Device device) const;
 };
 using ResultShapes = c10::SmallVector<ResultShape, 3>;
 
+ResultShape shape_of(const at::Tensor& tensor);
+
 // A rule receives the arguments that all forms share. It returns no shapes for an unusual or
-// invalid call, which is then left to the CPU's kernel.
-using ShapeRule = ResultShapes (*)(std::span<const c10::IValue> arguments);
+// invalid call, which is then left to the CPU's kernel. An operator without results gets one absent
+// shape for a valid call.
+using ShapeRule = std::function<ResultShapes(Values arguments)>;
 
-// Returns null if the operator, named by its plain form, has no rule.
-ShapeRule shape_rule(std::string_view name);
+// By the name of the plain form, or of the form that has the CPU's kernel. The manual lists them
+// for driver authors, so none may be removed.
+using ShapeRules = std::map<std::string_view, ShapeRule>;
+const ShapeRules& shape_rules();
 
-std::string names_with_shape_rules();
+void add_layer_shapes(ShapeRules& rules);
+
+// The rule that asks an operator's kernel for the `meta` device.
+ShapeRule meta_rule(const c10::OperatorHandle& op);
+
+// An optional tensor that is left out may be None, or undefined.
+inline at::Tensor tensor_in(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor() : at::Tensor();
+}
 
 }  // namespace pinion

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", choices=["pinion", "cpu"], default="pinion")
     driver = os.environ.get("PINION_DRIVER") or "host"
-    parser.add_argument("--driver", default=driver, help="a built-in name or a library's path")
+    parser.add_argument("--driver", default=driver, help="a driver's name or a library's path")
     defaults = ", ".join(f"{count} for {model}" for model, count in DEFAULT_EPOCHS.items())
     parser.add_argument("--epochs", type=int, help=f"by default {defaults}")
     parser.add_argument("--seed", type=int, default=0)

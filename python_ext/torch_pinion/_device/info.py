@@ -9,14 +9,14 @@ import torch
 
 from .. import _C
 from .._build_info import TORCH_VERSION, VERSION
+from . import installed
 
-_DRIVERS = ("host", "sim", "cuda", "opencl")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def _driver(name: str) -> str:
     try:
-        devices = _C.driver_devices(name)
+        devices = _C.driver_devices(installed.locate(name))
     except (RuntimeError, ValueError) as error:
         return f"unavailable: {error}"
     return f"{len(devices)} device(s): {', '.join(devices)}"
@@ -48,7 +48,7 @@ def main() -> None:
         "Driver interface": "{}.{}".format(*_C.DRIVER_ABI),
         "Table format": _C.FORMAT_VERSION,
         "CMake prefix": Path(_C.__file__).parent,
-        **{f"Driver {name}": _driver(name) for name in _DRIVERS},
+        **{f"Driver {name}": _driver(name) for name in installed.names()},
         "Lock limit": _lock_limit(),
         "Huge pages": _huge_pages(),
         "Vector path": _C.VECTOR_PATH,

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
-from .._compat import accelerator
-from . import data_parallel, dlpack, lightning, module, sharing, transformers
+from .._compat import accelerator, decompositions
+from . import data_parallel, dlpack, installed, lightning, module, sharing, transformers
 
 _OPTIONS = ("devices", "device_memory_limit", "pinned_memory_limit", "strict_lock")
 
@@ -34,7 +34,7 @@ def register(
     fails changes nothing.
 
     Args:
-        driver: A built-in driver's name, or the path of a driver library.
+        driver: The name of a built-in or installed driver, or the path of a driver library.
         name: The device's name. By default, the one already given to
             `torch.utils.rename_privateuse1_backend`, or else "pinion".
         devices: How many devices to use. By default the driver chooses.
@@ -48,7 +48,7 @@ def register(
     if not isinstance(name, str | None):
         raise TypeError(f"register: name must be a string, not {name!r}")
     options = _C.Options(
-        driver=driver if isinstance(driver, str) else os.path.abspath(driver),
+        driver=installed.locate(driver) if isinstance(driver, str) else os.path.abspath(driver),
         devices=_count("devices", devices, bits=31),
         device_memory_limit=_count("device_memory_limit", device_memory_limit, bits=63),
         pinned_memory_limit=_count("pinned_memory_limit", pinned_memory_limit, bits=63),
@@ -74,6 +74,8 @@ def register(
             lightning.install()
             transformers.install()
             sharing.install()
+            if _C.listed_operators():
+                _C.set_decompositions(decompositions.names(), decompositions.decompose)
             arguments.update(options.driver_options, driver=options.driver, name=name)
             arguments.update({each: getattr(options, each) for each in _OPTIONS})
             if _C.runs_on_cuda():  # or torch.cuda would neither report nor release its memory
@@ -100,9 +102,12 @@ def register_from_environment() -> None:
             raise ImportError(f"PINION_DRIVER={driver}: {error}") from None
 
 
-def fallback_counts() -> dict[str, int]:
-    """Returns, by operator name, the calls that had to copy their tensors to the host and back."""
-    return _C.fallback_counts()
+def fallback_counts(*, bytes: bool = False) -> dict[str, int]:
+    """Returns, by operator name, the calls that had to copy their tensors to the host and back.
+
+    With `bytes`, it returns the bytes that those calls copied, in both directions.
+    """
+    return _C.fallback_counts(bool(bytes))
 
 
 def _count(option: str, value: Any, bits: int) -> int | None:
