@@ -1,4 +1,4 @@
-"""Compares the operators that a driver lists with the CPU's, on PyTorch's own samples."""
+"""Compares the operators that a driver lists with the CPU's, on PyTorch's samples and more."""
 
 import argparse
 import os
@@ -18,11 +18,21 @@ class Tally:
     cases: int = 0
     differences: list[str] = field(default_factory=list)
 
+    def add(self, case: object, difference: str | None) -> None:
+        self.cases += 1
+        if difference:
+            self.differences.append(f"{case}\n    {difference}")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     driver = os.environ.get("PINION_DRIVER") or None
     parser.add_argument(
-        "--driver", default=driver, required=not driver, help="a built-in name or a library's path"
+        "--driver", default=driver, required=not driver, help="a driver's name or a library's path"
+    )
+    parser.add_argument(
+        "--parts",
+        action="store_true",
+        help="check the operators that run from the driver's instead",
     )
     parser.add_argument(
         "operators",
@@ -42,7 +52,7 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
             0, f"The driver {args.driver} lists no operators, so there is nothing to check\n"
         )
     try:
-        from . import calls, compare
+        from . import calls, compare, finder, randomness
     except ModuleNotFoundError as error:
         parser.exit(
             2, f"PyTorch's samples need the module {error.name}: pip install {error.name}\n"
@@ -51,7 +61,8 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     def names(operator: calls.Operator) -> set[str]:
         return {operator.base_name, operator.plain, operator.in_place, operator.out} - {""}
 
-    listed = calls.calls_run()
+    operators = _C.operators_with_parts if args.parts else _C.listed_operators
+    listed = calls.calls_run(operators())
     if unknown := set(args.operators).difference(*map(names, listed)):
         parser.exit(2, f"The driver {args.driver} does not list {', '.join(sorted(unknown))}\n")
     tallies = {
@@ -62,16 +73,22 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)  # the samples are small
     torch.manual_seed(0)
     device = torch.device(_compat.device_type())
-    for call in calls.Finder(tallies).calls():
-        tally = tallies[call.operator]
-        for case in compare.cases_of(call):
-            tally.cases += 1
-            if difference := compare.difference(case, device):
-                tally.differences.append(f"{case}\n    {difference}")
+    _C.guard_kernels()
+    random = [each for each in tallies if each.base_name in randomness.PARAMETERS]
+    for operator in random:
+        for case, difference in randomness.differences(operator, device):
+            tallies[operator].add(case, difference)
+    for operator, call in finder.Finder(each for each in tallies if each not in random).calls():
+        for each in compare.cases_of(operator, call):
+            tallies[operator].add(each, compare.difference(each, device))
 
-    run = calls.calls_run()
+    run = calls.calls_run(operators())
+    if args.parts:  # the others are listed, or lack a part
+        tallies = {each: tally for each, tally in tallies.items() if run[each] or args.operators}
     for operator, tally in sorted(tallies.items(), key=lambda pair: pair[0].name):
         _report(operator.name, tally, run[operator])
+    for name in _C.unknown_operators():
+        print(f"{name:<44} left out: this PyTorch or Pinion does not know it")
     failed = sum(bool(tally.differences) for tally in tallies.values())
     unchecked = sum(not tally.differences and run[each] == 0 for each, tally in tallies.items())
     passed = len(tallies) - failed - unchecked

@@ -3,6 +3,7 @@
 Importing the database takes seconds and changes global settings, so only `check-operators` does.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,3 +52,26 @@ def operator(name: str) -> Any:
 def argument_names(op: Any, *, outs: bool = False) -> list[str]:
     """The names of the operator's inputs, or with `outs`, of its out= arguments."""
     return [argument.name for argument in op._schema.arguments if argument.is_out == outs]
+
+
+def argument_types(op: Any) -> dict[str, str]:
+    """Each input's type, such as "Optional[Tensor]", "List[int]" or "number"."""
+    types = {each.name: str(each.real_type) for each in op._schema.arguments if not each.is_out}
+    return {name: kind.replace("SymInt", "int") for name, kind in types.items()}
+
+
+def defaults(op: Any) -> dict[str, Any]:
+    return {
+        each.name: each.default_value for each in op._schema.arguments if each.has_default_value()
+    }
+
+
+@functools.cache
+def computes(name: str) -> bool:
+    """Whether the operator makes new tensors from tensors."""
+    schema = operator(name)._schema if name.startswith("aten::") else None
+    return (
+        schema is not None
+        and any(str(each.type) == "Tensor" for each in schema.arguments)
+        and not any(each.alias_info for each in schema.returns)
+    )
