@@ -7,6 +7,7 @@
 # make bench [ARGS=...]                          every benchmark; ARGS are the hash table's
 #            [FBGEMM_PYTHON=path/to/python]      a Python with FBGEMM and TorchRec, the peers
 #            [DGL_PYTHON=... PYG_LIB_PYTHON=...] the same for the sampler's peers
+#            [RELEASED_PYTHON=...]               a Python with an earlier Pinion, for the training steps
 # make conformance DRIVER=NAME_OR_PATH           check a driver; needs no PyTorch
 # make gpu-check [GTEST=path] [ARGS=STEP...]     build, measure and test on a GPU, offline
 # make release-check [ARGS=STEP...]              the ways to install, and the oldest and newest PyTorch
@@ -69,7 +70,7 @@ requirements = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr 
 
 TESTS := $(SETUPS:%=test-%)
 QUICK := quick-unregistered quick-sim
-SWEEPS := sweep-host sweep-sim
+SWEEPS := sweep-host sweep-sim sweep-opencl
 SANITIZERS := sanitize-address sanitize-thread
 .PHONY: demo quick $(QUICK) test test-as-cuda ctest $(TESTS) sweep $(SWEEPS) bench gpu-check release-check conformance \
 	lint lint-python lint-cpp format sanitize $(SANITIZERS) package tools cmake clean
@@ -94,6 +95,7 @@ test-as-cuda: package
 		--setup unregistered --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup host --libraries $(ARGS)
 	$(PYTEST) tests/python/test_models.py --setup sim --libraries $(ARGS)
+	$(PYTEST) tests/python/test_opencl_models.py --setup opencl --libraries $(ARGS)
 
 ctest: package
 	$(CTEST) --test-dir $(BUILD) --timeout 300
@@ -114,7 +116,8 @@ bench: package
 	$(PYTHON) benchmarks/graphs.py $(if $(DGL_PYTHON),--dgl-python "$(DGL_PYTHON)") \
 		$(if $(PYG_LIB_PYTHON),--pyg-lib-python "$(PYG_LIB_PYTHON)")
 	$(PYTHON) benchmarks/graph_options.py
-	$(PYTHON) benchmarks/opencl.py --training --peers $(BUILD)/lib/libpinion_bench_opencl_peers.so
+	$(PYTHON) benchmarks/opencl.py --peers $(BUILD)/lib/libpinion_bench_opencl_peers.so
+	$(PYTHON) benchmarks/steps.py $(if $(RELEASED_PYTHON),--released-python "$(RELEASED_PYTHON)")
 	for name in publishing hash_tensor device feeding sharding races as_cuda; do \
 		$(PYTHON) benchmarks/$$name.py || exit; \
 	done

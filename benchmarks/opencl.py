@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch_pinion as pinion
-from device import training_step
 from report import compare, race, show, verdict
 
 LAUNCHES = 2000
@@ -115,21 +114,12 @@ def lookups(bare: Bare, count: int, rounds: int) -> None:
     compare("Lookup", race(runners, queries), "Bare reads", within=2)
 
 
-def training(rounds: int) -> None:
-    ours, peer = training_step("pinion"), training_step("cpu")
-    runners = {"Pinion": finished(lambda _: ours()), "CPU": lambda _: peer()}
-    times = race(runners, [range(1)] * (rounds + 1))
-    figures = f"{times['Pinion'] / 1e6:.2f} ms", f"CPU: {times['CPU'] / 1e6:.2f} ms"
-    show("MLP training step", *figures, f"{times['Pinion'] / times['CPU']:.2f}x the time", "", "")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="libpinion_bench_opencl_peers.so")
     parser.add_argument("--keys", type=int, default=10_000_000)
     parser.add_argument("--copy-mib", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--training", action="store_true", help="also time a step of an MLP")
     args = parser.parse_args()
     if min(args.keys, args.copy_mib, args.rounds) < 1:
         parser.error("keys, copy-mib and rounds must be at least 1")
@@ -145,8 +135,6 @@ def main() -> None:
     launches(bare, args.rounds)
     copies(bare, args.copy_mib << 20, args.rounds)
     lookups(bare, args.keys, args.rounds)
-    if args.training:
-        training(args.rounds)
 
 
 if __name__ == "__main__":

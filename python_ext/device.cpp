@@ -93,7 +93,8 @@ void bind_device(py::module_& module) {
               field("driver_options", &Options::driver_options));
   bind_result(module, "ListedOperator", field("plain", &ListedOperator::plain),
               field("in_place", &ListedOperator::in_place), field("out", &ListedOperator::out),
-              field("dtypes", &ListedOperator::dtypes), field("calls", &ListedOperator::calls));
+              field("dtypes", &ListedOperator::dtypes), field("calls", &ListedOperator::calls),
+              field("lacks", &ListedOperator::lacks));
   module.def("driver_devices", &driver_devices, "driver"_a)
       .def("choose_device_name", &choose_device_name, "requested"_a)
       .def("register_backend", &register_quietly, "options"_a, "name"_a)

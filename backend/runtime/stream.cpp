@@ -4,6 +4,8 @@
 
 namespace pinion {
 
+std::atomic<StreamTracer> stream_tracer = nullptr;
+
 Stream::Stream(const Driver& driver, int32_t device) : driver_(driver), device_(device) {
   if (driver_.asynchronous()) {
     driver_.check(driver_.api().stream_create(device_, &handle_), "stream_create");
@@ -56,8 +58,8 @@ void Stream::place(std::span<const int32_t> cores) const {
 }
 
 void Stream::copy(PinionCopyKind kind, void* to, const void* from, size_t bytes) const {
-  if (bytes > 0) {
-    driver_.check(driver_.api().copy(device_, handle_, kind, to, from, bytes), "copy");
+  if (bytes > 0 && !offer("copy", driver_.api().copy, kind, to, from, bytes)) {
+    driver_.check(PINION_UNSUPPORTED, "copy");
   }
 }
 

@@ -3,8 +3,10 @@
 
 #include <pinion/memory_source.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "backend/runtime/driver.h"
@@ -13,6 +15,12 @@
 namespace pinion {
 
 class Event;
+class Stream;
+
+// While it is set, a profiler runs each call that gives a stream work. `queue` says whether it did.
+using StreamTracer = bool (*)(const Stream& stream, const char* name,
+                              const std::function<bool()>& queue);
+extern std::atomic<StreamTracer> stream_tracer;
 
 class Stream {
  public:
@@ -44,7 +52,9 @@ class Stream {
   // declines, and then nothing was done.
   template <class Function, class... Args>
   bool offer(const char* name, Function* function, Args... args) const {
-    return function != nullptr && driver_.handled(function(device_, handle_, args...), name);
+    const auto queue = [&] { return driver_.handled(function(device_, handle_, args...), name); };
+    const StreamTracer tracer = stream_tracer.load(std::memory_order_relaxed);
+    return function != nullptr && (tracer != nullptr ? tracer(*this, name, queue) : queue());
   }
 
  private:

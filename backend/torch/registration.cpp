@@ -77,6 +77,10 @@ void install_backend(const Options& options, const std::optional<std::string>& n
   install_cpu_redirect();
   install_default_generators();
   install_profiler_clock();
+  // The CPU's kernels are timed on the host, and PyTorch traces CUDA's by itself.
+  if (is_opaque({kDeviceType, 0}) && runtime().cuda_extension() == nullptr) {
+    install_kernel_trace();
+  }
   install_hooks();
   installed = options;
 }

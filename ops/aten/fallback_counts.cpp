@@ -26,7 +26,7 @@ std::map<std::string, Counts>& counts() {
 
 StagedCall::StagedCall(const std::string& operator_name, const Aliases& aliases)
     : aliases_(aliases) {
-  abandon_parts();
+  abandon_parts(operator_name);
   if (runtime().cuda_extension() != nullptr && !torch_has_gpu()) {
     TORCH_WARN_ONCE(
         "This PyTorch has no CUDA kernels, so Pinion runs most operators on the CPU and copies "

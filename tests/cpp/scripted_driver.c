@@ -5,6 +5,7 @@
 const PinionDriver* example_driver(void);
 
 PinionOperatorExtension scripted_operators; /* NOLINT(misc-use-internal-linkage) */
+uint32_t scripted_versions_ahead;           /* NOLINT(misc-use-internal-linkage) */
 
 static const void* get_extension(const char* name) {
   return strcmp(name, PINION_OPERATOR_EXTENSION) == 0 ? &scripted_operators : NULL;
@@ -14,5 +15,6 @@ const PinionDriver* pinion_driver(void) {
   static PinionDriver driver;
   driver = *example_driver();
   driver.get_extension = get_extension;
+  driver.abi_minor += scripted_versions_ahead;
   return &driver;
 }

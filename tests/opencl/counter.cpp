@@ -1,14 +1,18 @@
-// Counts the launches and the waits of an `opencl` driver that is loaded after it.
+// Counts the launches and the waits of an `opencl` driver that is loaded after it, and keeps the
+// programs that it builds.
 #include <CL/cl.h>
 #include <dlfcn.h>
 
 #include <atomic>
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace {
 
 std::atomic<uint64_t> queued = 0;
 std::atomic<uint64_t> waits = 0;
+std::vector<std::string> programs;  // for a test that has one thread
 
 template <class Function>
 Function* next(const char* name) {
@@ -17,7 +21,7 @@ Function* next(const char* name) {
 
 }  // namespace
 
-// NOLINTBEGIN(misc-use-internal-linkage): Python's tests call these two.
+// NOLINTBEGIN(misc-use-internal-linkage): Python's tests call these.
 extern "C" uint64_t launches() {
   return queued;
 }
@@ -25,9 +29,24 @@ extern "C" uint64_t launches() {
 extern "C" uint64_t host_waits() {
   return waits;
 }
+
+// The compiler's options, and from the next line on the source. NULL past the last program.
+extern "C" const char* built_program(uint64_t index) {
+  return index < programs.size() ? programs[index].c_str() : nullptr;
+}
 // NOLINTEND(misc-use-internal-linkage)
 
 #define FORWARD(name, ...) return next<decltype(name)>(#name)(__VA_ARGS__)
+
+cl_int clBuildProgram(cl_program program, cl_uint count, const cl_device_id* devices,
+                      const char* options, void (*notify)(cl_program, void*), void* data) {
+  size_t bytes = 0;
+  clGetProgramInfo(program, CL_PROGRAM_SOURCE, 0, nullptr, &bytes);
+  std::string source(bytes, '\0');
+  clGetProgramInfo(program, CL_PROGRAM_SOURCE, bytes, source.data(), nullptr);
+  programs.push_back(std::string(options != nullptr ? options : "") + "\n" + source);
+  FORWARD(clBuildProgram, program, count, devices, options, notify, data);
+}
 
 cl_int clFinish(cl_command_queue queue) {
   ++waits;

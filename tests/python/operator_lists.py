@@ -15,17 +15,20 @@ def _plain_declarations():
     return {f"aten::{name}": rest for name, rest in entries if "!" not in rest.partition("\n")[0]}
 
 
-def all_plain_forms():
-    return list(_plain_declarations())
-
-
 def structured():
     return [name for name, rest in _plain_declarations().items() if "structured_delegate:" in rest]
 
 
-def published():
-    section = (
-        (ROOT / "docs/operators.md").read_text().partition("## Operators that can be listed")[2]
-    )
+def _tabled(heading, column):
+    section = (ROOT / "docs/operators.md").read_text().partition(f"## {heading}")[2]
     rows = re.findall(r"^\|.*", section.partition("\n## ")[0], re.MULTILINE)
-    return [f"aten::{name}" for name in re.findall(r"`([\w.]+)`", "".join(rows))]
+    cells = "".join(row.split("|")[column] for row in rows)
+    return [f"aten::{name}" for name in re.findall(r"`([\w.]+)`", cells)]
+
+
+def published():
+    return _tabled("Operators that can be listed", 2)
+
+
+def short_list():
+    return _tabled("The kernels to write first", 2)

@@ -19,11 +19,15 @@ from ctypes import (
 
 import torch
 from support import built_library
+from torch.utils._pytree import tree_map_only
 
 OK, ERROR, UNSUPPORTED = 0, 1, 5
 STRIDED, NUMBERS = 1, 2
 DTYPES = [None, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOAT32_NAMES = ("state_steps", "lr", "grad_scale", "found_inf", "inv_scale")
+WIDE_NAMES = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd")
+WIDE_NAMES += ("mean", "rstd", "attn_mask", "logsumexp")
 
 
 class Tensor(ctypes.Structure):
@@ -37,6 +41,9 @@ class Tensor(ctypes.Structure):
     )
 
     def read(self):
+        if self.type == 0:  # a gradient that is not asked for
+            assert (self.address, self.count) == (None, 0)
+            return None
         sizes, strides, dtype = (
             self.sizes[: self.rank],
             self.strides[: self.rank],
@@ -85,6 +92,8 @@ class Call(ctypes.Structure):
         ("_results", POINTER(Tensor)),
         ("result_count", c_size_t),
         ("_scratch", ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)),
+        ("seed", c_uint64),
+        ("offset", c_uint64),
     )
 
     @property
@@ -147,8 +156,24 @@ def driver_with(*operators):
     return path
 
 
-def on_cpu(name, flags=0):
-    """A plain form's kernel. It checks the header's promises, and declines what the CPU refuses."""
+def opencl_with_only(names):
+    """Returns the path of the opencl driver, which from now on lists no other operators."""
+    path = built_library("pinion_driver_opencl")
+    table = ctypes.CDLL(path).pinion_driver
+    table.restype = POINTER(c_void_p * 10)
+    get_extension = ctypes.CFUNCTYPE(POINTER(Extension), c_char_p)(table().contents[9])
+    extension = get_extension(b"pinion.operators").contents
+    listed = {each.name.decode(): each for each in extension.operators[: extension.count]}
+    _kept.append((Operator * len(names))(*map(listed.__getitem__, names)))
+    extension.operators, extension.count = _kept[-1], len(names)
+    return path
+
+
+def on_cpu(name, flags=0, change=None):
+    """A plain form's kernel. It checks the header's promises, and declines what the CPU refuses.
+
+    `change(inputs)` may replace arguments, by name.
+    """
     base, _, overload = name.removeprefix("aten::").partition(".")
     op = getattr(getattr(torch.ops.aten, base), overload or "default")
     schema = [argument for argument in op._schema.arguments if not argument.is_out]
@@ -162,17 +187,26 @@ def on_cpu(name, flags=0):
                 value.shape for value in inputs.values() if torch.is_tensor(value) and value.dim()
             }
             assert shapes <= {call.results[0].shape}
+        if "norm" in name and call.dtype.itemsize == 2:  # the CPU wants one dtype for statistics
+            inputs = tree_map_only(torch.Tensor, torch.Tensor.float, inputs)
         if "dtype" in inputs:  # an in-place call keeps its own
             inputs["dtype"] = call.results[0].dtype
         if base == "arange":
             inputs["out"] = torch.empty(0, dtype=call.dtype)
+        if "generator" in inputs:
+            inputs["generator"] = torch.Generator().manual_seed(hash((call.seed, call.offset)))
+        if change:
+            change(inputs)
         try:
             computed = op(**inputs)
         except (RuntimeError, IndexError):
             return UNSUPPORTED
-        computed = computed if isinstance(computed, tuple) else [computed]
+        computed = computed if isinstance(computed, tuple) else [computed][: call.result_count]
         for result, values in zip(call.results, computed, strict=True):
-            assert (result.shape, result.dtype) == (values.shape, values.dtype), name
+            if result is None:
+                continue
+            assert result.shape == values.shape, name
+            assert result.dtype == values.dtype or "norm" in name, name
             assert flags & STRIDED or result.is_contiguous()
             result.copy_(values)
         return OK
@@ -187,11 +221,13 @@ def _checked(argument, value, call, flags):
     if "Tensor" in kind:
         dtype = torch.bool if argument.name in ("condition", "mask") else call.dtype
         if not torch.is_tensor(value):
-            assert flags & NUMBERS
+            assert flags & NUMBERS or argument.name == "lr"
             return torch.tensor(value, dtype=dtype)
         assert value.numel() > 0
         assert flags & STRIDED or value.is_contiguous()
         free = argument.name in ("pivots", "LU_pivots", "weights")
+        if argument.name in FLOAT32_NAMES or (argument.name in WIDE_NAMES and dtype.itemsize == 2):
+            free = value.dtype == torch.float32
         index = argument.name in ("index", "indices", "target") and value.dtype == torch.int64
         assert free or index or value.dtype == dtype
     elif "number" in kind:
@@ -199,6 +235,8 @@ def _checked(argument, value, call, flags):
         return bool(value) if call.dtype == torch.bool else value
     elif argument.name == "dim":
         assert all(dim >= 0 for dim in (value if isinstance(value, list) else [value]))
+    elif kind == "List[bool]":
+        return list(map(bool, value))
     elif "ScalarType" in kind:
         return DTYPES[value]
     return bool(value) if kind in ("bool", "Optional[bool]") else value

@@ -30,6 +30,17 @@ def test_every_operator_of_the_opencl_driver_passes(lines_of):
     assert status == "status 0"
 
 
+@pytest.mark.setups("opencl")
+def test_every_operator_that_runs_from_the_short_list_passes(lines_of):
+    code = "check(opencl_with_only(operator_lists.short_list()), '--parts')"
+    *_, summary, status = lines = lines_of(f"import operator_lists; {code}")
+    assert status == "status 0", "\n".join(lines)
+    assert int(summary.split()[0]) > 100
+    assert "aten::sinc not checked: it is staged for want of aten::sin" in map(
+        " ".join, map(str.split, lines)
+    )
+
+
 @pytest.mark.setups("unregistered")
 def test_wrong_kernels_fail_and_right_ones_pass(lines_of):
     lines = lines_of("""

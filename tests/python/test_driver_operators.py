@@ -227,9 +227,15 @@ def test_scratch_comes_from_the_pool_and_the_deterministic_flag_follows_pytorchs
 def test_other_names_are_refused_at_load_and_nothing_is_registered(run):
     run("""
         for names, message in {
-            ("aten::linear",): "'aten::linear', but it is not a structured operator, nor one of",
-            ("aten::narrow_copy",): "not a structured operator",
-            ("aten::copy_",): "not a structured operator",
+            ("aten::linear",): "'aten::linear', but that cannot be listed",
+            ("aten::view",): "cannot be listed",
+            ("aten::copy_",): "cannot be listed",
+            ("aten::resize_",): "cannot be listed",
+            ("aten::eye",): "cannot be listed",
+            ("aten::equal",): "cannot be listed",
+            ("aten::_unique2",): "cannot be listed",
+            ("aten::poisson",): "cannot be listed",
+            ("aten::_amp_update_scale_",): "cannot be listed",
             ("add",): "no such operator. Names look like",
             ("aten::neg", "aten::neg_"): "'aten::neg_', but a form of it is listed already",
         }.items():
@@ -243,17 +249,176 @@ def test_other_names_are_refused_at_load_and_nothing_is_registered(run):
     """)
 
 
-def test_exactly_the_structured_and_the_published_operators_can_be_listed(run):
+def test_the_structured_and_the_published_operators_can_be_listed(run):
     run("""
-        from operator_lists import all_plain_forms, published, structured
+        from operator_lists import published, short_list, structured
         accepted = set(structured() + published())
-        assert len(accepted) > 250
-        for name in sorted(set(all_plain_forms()) - accepted)[::25]:
-            with pytest.raises(RuntimeError, match="not a structured") as refusal:
-                register(operator(name, print))
-        assert str(refusal.value).partition("one of ")[2].split(", ") == sorted(published())
+        assert len(accepted) > 250 and accepted >= set(short_list())
         register(*[operator(name, print) for name in accepted])
-        assert {each.plain or each.out for each in pinion._C.listed_operators()} == accepted
+        listed = pinion._C.listed_operators()
+        assert {each.plain or each.in_place or each.out for each in listed} == accepted
+    """)
+
+
+def test_another_staged_operator_gets_its_shapes_from_the_meta_device(run):
+    run("""
+        register(*[operator(f"aten::{name}") for name in ("flip", "roll", "trace", "take")])
+        x = torch.randn(3, 4)
+        like_cpu(lambda x: x.T.flip(0), x)
+        like_cpu(lambda x: x.roll(2, 1), x)
+        like_cpu(torch.trace, x)
+        like_cpu(lambda x, i: torch.take(x, i, out=x.new_empty(0)), x, torch.tensor([7, 0]))
+        with pytest.raises(IndexError, match="Dimension out of range"):
+            x.to("pinion").flip(2)
+    """)
+
+
+def test_an_operator_of_a_later_pytorch_is_left_out_with_a_warning(run):
+    run("""
+        with pytest.warns(UserWarning, match="lists aten::later, which this PyTorch does not have"):
+            register(operator("aten::later", print), operator("aten::neg"))
+        like_cpu(torch.neg, torch.ones(2))
+    """)
+
+
+def test_a_newer_driver_loads_silently_without_what_cannot_be_listed_here(run):
+    run("""
+        import warnings
+        warnings.simplefilter("error")
+        path = driver_with(*[operator(f"aten::{name}", print) for name in ("later", "poisson")],
+                           operator("aten::neg"))
+        ctypes.c_uint32.in_dll(ctypes.CDLL(path), "scripted_versions_ahead").value = 1
+        pinion.register(path)
+        like_cpu(torch.neg, torch.ones(2))
+        assert [each.plain for each in pinion._C.listed_operators()] == ["aten::neg"]
+    """)
+
+
+def test_a_random_kernel_gets_counters_that_the_generators_state_restores(run):
+    run("""
+        import copy
+        seen = []
+        register(operator("aten::uniform_", lambda call: seen.append((call.seed, call.offset))))
+
+        def draw(count, **options):
+            torch.rand(count, device="pinion", **options)
+            return seen[-1]
+
+        torch.manual_seed(2**63 + 5)
+        state = torch.pinion.get_rng_state()
+        assert state.equal(torch.get_rng_state())  # so that older states are read as offset 0
+        assert [draw(7), draw(3)] == [(2**63 + 5, 0), (2**63 + 5, 7)]
+        assert_same(torch.randn(3, device="pinion"), torch.randn(3))  # which is not listed
+        later = torch.pinion.get_rng_state()
+        with torch.random.fork_rng(device_type="pinion"):
+            torch.manual_seed(1)
+            assert draw(1) == (1, 0)
+        assert draw(1) == (2**63 + 5, 10)
+        for saved, offset in ((state, 0), (later, 10)):
+            torch.pinion.set_rng_state(saved)
+            assert draw(1) == (2**63 + 5, offset)
+
+        own = torch.Generator("pinion").manual_seed(4)
+        assert (draw(6, generator=own), own.get_offset()) == ((4, 0), 6)
+        for twin in (copy.deepcopy(own), own.clone_state()):
+            assert draw(1, generator=twin) == (4, 6)
+        with pytest.raises(RuntimeError, match="expected a generator of pinion"):
+            draw(1, generator=torch.Generator())
+        with pytest.raises(RuntimeError, match="from=2 > to=1"):
+            torch.ones(2, device="pinion").uniform_(2, 1, generator=own)
+        assert own.get_offset() == 6
+    """)
+
+
+def test_declined_dropout_still_draws_from_the_devices_generator(run):
+    run("""
+        register(operator("aten::native_dropout", lambda call: UNSUPPORTED))
+        state, x = torch.get_rng_state(), torch.ones(99, device="pinion")
+        assert not torch.dropout(x, 0.5, True).equal(torch.dropout(x, 0.5, True))
+        assert torch.get_rng_state().equal(state)
+    """)
+
+
+LAYERS = """
+from torch import nn
+from torch.nn import functional as F
+from operator_lists import published
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4))
+        self.rows = nn.Sequential(nn.LayerNorm(6), nn.RMSNorm(6))
+
+    def forward(self, x):
+        x = self.rows(self.image(x))
+        x = F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True)
+        return F.fold(F.unfold(x, 2), 6, 2)[:, [0, 2]].std()
+
+def train(device):
+    torch.manual_seed(0)
+    model, x = Model().to(device), torch.randn(2, 3, 8, 8).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-2, fused=True)
+    scaler = torch.amp.GradScaler(device)
+    for training in (True, True, False):
+        scaler.scale(model.train(training)(x)).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+names = [
+    name for name in published()
+    if any(word in name for word in ("conv", "_norm", "attention", "2", "adamw", "amp", "put", "var"))
+    and "tensor_lr" not in name and "normal" not in name
+]
+"""
+
+
+@pytest.mark.parametrize("chosen", ["names", "names[::2]", "names[1::2]"])
+def test_whole_layers_train_as_on_the_cpu_whichever_passes_are_listed(run, chosen):
+    run(
+        LAYERS
+        + f"""
+register(*map(operator, {chosen}))
+torch.testing.assert_close(train("pinion"), train("cpu"), check_device=False, atol=1e-4, rtol=1e-4)
+unused = [each.plain or each.in_place for each in pinion._C.listed_operators() if not each.calls]
+# Without its forward kernel, RMS norm is differentiated through its parts.
+assert unused == ["aten::_fused_rms_norm_backward"] * ("aten::_fused_rms_norm" not in {chosen})
+assert not set({chosen}) & set(pinion.fallback_counts())
+"""
+    )
+
+
+def test_a_missing_part_stages_the_whole_call_once_and_changes_nothing_twice(run):
+    run("""
+        names = "mean.dim", "sub.Tensor", "mul.Tensor", "sum.dim_IntList", "div.Tensor", "rsqrt"
+        tried, right = [], on_cpu("aten::add.Tensor", STRIDED)
+        def add(call):  # batch norm adds its bias after it has updated its statistics
+            tried.append(call)
+            return UNSUPPORTED if call.results[0].numel() > 3 else right(call)
+        others = [operator(f"aten::{name}", flags=STRIDED) for name in names]
+        register(operator("aten::add.Tensor", add, STRIDED), *others)
+        ours, theirs = torch.nn.BatchNorm1d(3).to("pinion"), torch.nn.BatchNorm1d(3)
+        ours.num_batches_tracked = theirs.num_batches_tracked = None
+        x = torch.randn(5, 3)
+        for calls in (1, 2):
+            tried.clear()
+            assert_same(ours(x.to("pinion")), theirs(x))
+            assert_same(ours.state_dict(), theirs.state_dict())
+            assert pinion.fallback_counts().get("aten::native_batch_norm") == calls
+            assert "aten::add.Tensor" not in pinion.fallback_counts()
+            assert bool(tried) == (calls == 1)
+    """)
+
+
+def test_a_failing_part_is_an_error_and_not_a_staged_call(run):
+    run("""
+        register(operator("aten::sigmoid", lambda call: ERROR), operator("aten::mul.Tensor"))
+        with pytest.raises(RuntimeError, match="driver 'minimal': aten::sigmoid failed"):
+            torch.nn.functional.silu(torch.ones(2, device="pinion"))
+        assert not pinion.fallback_counts()
     """)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import math
 import shutil
 import sys
@@ -16,6 +17,7 @@ from support import ROOT, assert_same, path_with, run_command
 from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 from torch_pinion._demo import graphs, ratings, recommend, train
 
 pytestmark = pytest.mark.setups("opencl")
@@ -265,17 +267,112 @@ def test_a_product_ignores_nan_that_it_does_not_add():
     check_equal(function, torch.full((40, 40), math.nan), whole(40, 40))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("length", [5, 70])
+def test_half_tensors_are_rounded_once_from_float_arithmetic(dtype, length):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)  # every value
+    y = torch.randn(len(x)).to(dtype)
+    actual, _ = both(lambda x, y: [x * y, x[1:] + y[:-1], x[::3] * 0.3, x > y], x, y)
+    x, y = x.float(), y.float()
+    assert_same(
+        actual, [(x * y).to(dtype), (x[1:] + y[:-1]).to(dtype), (x[::3] * 0.3).to(dtype), x > y]
+    )
+
+    ones, index = torch.ones(3000, length, dtype=dtype), torch.zeros(3000, dtype=torch.int64)
+    sums, _ = both(
+        lambda x, i: [x.sum(0), x[:1].index_add(0, i, x)[0] - 1, x.T.cumsum(1)[:, -1]], ones, index
+    )
+    assert_same(sums, [torch.full((length,), 3000.0).to(dtype)] * 3)
+    assert_same(both(torch.mean, ones * 60000)[0], (ones * 60000)[0, 0])
+
+
+def test_millions_of_terms_for_one_target_are_summed_in_blocks():
+    """One work-item that added them all would also be off by two percent, as the CPU is."""
+    labels = (torch.arange(2_300_000) % 1000 == 0).long()
+    check_equal(torch.bincount, labels)
+    (sums,), _ = both(lambda x: [x.bincount(torch.full_like(x, 0.1, dtype=torch.float32))], labels)
+    assert sums.tolist() == pytest.approx([229_770, 230], rel=1e-3)
+    index = torch.cat([torch.randint(3, (9000,)), torch.arange(3, 40)])
+    check_equal(lambda x, i, y: x.index_add(0, i, y), whole(40, 33), index, whole(len(index), 33))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6, 17, 4099])
+def test_cumsum_of_any_length(size):
+    check_equal(lambda x: [x.cumsum(1), x.T.cumsum(0), (x > 0).cumsum(1)], whole(3, size))
+
+
+def test_the_last_of_a_scatters_repeated_indices_wins():
+    def function(x, index, source):
+        return (
+            x.scatter(1, index, source),
+            x.scatter(1, index[:, :3], 7),
+            (x > 0).scatter(1, index, source > 0),
+        )
+
+    check_equal(function, whole(3, 9), torch.randint(9, (3, 3000)), whole(3, 3000))
+
+
+def test_dropout_draws_philox_and_the_generators_state_replays_it():
+    words = [
+        0x6627E8D5,
+        0xE169C58D,
+        0xBC57AC4C,
+        0x9B00DBD8,
+    ]  # published, for a key and counter of 0
+    for word in words:
+        for limit in (word, word + 1):
+            torch.manual_seed(0)
+            drawn = torch.empty(4, device="pinion").bernoulli_(limit / 2**32)
+            assert drawn.tolist() == [each < limit for each in words]
+
+    def gradient(run):
+        torch.manual_seed(3)
+        x = torch.ones(500, device="pinion", requires_grad=True)
+        output = run(lambda x: functional.dropout(x, 0.25) * x, x)
+        return output, torch.autograd.grad(output.sum(), x)[0]
+
+    before = staged()
+    output, slope = gradient(lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    assert_same((output, slope), gradient(lambda layer, x: layer(x)))
+    assert_same(slope, 2 * output)
+    assert staged() == before
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_profile_has_a_kernels_time_on_the_device(is_legacy):
+    """The stream's own events bound the kernels' times."""
+    x = torch.ones(1 << 22, device="pinion")
+    x.exp()
+    start, end = (torch.pinion.Event(enable_timing=True) for _ in range(2))
+    legacy = torch.autograd.profiler.profile(use_device="pinion")
+    with legacy if is_legacy else torch.profiler.profile() as profile:
+        start.record()
+        for _ in range(5):
+            x.exp()
+        end.record()
+    end.synchronize()
+    (exp,) = (each for each in profile.key_averages() if each.key == "aten::exp")
+    assert 0 < exp.device_time_total <= 1000 * start.elapsed_time(end) + 5
+    if not is_legacy:
+        kernels = [
+            each.time_range for each in profile.events() if each.name == "kernel of aten::exp"
+        ]
+        assert sum(each.elapsed_us() for each in kernels) == pytest.approx(exp.device_time_total)
+        assert len(kernels) == 5
+        assert all(one.end <= other.start + 1 for one, other in itertools.pairwise(kernels))
+
+
 def make_problem(name):
     """A model, its inputs, and its loss."""
     x, labels = torch.randn(300, 20), torch.randint(4, (300,))
     if name in ("classifier", "regressor"):
         model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.GELU())
-        model.extend([nn.Dropout(0.2), nn.Linear(32, 4)])
+        model.append(nn.Linear(32, 4))
         if name == "regressor":
             return model, [x], lambda scores: functional.mse_loss(scores, x[:, :4].to(scores))
         inputs = [x]
     else:
-        model = getattr(import_pyg().nn, name)(20, 32, num_layers=2, out_channels=4, dropout=0.2)
+        model = getattr(import_pyg().nn, name)(20, 32, num_layers=2, out_channels=4)
         inputs = [x, torch.randint(300, (2, 1500))]
     return model, inputs, lambda scores: functional.cross_entropy(scores, labels.to(scores.device))
 
@@ -287,7 +384,7 @@ def make_problem(name):
     ids=["SGD", "Adam"],
 )
 @pytest.mark.parametrize("name", ["classifier", "regressor", "GCN", "GraphSAGE"])
-def test_models_train_as_on_the_cpu_with_only_random_numbers_staged(name, optimizer_class, options):
+def test_models_train_as_on_the_cpu_with_nothing_staged(name, optimizer_class, options):
     model, inputs, loss_of = make_problem(name)
 
     def fit(device):
@@ -307,7 +404,7 @@ def test_models_train_as_on_the_cpu_with_only_random_numbers_staged(name, optimi
     actual = fit("pinion")
     added = staged() - before
     torch.testing.assert_close(actual, fit("cpu"), check_device=False, rtol=1e-4, atol=1e-4)
-    assert all("bernoulli" in operator for operator in added), added
+    assert not added
 
 
 def train_graph_demo(device):
@@ -377,6 +474,17 @@ def launch_each_kernel():
     torch.manual_seed(0)
     for dtype in (torch.float32, torch.int64):
         check_equal(function, whole(37, 6, dtype=dtype), torch.randint(37, (70,)))
+
+    def layers(x, labels):
+        pooled = functional.max_pool2d(x.requires_grad_(), 3, 2, 1) + functional.avg_pool2d(
+            x, 3, 2, 1
+        )
+        halves = x.half()[..., 1:] * 2, x.bfloat16()[:, 0] * 2
+        others = labels.bincount(), x.cumsum(1), x.double().reciprocal()
+        return pooled, torch.autograd.grad(pooled.sum(), x), halves, others
+
+    check_close(layers, torch.randn(2, 7, 9), torch.zeros(1100, dtype=torch.int64))
+    assert 0 < torch.empty(37, device="pinion").bernoulli_(0.5).sum() < 37
     check_close(loss, torch.randn(37, 6), torch.randint(6, (37,)), torch.rand(6))
 
 

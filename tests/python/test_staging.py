@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch_pinion as pinion
 from support import assert_same
 
 pytestmark = pytest.mark.setups("sim", "bare-sim", "opencl")
@@ -39,3 +40,19 @@ def test_a_write_to_other_elements_during_the_call_survives(seed):
         torch.ops.staging_test.write(x[index].mT)
         written[index] = True
     assert_same(x, torch.where(written, 1, 7).to(dtype))
+
+
+def test_the_staged_bytes_are_those_of_the_inputs_and_the_results():
+    def staged(name):
+        return pinion.fallback_counts(bytes=True).get(name, 0), pinion.fallback_counts().get(
+            name, 0
+        )
+
+    x = torch.ones(3, 5000, dtype=torch.float64, device="pinion")
+    for name, call, size in (
+        ("aten::atan2", lambda: x[0].atan2(x[2]), 3 * 40_000),
+        ("aten::tan_", x[1, :10].tan_, 2 * 80),
+    ):
+        size_before, calls_before = staged(name)
+        call()
+        assert staged(name) == (size_before + size, calls_before + 1)

@@ -83,9 +83,11 @@ bool run_kernel(const OverloadGroup& group, Form form, c10::Device device, Value
   };
   const at::Generator generator = generator_for(group, device, inputs);
   if (!group.takes(widened(type)) || group.random != generator.defined() ||
-      !std::ranges::all_of(results, is_usable) ||
-      (!results.empty() && std::ranges::all_of(results, is_empty))) {
+      !std::ranges::all_of(results, is_usable)) {
     return false;
+  }
+  if (!results.empty() && std::ranges::all_of(results, is_empty)) {
+    return true;
   }
   c10::SmallVector<c10::IValue, 8> arguments(inputs.begin(), inputs.end());
   if (!normalise(group, arguments, type, first)) {
@@ -94,7 +96,7 @@ bool run_kernel(const OverloadGroup& group, Form form, c10::Device device, Value
   const bool strided = group.takes(PINION_OPERATOR_STRIDED);
   for (size_t i = 0; (widens || !strided) && i < arguments.size(); ++i) {
     replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      const at::Tensor converted = tensor.to(widened(tensor.scalar_type()));
+      const at::Tensor converted = widens ? tensor.to(widened(tensor.scalar_type())) : tensor;
       return strided ? converted : converted.contiguous();
     });
     if (widens && group.roles[i] == Role::kDtype && arguments[i].isInt()) {

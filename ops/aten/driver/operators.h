@@ -33,7 +33,8 @@ struct ListedOperator {
   std::string in_place;
   std::string out;
   std::vector<at::ScalarType> dtypes;
-  int64_t calls;  // how many the driver has run
+  int64_t calls;        // how many the driver has run
+  std::string lacks{};  // for an operator with parts, one of those that the driver did not run
 };
 
 PINION_INTERNAL std::vector<ListedOperator> listed_operators();

@@ -18,9 +18,9 @@ struct Attention {
         value(widened(inputs[2].toTensor())),
         scale(options[3].toOptional<double>().value_or(1 / std::sqrt(key.size(3)))),
         query(grouped(inputs[0].toTensor()).mul(scale)),
-        scores(query.matmul(key.mT())) {
+        weights(query.matmul(key.mT())) {
     const at::Tensor& given = inputs[0].toTensor();
-    const at::Tensor by_head = scores.view({given.size(0), given.size(1), given.size(2), -1});
+    const at::Tensor by_head = weights.view({given.size(0), given.size(1), given.size(2), -1});
     if (const at::Tensor mask = tensor_in(options[2]); mask.defined()) {
       by_head.add_(mask);
     }
@@ -31,6 +31,13 @@ struct Attention {
       by_head.masked_fill_(places(key.size(2)).sub(places(given.size(2)).unsqueeze(1)).gt(0),
                            kMasked);
     }
+    // As on the CPU, a row that is wholly masked gives zeros.
+    const at::Tensor largest = weights.amax(3, /*keepdim=*/true);
+    const at::Tensor is_empty = largest.eq(kMasked);
+    weights.sub_(largest.masked_fill_(is_empty, 0)).exp_();
+    const at::Tensor sums = weights.sum(3, /*keepdim=*/true).masked_fill_(is_empty, 1);
+    weights.div_(sums);
+    log_sums = sums.log().add_(largest);
   }
 
   // The heads that share a key become one, with all their rows.
@@ -42,31 +49,26 @@ struct Attention {
   at::Tensor value;
   double scale;
   at::Tensor query;  // times the scale
-  at::Tensor scores;
+  at::Tensor weights;
+  at::Tensor log_sums;
 };
 
 }  // namespace
 
-// As on the CPU, a row that is wholly masked gives zeros.
 Results attention(Values arguments, const ResultShapes& /*shapes*/) {
   const Attention call(arguments.first(3), arguments.subspan(3));
-  const at::Tensor largest = call.scores.amax(3, /*keepdim=*/true);
-  const at::Tensor is_empty = largest.eq(kMasked);
-  const at::Tensor weights = call.scores.sub_(largest.masked_fill_(is_empty, 0)).exp_();
-  const at::Tensor sums = weights.sum(3, /*keepdim=*/true).masked_fill_(is_empty, 1);
-  return {weights.matmul(call.value).div_(sums), sums.log().add_(largest)};
+  return {call.weights.matmul(call.value), call.log_sums};
 }
 
+// The saved output and logarithms are not used, as their rounding would keep a row's slopes from
+// cancelling.
 Results attention_backward(Values arguments, const ResultShapes& /*shapes*/) {
   const Attention call(arguments.subspan(1, 3), arguments.subspan(6));
   const at::Tensor gradient = call.grouped(arguments[0].toTensor());
-  const at::Tensor weights =
-      call.scores.sub_(call.grouped(arguments[5].toTensor().unsqueeze(3))).exp_();
-  const at::Tensor along =
-      gradient.mul(call.grouped(arguments[4].toTensor())).sum(3, /*keepdim=*/true);
-  const at::Tensor slopes = gradient.matmul(call.value.mT()).sub_(along).mul_(weights);
+  const at::Tensor slopes = gradient.matmul(call.value.mT());
+  slopes.sub_(slopes.mul(call.weights).sum(3, /*keepdim=*/true)).mul_(call.weights);
   return {slopes.matmul(call.key).mul_(call.scale), slopes.mT().matmul(call.query),
-          weights.mT().matmul(gradient)};
+          call.weights.mT().matmul(gradient)};
 }
 
 }  // namespace pinion::rules

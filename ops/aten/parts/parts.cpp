@@ -34,7 +34,9 @@ struct Recipe {
   Rule rule = nullptr;  // null if only PyTorch may have one
   ShapeRule shapes = nullptr;
   bool writes = false;  // the rule is the in-place form's own
+  // The lock of the recipes guards these two.
   mutable int64_t calls = 0;
+  mutable std::string lacks{};
 };
 
 // Never destroyed, as autograd's threads may outlive static destructors.
@@ -103,15 +105,16 @@ struct Attempt {
   Attempt* outer;
   bool probing = false;
   bool committed = false;
-  bool abandoned = false;
+  std::string lacks{};  // the part that would have been staged
   std::exception_ptr failure{};
 };
 
 thread_local Attempt* attempt_now = nullptr;
 
 // Leaves to the CPU's kernel whatever it may have to refuse, or to treat with more care.
-bool is_ordinary(const c10::FunctionSchema& schema, const Recipe& recipe, c10::Device device,
+bool is_ordinary(const c10::OperatorHandle& op, const Recipe& recipe, c10::Device device,
                  Values arguments) {
+  const c10::FunctionSchema& schema = op.schema();
   const at::Tensor first = tensor_in(arguments[0]);
   bool ordinary = !first.defined() || first.numel() > 0;
   for (const Attempt* each = attempt_now; each != nullptr; each = each->outer) {
@@ -122,7 +125,8 @@ bool is_ordinary(const c10::FunctionSchema& schema, const Recipe& recipe, c10::D
     const bool written = is_written(schema, argument);
     ordinary = all_tensors(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
       const auto apart = [&](const at::Tensor& other) {
-        return other.is_same(tensor) || !other.is_alias_of(tensor);
+        return &other == &tensor || !other.is_alias_of(tensor) ||
+               (other.is_same(tensor) && op.hasTag(at::Tag::pointwise));
       };
       if (tensor.device() != device) {
         return tensor.is_cpu() && !written &&
@@ -246,7 +250,7 @@ bool try_parts(Attempt& attempt, const c10::OperatorHandle& op, torch::jit::Stac
   }
   const Values targets =
       recipe.form == Form::kInPlace ? arguments.first(1) : arguments.subspan(count);
-  if (attempt.abandoned || results.empty() ||
+  if (!attempt.lacks.empty() || results.empty() ||
       !(recipe.writes || write_results(targets, recipe.form == Form::kOut, results))) {
     return false;
   }
@@ -282,6 +286,7 @@ std::vector<ListedOperator> operators_with_parts() {
       entry.dtypes = {at::kFloat};
       const std::scoped_lock lock(recipes().mutex);
       entry.calls += recipe->calls;
+      entry.lacks = std::max(entry.lacks, recipe->lacks);
     }
   }
   const auto values = std::views::values(by_name);
@@ -298,7 +303,7 @@ void run_from_parts_or(const c10::OperatorHandle& op, c10::Device device, torch:
   }
   const Values arguments(first, stack.end());
   const Recipe* recipe = recipe_for(op);
-  if (recipe == nullptr || !is_ordinary(schema, *recipe, device, arguments)) {
+  if (recipe == nullptr || !is_ordinary(op, *recipe, device, arguments)) {
     stage();
     return;
   }
@@ -317,7 +322,8 @@ void run_from_parts_or(const c10::OperatorHandle& op, c10::Device device, torch:
   // This is not reached for an invalid call, such as one with a bad index, which a part declines.
   lock.lock();
   recipe->calls += ran ? 1 : 0;
-  if (attempt.abandoned) {
+  if (!attempt.lacks.empty()) {
+    recipe->lacks = attempt.lacks;
     if (all.lacking.size() == Recipes::kMaxLacking) {
       all.lacking.clear();
     }
@@ -325,9 +331,9 @@ void run_from_parts_or(const c10::OperatorHandle& op, c10::Device device, torch:
   }
 }
 
-void abandon_parts() {
+void abandon_parts(const std::string& operator_name) {
   if (attempt_now != nullptr && !attempt_now->committed) {
-    attempt_now->abandoned = true;
+    attempt_now->lacks = operator_name;
     throw c10::Error("a part of the operator would be staged");
   }
 }

@@ -32,7 +32,7 @@ void run_from_parts_or(const c10::OperatorHandle& op, c10::Device device, torch:
                        c10::function_ref<void()> stage);
 
 // Call before staging anything. It throws to abandon the rule that is running, if there is one.
-void abandon_parts();
+void abandon_parts(const std::string& operator_name);
 
 // A rule that writes to its arguments calls this first. From then on it is not abandoned.
 void commit_parts();

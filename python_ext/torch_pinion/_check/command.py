@@ -83,10 +83,11 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
             tallies[operator].add(each, compare.difference(each, device))
 
     run = calls.calls_run(operators())
-    if args.parts:  # the others are listed, or lack a part
-        tallies = {each: tally for each, tally in tallies.items() if run[each] or args.operators}
+    lacking = {each.plain or each.in_place: each.lacks for each in operators()}
+    if args.parts and not args.operators:  # the others are listed, or have no sample
+        tallies = {each: tallies[each] for each in tallies if run[each] or lacking[each.name]}
     for operator, tally in sorted(tallies.items(), key=lambda pair: pair[0].name):
-        _report(operator.name, tally, run[operator])
+        _report(operator.name, tally, run[operator], lacking.get(operator.name, ""))
     for name in _C.unknown_operators():
         print(f"{name:<44} left out: this PyTorch or Pinion does not know it")
     failed = sum(bool(tally.differences) for tally in tallies.values())
@@ -96,11 +97,13 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     parser.exit(1 if failed else 0)
 
 
-def _report(name: str, tally: Tally, run: int) -> None:
+def _report(name: str, tally: Tally, run: int, lacks: str) -> None:
     if tally.differences:
         verdict = f"FAILED {len(tally.differences)} of {tally.cases} cases"
     elif run > 0:
         verdict = f"passed {tally.cases} cases; the driver ran {run} calls"
+    elif lacks:
+        verdict = f"not checked: it is staged for want of {lacks}"
     else:
         reason = (
             "the driver ran none of its calls" if tally.cases else "PyTorch has no sample of it"

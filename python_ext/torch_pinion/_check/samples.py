@@ -11,9 +11,9 @@ from .calls import Call
 
 
 def calls(dtype: torch.dtype) -> Iterator[Call]:
-    def call(name: str, *args: Any, **kwargs: Any) -> Call:
+    def call(name: str, *args: Any, change: str = "", **kwargs: Any) -> Call:
         names = op_db.argument_names(op_db.operator(name))
-        return Call(f"aten::{name}", dict(zip(names, args, strict=False)) | kwargs, dtype)
+        return Call(f"aten::{name}", dict(zip(names, args, strict=False)) | kwargs, dtype, change)
 
     def data(*sizes: int) -> Tensor:
         return (torch.rand(sizes) * 8 - (4 if dtype.is_signed else 0)).to(dtype)
@@ -30,9 +30,11 @@ def calls(dtype: torch.dtype) -> Iterator[Call]:
         yield call("_index_put_impl_", data(6, 3, 7), indices, data(*values))
     yield call("_index_put_impl_", data(6, 3), [torch.rand(6, 3) < 0.5], data())
     yield call("_index_put_impl_", data(6, 3), [torch.tensor([1, 4, 1, -2])], data(4, 3), True)
+    yield call("clamp", data(5, 3), 1, 2)
     if not dtype.is_floating_point:
         return
 
+    yield call("embedding", learned(6, 3), torch.tensor([[4, 1, 4], [0, 4, 1]]))
     for image, kernel in (((11,), (3,)), ((9, 8), (3, 2)), ((5, 7, 5), (2, 3, 1))):
         ones = [1] * len(image)
         for transposed in (False, True):
@@ -67,14 +69,15 @@ def calls(dtype: torch.dtype) -> Iterator[Call]:
             steps = [torch.tensor(1.0), torch.tensor(40.0)]
             options = {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.3, "eps": 1e-8}
             scaling = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(overflowed)}
-            rest = options | scaling | {"amsgrad": amsgrad, "maximize": False}
+            rest: dict[str, Any] = options | scaling | {"amsgrad": amsgrad, "maximize": False}
+            rest["change"] = ", after an overflow" if overflowed else ""
             yield call(name, *lists, steps, lr=0.5, **rest)
             yield call(f"{name}.tensor_lr", *lists, steps, lr=torch.tensor(0.5), **rest)
     for last, found in ((1.0, 0.0), (1.0, 1.0), (torch.inf, 0.0), (torch.nan, 0.0)):
         gradients = [*pair(), torch.tensor([2, last] * (1 + int(found)), dtype=dtype)]
         arguments = gradients, torch.tensor([found]), torch.tensor(0.25)
-        unscale = call("_amp_foreach_non_finite_check_and_unscale_", *arguments)
-        yield Call(unscale.name, unscale.inputs, dtype, f" with {last} in self" * (last != 1))
+        change = f", with {last} in self" if last != 1 else ""
+        yield call("_amp_foreach_non_finite_check_and_unscale_", *arguments, change=change)
 
 
 def gradients_of(call: Call) -> list[Call]:

@@ -90,6 +90,8 @@ def _larger(name: str, inputs: Inputs) -> Iterator[Change]:
                     if _overwrites(name):
                         changed[key] = _each_tensor(torch.ones_like, changed[key])
                 yield f"with {new} for the size {old}", changed
+                if changed.get("reduction"):
+                    yield f"with {new} for the size {old}, unreduced", changed | {"reduction": 0}
                 break
 
 

@@ -13,12 +13,11 @@ from . import never_traced
 # Those that do not act as the CPU's kernel does, by the reason.
 _UNFIT = {
     "accepts an index that is out of range": (
-        "embedding_dense_backward index_add index_copy index_select max_unpool2d max_unpool3d"
+        "index_add index_copy index_select max_unpool2d max_unpool3d"
     ),
     "treats NaN in another way": (
         "grid_sampler_2d logit_backward multi_margin_loss multilabel_margin_loss_forward"
     ),
-    "accepts a probability that is out of range": "binary_cross_entropy",
     "takes time and memory that grow with the square of the length": "cumprod cumsum",
 }
 # The others compute in floating point, and would accept integers that the CPU's kernel refuses.
@@ -56,6 +55,10 @@ def names() -> set[str]:
     return set(_rules())
 
 
+def _is_probability(tensor: Tensor) -> bool:
+    return bool(((tensor >= 0) & (tensor <= 1)).all())
+
+
 @never_traced
 def decompose(name: str, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Tensor | None]:
     """Returns no results if the rule raises. The CPU's kernel then runs, or raises its own error."""
@@ -64,6 +67,8 @@ def decompose(name: str, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Te
         if first is None or not (first.is_floating_point() or _base_name(name) in _FOR_ANY_DTYPE):
             return ()
         try:
+            if name == "aten::binary_cross_entropy" and not all(map(_is_probability, args[:2])):
+                return ()
             results = _rules()[name](*args, **kwargs)
         except Exception:
             return ()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from comparison import copy_to, gradients, seed, tensors_in
+from comparison import copy_to, float_dtype, gradients, seed, tensors_in
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import module_db
 
@@ -22,8 +22,8 @@ def check_module(check, name, training):
         module = info.module_cls(*args, **kwargs).train(training)
         args, kwargs = copy_to((called.args, called.kwargs), torch.device("cpu"))
         if info.is_lazy:
-            module(*args, **kwargs)
-        module.to(device, torch.float32)
+            module(*[arg.float() for arg in args], **kwargs)
+        module.to(device, float_dtype())
         args = [
             arg.to(device) if isinstance(arg, PackedSequence) else copy_to(arg, device)
             for arg in args

@@ -109,3 +109,27 @@ def test_backward(name, check):
         return any(t.requires_grad for t in tensors_in((sample.input, sample.args, sample.kwargs)))
 
     check_op(check, name, run, requires_grad=True, applies=has_input)
+
+
+def errors_of(op):
+    """Those that can be copied to a device."""
+    if op.error_inputs_func is None or op.name.startswith("jiterator"):
+        return []
+    samples = [error.sample_input for error in op.error_inputs_func(op, "cpu")]
+    calls = [(sample.input, sample.args, sample.kwargs) for sample in samples]
+    return [call for call in calls if all(tensor.is_cpu for tensor in tensors_in(call))]
+
+
+@each(errors_of)
+def test_errors(name, check):
+    """Each call that the CPU refuses is refused."""
+
+    def is_refused(call, device):
+        first, args, kwargs = copy_to(call, device)
+        try:
+            OPS[name](first, *args, **kwargs)
+        except Exception:
+            return True
+        return False
+
+    check(is_refused, errors_of(OPS[name]))

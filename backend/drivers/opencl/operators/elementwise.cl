@@ -22,11 +22,11 @@ typedef WIDE(T) Vector;
 #define ZERO ((Vector)0)
 
 // Unlike max() and min(), these give NaN if either is.
-static Vector larger(Vector a, Vector b) {
+INLINE Vector larger(Vector a, Vector b) {
   return a > b || a != a ? a : b;
 }
 
-static Vector smaller(Vector a, Vector b) {
+INLINE Vector smaller(Vector a, Vector b) {
   return a < b || a != a ? a : b;
 }
 
@@ -34,7 +34,7 @@ static Vector smaller(Vector a, Vector b) {
 #define MAGNITUDE fabs
 
 // The CPU also uses sqrt() for exponents of +-0.5. It differs from pow() at -0 and -infinity.
-static Vector power(Vector x, float exponent) {
+INLINE Vector power(Vector x, float exponent) {
   if (exponent == 2) {
     return x * x;
   }
@@ -47,13 +47,13 @@ static Vector power(Vector x, float exponent) {
 #define GELU_SCALE (M_2_SQRTPI_F * M_SQRT1_2_F)
 #define GELU_CUBIC 0.044715F
 
-static Vector normal_cdf(Vector x, bool approximate) {
+INLINE Vector normal_cdf(Vector x, bool approximate) {
   // The approximation is (1 + tanh(y)) / 2, in a form that reaches 0 on every implementation.
   return approximate ? 1 / (1 + exp(-2 * GELU_SCALE * (x + (GELU_CUBIC * x * x * x))))
                      : 0.5F * (1 + erf(x * M_SQRT1_2_F));
 }
 
-static Vector gelu_slope(Vector x, bool approximate) {
+INLINE Vector gelu_slope(Vector x, bool approximate) {
   const Vector cdf = normal_cdf(x, approximate);
   const Vector density = approximate ? 2 * cdf * (1 - cdf) * (1 + (3 * GELU_CUBIC * x * x))
                                      : 0.5F * exp(-0.5F * x * x);
@@ -80,11 +80,11 @@ typedef struct {
   ulong vectors;
 } Job;
 
-static Vector number_of(Operand operand) {
+INLINE Vector number_of(Operand operand) {
   return (Vector)(IS_REAL ? (T)operand.real : (T)operand.integer);
 }
 
-static Vector load_adjacent(const global uchar* tensor, int type, ulong offset) {
+INLINE Vector load_adjacent(const global uchar* tensor, int type, ulong offset) {
 #if IS_REAL
   if (type == FLOAT16) {
     return WIDE(vload_half)(0, (const global half*)tensor + offset);
@@ -98,7 +98,7 @@ static Vector load_adjacent(const global uchar* tensor, int type, ulong offset) 
                       : WIDE(vload)(0, (const global T*)tensor + offset);
 }
 
-static void store_adjacent(global uchar* tensor, int type, ulong offset, Vector value) {
+INLINE void store_adjacent(global uchar* tensor, int type, ulong offset, Vector value) {
   if (type == BOOL) {
     WIDE(vstore)(WIDE(convert_uchar)(-(value != 0)), 0, tensor + offset);
 #if IS_REAL
@@ -116,7 +116,7 @@ static void store_adjacent(global uchar* tensor, int type, ulong offset, Vector 
 
 // Only the first `used` elements of a vector are in the tensor. They pass through the first lane one
 // by one, as an array of them would be in a GPU's private memory.
-static Vector load_vector(const global uchar* buffer, Operand operand, ulong offset, ulong stride,
+INLINE Vector load_vector(const global uchar* buffer, Operand operand, ulong offset, ulong stride,
                           uint used) {
   if (operand.type <= NUMBER) {
     return number_of(operand);
@@ -136,7 +136,7 @@ static Vector load_vector(const global uchar* buffer, Operand operand, ulong off
   return value;
 }
 
-static void store_vector(global uchar* buffer, Operand operand, ulong offset, ulong stride,
+INLINE void store_vector(global uchar* buffer, Operand operand, ulong offset, ulong stride,
                          uint used, Vector value) {
   global uchar* tensor = buffer + operand.offset;
   if (stride == 1 && used == WIDTH) {
@@ -149,7 +149,7 @@ static void store_vector(global uchar* buffer, Operand operand, ulong offset, ul
   }
 }
 
-static Vector evaluate(const Job* job, ulong position, Vector a, Vector b, Vector c, Vector d) {
+INLINE Vector evaluate(const Job* job, ulong position, Vector a, Vector b, Vector c, Vector d) {
   const Vector i = (T)position + (Vector)LANES;
   const T count = job->walk.count;
   const bool gives_bool = job->operands[0].type == BOOL;

@@ -103,8 +103,11 @@ void launch_formula(const Queue& queue, const Formula& formula, const PinionTens
     if (value.kind == PINION_VALUE_TENSOR) {
       tensors.at(i + 1) = value.tensor;
     } else if (value.kind == PINION_VALUE_TEXT) {
-      operands.at(i + 1) = {.real = std::string_view(value.text) != "none" ? 1.0F : 0.0F,
-                            .type = kNumber};
+      const std::string_view text = value.text;
+      if (text != "none" && text != "tanh") {
+        decline("the CPU raises the error for an unknown approximation");
+      }
+      operands.at(i + 1) = {.real = text == "tanh" ? 1.0F : 0.0F, .type = kNumber};
     } else if (value.kind != PINION_VALUE_NONE) {
       operands.at(i + 1) = {
           .integer = value.integer, .real = static_cast<float>(value.real), .type = kNumber};

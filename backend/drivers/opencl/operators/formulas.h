@@ -8,8 +8,9 @@
 namespace pinion::drivers::opencl::operators {
 
 // An expression is OpenCL C, on vectors. In it a, b, c and d are the arguments in the schema's
-// order, and d is never a tensor. An argument that is a text is 0 for "none", and else 1. `i` is
-// the element's position, and `count` the number of elements. elementwise.cl has the other names.
+// order, and d is never a tensor. An argument that is a text is 0 for "none", and 1 for "tanh". `i`
+// is the element's position, and `count` the number of elements. elementwise.cl has the other
+// names.
 struct Formula {
   const char* name;
   uint32_t types;
@@ -56,7 +57,8 @@ inline constexpr Formula kFormulas[] = {
     {"aten::leaky_relu_backward", kReal, "b > 0 ? a : a * c"},
     {"aten::sigmoid", kReal, "1 / (1 + exp(-a))"},
     {"aten::sigmoid_backward", kReal, "a * (1 - b) * b"},
-    {"aten::tanh", kReal, "tanh(a)"},
+    // PoCL's never reaches 1, which would leave a slope that large inputs multiply.
+    {"aten::tanh", kReal, "fabs(a) > 9 ? sign(a) : tanh(a)"},
     {"aten::tanh_backward", kReal, "a * (1 - b * b)"},
     {"aten::gelu", kReal, "a * normal_cdf(a, b.x != 0)"},
     {"aten::gelu_backward", kReal, "a * gelu_slope(b, c.x != 0)"},

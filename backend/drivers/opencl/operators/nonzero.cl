@@ -24,9 +24,12 @@ kernel void list_nonzero(BUFFER(to), BUFFER(counts), BUFFER(mask), ulong count, 
     for (ulong i = piece * length; i < min((piece + 1) * length, count); ++i) {
       if (AT(uchar, mask)[i] != 0) {
         ulong rest = i;
-        for (uint d = rank - 1; d > 0; --d) {
-          row[d] = rest % sizes.of[d];
-          rest /= sizes.of[d];
+#pragma unroll
+        for (uint d = 7; d > 0; --d) {
+          if (d < rank) {
+            row[d] = rest % sizes.of[d];
+            rest /= sizes.of[d];
+          }
         }
         row[0] = rest;
         row += rank;

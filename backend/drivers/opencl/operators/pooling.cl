@@ -22,7 +22,7 @@ static ulong plane_start(long2 sizes, ulong item, long2 other) {
 static float divisor_of(Pooling pool, long2 window) {
   const long2 start = (window * pool.stride) - pool.padding;
   const long2 end = min(start + pool.extent, pool.image + pool.padding);
-  const long2 sizes = pool.counts_padding ? end - start : min(end, pool.image) - max(start, 0L);
+  const long2 sizes = pool.counts_padding ? end - start : min(end, pool.image) - max(start, (long2)0);
   return pool.divisor != 0 ? pool.divisor : sizes.x * sizes.y;
 }
 
@@ -34,7 +34,7 @@ kernel void pool(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling 
     const long2 window = place_in(pool.pooled, item);
     const long2 start = (window * pool.stride) - pool.padding;
     const long2 end = min(start + pool.extent, pool.image);
-    const long2 first = start + ((max(-start, 0L) + pool.dilation - 1) / pool.dilation * pool.dilation);
+    const long2 first = start + ((max(-start, (long2)0) + pool.dilation - 1) / pool.dilation * pool.dilation);
     float sum = 0;
     float best = -INFINITY;
     long place = (first.y * pool.image.x) + first.x;
@@ -62,7 +62,7 @@ kernel void pool_gradient(BUFFER(to), BUFFER(places), BUFFER(from), ulong count,
   FOR_EACH(item, count) {
     const ulong plane = plane_start(pool.image, item, pool.pooled);
     const long2 own = place_in(pool.image, item);
-    const long2 first = max(own + pool.padding - pool.extent + pool.stride, 0L) / pool.stride;
+    const long2 first = max(own + pool.padding - pool.extent + pool.stride, (long2)0) / pool.stride;
     const long2 end = min(((own + pool.padding) / pool.stride) + 1, pool.pooled);
     float sum = 0;
     for (long y = first.y; y < end.y; ++y) {

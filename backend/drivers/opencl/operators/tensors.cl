@@ -4,6 +4,9 @@
 // IS_REAL as 0. Both builds also take bools, and the first takes float16 and bfloat16. Those are
 // converted to T on load, and back on store.
 
+// On a GPU, a call that is not inlined keeps its stack, and any struct it is given, in private memory.
+#define INLINE static __attribute__((always_inline))
+
 typedef struct {
   ulong size;
   ulong strides[4];
@@ -22,7 +25,7 @@ static ulong4 strides_of(const Walk* walk, uint d) {
 
 // Each tensor's offset, in elements, at a position of the walk. The loop is unrolled because a
 // variable index would make a GPU copy the walk to each work-item's private memory.
-static __attribute__((always_inline)) ulong4 offsets_at(const Walk* walk, ulong position) {
+INLINE ulong4 offsets_at(const Walk* walk, ulong position) {
   ulong4 offsets = 0;
 #pragma unroll
   for (uint d = 0; d < 8; ++d) {
