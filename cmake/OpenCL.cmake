@@ -20,7 +20,7 @@ if(PINION_WITH_OPENCL AND NOT (PINION_SANITIZE AND PINION_WITH_OPENCL STREQUAL A
       set(CLBlast_FOUND ${PINION_CLBLAST_HAS_VERSION})
     endif()
     if(NOT CLBlast_FOUND)
-      message(STATUS "CLBlast 1.5.1 or later was not found, so matrix products run on the CPU")
+      message(STATUS "CLBlast 1.5.1 or later was not found, so a GPU's matrix products are staged")
     endif()
   elseif(PINION_WITH_OPENCL STREQUAL AUTO)
     message(STATUS "${missing}, so it is not built")

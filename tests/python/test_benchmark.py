@@ -1,7 +1,7 @@
 import subprocess
 
 import pytest
-from support import ROOT, built, built_library, run_script
+from support import ROOT, built, built_library, has_opencl, run_script
 
 pytestmark = pytest.mark.setups("host")
 
@@ -40,6 +40,14 @@ def test_the_device_benchmark_prints_every_row():
 def test_the_opencl_benchmark_prints_every_row():
     peers = built_library("pinion_bench_opencl_peers")
     assert len(verdicts_of("opencl.py", "--peers", peers, "--keys=5000", "--copy-mib=1")) == 6
+
+
+def test_the_benchmark_of_training_steps_has_a_row_for_each_contender():
+    if not has_opencl():
+        pytest.skip("needs OpenCL")
+    output = run_script(ROOT / "benchmarks/steps.py", "dlrm", "--rounds=1").stdout
+    rows = [line.split() for line in output.splitlines()[2:]]
+    assert [(row[1], row[-1]) for row in rows] == [("Pinion", "0"), ("CPU", "0")]
 
 
 def test_the_serving_benchmark_prints_every_row():

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import itertools
 import math
+import random
 import shutil
 import sys
 from collections import Counter
@@ -360,6 +361,27 @@ def test_a_profile_has_a_kernels_time_on_the_device(is_legacy):
         assert sum(each.elapsed_us() for each in kernels) == pytest.approx(exp.device_time_total)
         assert len(kernels) == 5
         assert all(one.end <= other.start + 1 for one, other in itertools.pairwise(kernels))
+
+
+@pytest.mark.usefixtures("clblast")
+@pytest.mark.parametrize("seed", range(30))
+def test_products_of_any_sizes_and_strides(seed):
+    rng = random.Random(seed)
+    batch, (m, n, k) = rng.randint(1, 3), (rng.choice([1, 7, 8, 17, 32, 33, 100]) for _ in range(3))
+    layouts = [(rng.choice([1, batch]), rng.random() < 0.5, rng.randint(1, 2)) for _ in range(3)]
+
+    def function(data):
+        def matrices(place, rows, columns, count, flips, step):
+            part = data[place, :count, :, ::step]
+            return (part.mT if flips else part)[:, :rows, :columns]
+
+        a, b = (
+            matrices(i, *s, *layouts[i]).expand(batch, *s) for i, s in enumerate([(m, k), (k, n)])
+        )
+        out = matrices(2, m, n, batch, *layouts[2][1:])
+        return out[0].addmm_(a[0], b[0], beta=2, alpha=-1).clone(), torch.bmm(a, b, out=out), data
+
+    check_equal(lambda data: function(data.clone()), whole(3, 3, 200, 200))
 
 
 def make_problem(name):

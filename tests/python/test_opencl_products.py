@@ -3,14 +3,14 @@
 import itertools
 
 import pytest
-from support import run_python
+from support import ROOT, path_with, run_python
 
 pytestmark = pytest.mark.setups("opencl")
 
 PROGRAM = """
 import ctypes, ctypes.util, itertools
 
-pinion.register("opencl", platform="0")
+pinion.register("opencl", platform="0", clblast=True)
 opencl = ctypes.CDLL(ctypes.util.find_library("OpenCL"))
 if (library := ctypes.util.find_library("clblast")) is None:
     raise SystemExit(print("no CLBlast"))
@@ -68,4 +68,19 @@ def test_products_are_exact_with_any_tuning(tiles):
         # This may get the direct kernels, each of which takes seconds to compile.
         transposes = transposes[:1]
     if "no CLBlast" in run_python(f"tiles, transposes = {tiles}, {transposes}", PROGRAM).stdout:
+        pytest.skip("the driver was built without CLBlast")
+
+
+def test_clblast_takes_views_and_ignores_what_it_does_not_add(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", path_with(f"{ROOT}/tests/python:{ROOT}/benchmarks"))
+    program = """
+        import test_opencl_operators as tests
+        pinion.register("opencl", clblast=True)
+        torch.ones(1, 1, device="pinion").mm(torch.ones(1, 1, device="pinion"))
+        if pinion.fallback_counts():
+            raise SystemExit(print("no CLBlast"))
+        tests.test_products_of_views()
+        tests.test_a_product_ignores_nan_that_it_does_not_add()
+    """
+    if "no CLBlast" in run_python(program).stdout:
         pytest.skip("the driver was built without CLBlast")

@@ -50,8 +50,10 @@ const Kernel::Built& Kernel::built_for(const Device& device) {
       create(call.c_str(), clCreateKernel, program_.built_for(device), name_.c_str()));
   const auto limit =
       info<size_t>(clGetKernelWorkGroupInfo, kernel.get(), device.id, CL_KERNEL_WORK_GROUP_SIZE);
-  return built_[&device] = {std::move(kernel),
-                            std::bit_floor(std::min({kGroupSize, device.max_group_size, limit}))};
+  const size_t required = info<std::array<size_t, 3>>(
+      clGetKernelWorkGroupInfo, kernel.get(), device.id, CL_KERNEL_COMPILE_WORK_GROUP_SIZE)[0];
+  const size_t usual = std::bit_floor(std::min({kGroupSize, device.max_group_size, limit}));
+  return built_[&device] = {std::move(kernel), required != 0 ? required : usual};
 }
 
 Kernel& Program::kernel(std::string_view name) {

@@ -31,8 +31,8 @@
 
 namespace pinion::drivers::opencl {
 
-// The size of every work-group, unless the device or the kernel allows only a smaller power of two.
-// It is fixed because some implementations compile a kernel again for each size.
+// The size of every work-group, unless the kernel requires another, or only a smaller power of two
+// is allowed. It is fixed because some implementations compile a kernel again for each size.
 inline constexpr size_t kGroupSize = 256;
 
 // A launch has no more work-groups than this, so a kernel must loop over what is left.

@@ -33,6 +33,7 @@ struct Platform {
 };
 
 std::atomic<const Platform*> current_platform = nullptr;
+std::atomic<bool> forces_clblast = false;
 
 // A device may be of several types.
 bool is_a(cl_device_type type, cl_device_id id) {
@@ -210,13 +211,20 @@ const Platform& platform_for(const Candidate& chosen) {
 PinionStatus open(const PinionConfig* config, int32_t* device_count) {
   return to_status([&] {
     std::optional<std::string> wanted;
+    bool clblast = false;
     for (size_t index = 0; index < config->option_count; ++index) {
       const PinionOption& option = config->options[index];
-      if (std::string_view(option.name) != "platform") {
+      const std::string_view value = option.value;
+      if (std::string_view(option.name) == "platform") {
+        wanted = value;
+      } else if (std::string_view(option.name) != "clblast") {
         throw Failure(PINION_INVALID_ARGUMENT, std::string("unknown option '") + option.name +
-                                                   "'. The only option is 'platform'");
+                                                   "'. The options are 'platform' and 'clblast'");
+      } else if (value != "true" && value != "false") {
+        throw Failure(PINION_INVALID_ARGUMENT, "the option 'clblast' must be true or false");
+      } else {
+        clblast = value == "true";
       }
-      wanted = option.value;
     }
     const std::vector<Candidate> candidates = find_candidates();
     const Candidate chosen =
@@ -229,6 +237,7 @@ PinionStatus open(const PinionConfig* config, int32_t* device_count) {
                                             ". " + listed(candidates));
     }
     current_platform = &platform_for(chosen);
+    forces_clblast = clblast;
     *device_count = static_cast<int32_t>(chosen.devices.size());
   });
 }
@@ -239,6 +248,10 @@ PinionStatus describe_device(int32_t device, PinionDeviceInfo* info) {
     (void)std::snprintf(info->name, sizeof(info->name), "%.63s", described.name.c_str());
     info->total_bytes = described.memory_bytes;
   });
+}
+
+bool always_uses_clblast() {
+  return forces_clblast;
 }
 
 const Device& device_at(int32_t index) {

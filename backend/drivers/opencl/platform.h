@@ -31,6 +31,9 @@ struct Device {
 PinionStatus open(const PinionConfig* config, int32_t* device_count);
 PinionStatus describe_device(int32_t device, PinionDeviceInfo* info);
 
+// Whether the option `clblast` asks for the products of a GPU on a CPU too.
+bool always_uses_clblast();
+
 // Throws if there is no such device.
 const Device& device_at(int32_t index);
 

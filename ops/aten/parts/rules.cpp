@@ -107,6 +107,11 @@ Results log_sigmoid(Values arguments, const ResultShapes& /*shapes*/) {
   return {x.masked_fill(x.gt(0), 0).sub_(small.log1p()).to(self.dtype()), small.to(self.dtype())};
 }
 
+// Some of PyTorch's rules check their arguments with this. The CPU's kernel raises if it fails.
+Results assertion(Values arguments, const ResultShapes& /*shapes*/) {
+  return Results(arguments[0].toTensor().is_nonzero() ? 1 : 0);
+}
+
 at::Tensor moved_to_front(const at::Tensor& tensor, at::IntArrayRef dims) {
   return tensor.movedim(dims, dims_from(0, dims.size()));
 }
@@ -164,6 +169,8 @@ Rule rule_for(std::string_view name) {
   static const auto& all = *new std::map<std::string_view, Rule>{
       {"aten::_amp_foreach_non_finite_check_and_unscale_", unscale},
       {"aten::_amp_update_scale_", update_scale},
+      {"aten::_assert_async", assertion},
+      {"aten::_assert_async.msg", assertion},
       {"aten::_fused_adam_", adam},
       {"aten::_fused_adam_.tensor_lr", adam},
       {"aten::_fused_adamw_", adamw},

@@ -24,6 +24,7 @@ _UNFIT = {
 _FOR_ANY_DTYPE = {
     *("all", "aminmax", "any", "count_nonzero", "dot", "isnan", "roll", "rsub", "trace"),
     *("tril", "triu", "clamp", "clamp_max", "clamp_min"),
+    *("logical_and", "logical_not", "logical_or", "logical_xor"),
 }
 
 

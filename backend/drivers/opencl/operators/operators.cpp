@@ -16,9 +16,7 @@ operators::Operators all_operators() {
   operators::add_nonzero(all);
   operators::add_pooling(all);
   operators::add_random(all);
-#ifdef PINION_HAS_CLBLAST
   operators::add_products(all);
-#endif
   return all;
 }
 

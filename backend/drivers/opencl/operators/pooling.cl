@@ -1,28 +1,30 @@
 // Two-dimensional pooling of contiguous planes. In a pair, x is along the width and y the height.
+// Places in a plane have 32 bits, as a GPU divides those much faster.
 
 typedef struct {
-  long2 image;
-  long2 pooled;
-  long2 extent;
-  long2 stride;
-  long2 padding;
-  long2 dilation;
-  long divisor;        // of an average. 0 means the number of elements
-  long counts_padding;  // whether that number includes the padding
+  int2 image;
+  int2 pooled;
+  int2 extent;
+  int2 stride;
+  int2 padding;
+  int2 dilation;
+  int divisor;        // of an average. 0 means the number of elements
+  int counts_padding;  // whether that number includes the padding
 } Pooling;
 
-static long2 place_in(long2 sizes, ulong item) {
-  return (long2)(item % sizes.x, item / sizes.x % sizes.y);
+static int2 place_in(int2 sizes, ulong item) {
+  const uint place = item % (sizes.x * sizes.y);
+  return (int2)(place % sizes.x, place / sizes.x);
 }
 
-static ulong plane_start(long2 sizes, ulong item, long2 other) {
+static ulong plane_start(int2 sizes, ulong item, int2 other) {
   return item / (sizes.x * sizes.y) * (other.x * other.y);
 }
 
-static float divisor_of(Pooling pool, long2 window) {
-  const long2 start = (window * pool.stride) - pool.padding;
-  const long2 end = min(start + pool.extent, pool.image + pool.padding);
-  const long2 sizes = pool.counts_padding ? end - start : min(end, pool.image) - max(start, (long2)0);
+static float divisor_of(Pooling pool, int2 window) {
+  const int2 start = (window * pool.stride) - pool.padding;
+  const int2 end = min(start + pool.extent, pool.image + pool.padding);
+  const int2 sizes = pool.counts_padding ? end - start : min(end, pool.image) - max(start, (int2)0);
   return pool.divisor != 0 ? pool.divisor : sizes.x * sizes.y;
 }
 
@@ -31,15 +33,15 @@ static float divisor_of(Pooling pool, long2 window) {
 kernel void pool(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling pool) {
   FOR_EACH(item, count) {
     const global float* plane = AT(float, from) + plane_start(pool.pooled, item, pool.image);
-    const long2 window = place_in(pool.pooled, item);
-    const long2 start = (window * pool.stride) - pool.padding;
-    const long2 end = min(start + pool.extent, pool.image);
-    const long2 first = start + ((max(-start, (long2)0) + pool.dilation - 1) / pool.dilation * pool.dilation);
+    const int2 window = place_in(pool.pooled, item);
+    const int2 start = (window * pool.stride) - pool.padding;
+    const int2 end = min(start + pool.extent, pool.image);
+    const int2 first = start + ((max(-start, (int2)0) + pool.dilation - 1) / pool.dilation * pool.dilation);
     float sum = 0;
     float best = -INFINITY;
-    long place = (first.y * pool.image.x) + first.x;
-    for (long y = first.y; y < end.y; y += pool.dilation.y) {
-      for (long x = first.x; x < end.x; x += pool.dilation.x) {
+    int place = (first.y * pool.image.x) + first.x;
+    for (int y = first.y; y < end.y; y += pool.dilation.y) {
+      for (int x = first.x; x < end.x; x += pool.dilation.x) {
         const float value = plane[(y * pool.image.x) + x];
         sum += value;
         if (value > best || value != value) {
@@ -61,15 +63,15 @@ kernel void pool(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling 
 kernel void pool_gradient(BUFFER(to), BUFFER(places), BUFFER(from), ulong count, Pooling pool) {
   FOR_EACH(item, count) {
     const ulong plane = plane_start(pool.image, item, pool.pooled);
-    const long2 own = place_in(pool.image, item);
-    const long2 first = max(own + pool.padding - pool.extent + pool.stride, (long2)0) / pool.stride;
-    const long2 end = min(((own + pool.padding) / pool.stride) + 1, pool.pooled);
+    const int2 own = place_in(pool.image, item);
+    const int2 first = max(own + pool.padding - pool.extent + pool.stride, (int2)0) / pool.stride;
+    const int2 end = min(((own + pool.padding) / pool.stride) + 1, pool.pooled);
     float sum = 0;
-    for (long y = first.y; y < end.y; ++y) {
-      for (long x = first.x; x < end.x; ++x) {
+    for (int y = first.y; y < end.y; ++y) {
+      for (int x = first.x; x < end.x; ++x) {
         const ulong window = plane + (y * pool.pooled.x) + x;
         if (IS_NULL(places)) {
-          sum += AT(float, from)[window] / divisor_of(pool, (long2)(x, y));
+          sum += AT(float, from)[window] / divisor_of(pool, (int2)(x, y));
         } else if (AT(long, places)[window] == (own.y * pool.image.x) + own.x) {
           sum += AT(float, from)[window];
         }

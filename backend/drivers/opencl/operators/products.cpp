@@ -1,166 +1,140 @@
-// Matrix products, by CLBlast.
-#include <clblast.h>
-#include <clblast_c.h>
+// Matrix products. CLBlast's kernels are made for GPUs, so a CPU has the driver's own.
+#include "products.h"
 
-#include <climits>
-#include <optional>
-#include <string>
-#include <tuple>
-#include <unordered_map>
+#include <utility>
 
-#include "../memory.h"
 #include "elementwise.h"
+#include "products.cl.h"
+#include "programs.h"
 #include "tensors.h"
 
 namespace pinion::drivers::opencl::operators {
 namespace {
 
-// A batch of row-major matrices as BLAS takes it. All numbers count elements.
-struct Matrices {
-  PinionTensor tensor;
-  cl_mem buffer;
-  size_t offset;
-  size_t leading;
-  CLBlastTranspose transpose;
+// These are as in products.cl.
+constexpr uint32_t kTileRows = 8;
+constexpr uint32_t kTileColumns = 32;
 
-  [[nodiscard]] size_t stride() const { return tensor.strides[0]; }
-  [[nodiscard]] size_t offset_of(size_t matrix) const { return offset + (matrix * stride()); }
+struct Factor {
+  uint64_t lines;
+  uint64_t batch_stride;
+  uint64_t panel_stride;
+  uint64_t line_stride;
+  uint64_t term_stride;
 };
 
-// The step between rows, if their elements are adjacent and they do not overlap.
-std::optional<size_t> leading_stride(const PinionTensor& tensor, size_t rows, size_t columns) {
-  const uint64_t length = tensor.sizes[columns];
-  const uint64_t stride = tensor.sizes[rows] > 1 ? tensor.strides[rows] : length;
-  const bool fits = (length == 1 || tensor.strides[columns] == 1) && stride >= length;
-  return fits ? std::optional(stride) : std::nullopt;
+struct Tiling {
+  Factor a;
+  Factor b;
+  uint64_t count;
+  uint64_t depth;
+  std::array<uint64_t, 3> strides;
+  float alpha;
+  float beta;
+};
+
+Program& product_program() {
+  static auto& program = *new Program("products", {embedded::products_cl});
+  return program;
 }
 
-// A tensor whose strides BLAS cannot express is replaced by a temporary. An input is copied to it.
-Matrices as_matrices(const Call& call, const PinionTensor& given, bool is_input) {
-  const PinionTensor tensor = shifted(given, 3 - given.rank);
-  const std::optional<size_t> by_rows = leading_stride(tensor, 1, 2);
-  const std::optional<size_t> leading =
-      by_rows || !is_input ? by_rows : leading_stride(tensor, 2, 1);
-  if (!leading) {
-    const PinionTensor dense = call.temporary(tensor.type, tensor);
-    if (is_input) {
-      compute(call, "copy", dense, tensor);
-    }
-    return as_matrices(call, dense, is_input);
-  }
-  const Location location = is_input ? for_reading(tensor.address) : locate(tensor.address);
-  uint64_t last = location.offset / sizeof(float);
-  for (size_t d = 0; d < 3; ++d) {
-    last += (tensor.sizes[d] - 1) * tensor.strides[d];
-  }
-  if (last >= INT_MAX) {
-    decline("CLBlast's offsets have 32 bits");
-  }
-  return {tensor, location.buffer, location.offset / sizeof(float), *leading,
-          by_rows ? CLBlastTransposeNo : CLBlastTransposeYes};
+PinionTensor transposed(PinionTensor matrices) {
+  std::swap(matrices.sizes[1], matrices.sizes[2]);
+  std::swap(matrices.strides[1], matrices.strides[2]);
+  return matrices;
 }
 
-using Parameters = std::unordered_map<std::string, size_t>;
-constexpr const char* kThreshold = "XGEMM_MIN_INDIRECT_SIZE";
-
-// They are read for each product, as a program may override them at any time.
-Parameters tuning_of(const Call& call, const char* kernel) {
-  Parameters parameters;
-  check(static_cast<cl_int>(clblast::RetrieveParameters(call.queue.device.id, kernel,
-                                                        clblast::Precision::kSingle, parameters)),
-        "reading CLBlast's parameters");
-  return parameters;
+uint64_t panels_of(uint64_t lines, uint64_t width) {
+  return (lines + width - 1) / width;
 }
 
-// CLBlast has a direct kernel, and above a size an indirect one, which works on padded copies.
-// Before version 1.6.3, that launches too few or too many work-groups if GEMMK is 1 and its tiles
-// are not square. With such parameters, this makes CLBlast use the direct kernel for every size.
-bool choose_indirect(const Call& call, size_t m, size_t n, size_t k) {
-  const uint64_t threshold = tuning_of(call, "GemmRoutine").at(kThreshold);
-  if (m * n * k < threshold * threshold * threshold) {
-    return false;
-  }
-  constexpr bool kIsMended = std::tuple(CLBLAST_VERSION_MAJOR, CLBLAST_VERSION_MINOR,
-                                        CLBLAST_VERSION_PATCH) >= std::tuple(1, 6, 3);
-  const Parameters tiles = tuning_of(call, "Xgemm");
-  if (kIsMended || tiles.at("GEMMK") == 0 || tiles.at("MWG") == tiles.at("NWG")) {
-    return true;
-  }
-  constexpr size_t kNever = size_t{1} << 20U;  // its cube exceeds every product's size
-  check(static_cast<cl_int>(clblast::OverrideParameters(call.queue.device.id, "GemmRoutine",
-                                                        clblast::Precision::kSingle,
-                                                        {{kThreshold, kNever}})),
-        "setting CLBlast's parameters");
-  return false;
+// A batch that repeats one matrix is packed once.
+uint64_t distinct(const PinionTensor& matrices) {
+  return matrices.strides[0] == 0 ? 1 : matrices.sizes[0];
 }
 
-// Multiplies arguments `first` and `first + 1`. Unless beta is 0, beta * argument 0 is added.
-void multiply(const Call& call, size_t first, float alpha, float beta) {
-  const PinionTensor result = shifted(call.result(), 3 - call.result().rank);
-  const Matrices a = as_matrices(call, call.tensor(first), /*is_input=*/true);
-  const Matrices b = as_matrices(call, call.tensor(first + 1), /*is_input=*/true);
-  const Matrices c = as_matrices(call, result, /*is_input=*/false);
-  const size_t batch = result.sizes[0];
-  const size_t m = result.sizes[1];
-  const size_t n = result.sizes[2];
-  const size_t k = a.tensor.sizes[2];
-  cl_command_queue queue = call.queue.handle;
-  const bool indirect = choose_indirect(call, m, n, k);
-  // CLBlast's statuses include OpenCL's. For the padded copies it allocates, which rusticl fails
-  // with CL_OUT_OF_RESOURCES.
-  const auto run = [&](CLBlastStatusCode status) {
-    check(
-        indirect && status == CLBlastOpenCLOutOfResources ? CLBlastTempBufferAllocFailure : status,
-        "CLBlast's matrix product");
-  };
-  if (size_t padded = 0; indirect) {
-    // With offsets of 1, it pads all three matrices.
-    run(CLBlastSGemmTempBufferSize(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, 1,
-                                   a.leading, 1, b.leading, 1, c.leading, &queue, &padded));
-    if (padded / sizeof(float) >= INT_MAX) {
-      decline("CLBlast's offsets have 32 bits");
-    }
+// The rows of `matrices` as the kernel reads them, and where they are.
+std::pair<Factor, Location> as_factor(const Call& call, const PinionTensor& matrices,
+                                      uint32_t width, bool packs) {
+  static Kernel& pack = product_program().kernel("pack");
+  const uint64_t batch = matrices.strides[0];
+  const uint64_t line = matrices.strides[1];
+  const Factor given{matrices.sizes[1], batch, line * width, line, matrices.strides[2]};
+  if (!packs) {
+    return {given, for_reading(matrices.address)};
   }
-  if (beta != 0 && c.tensor.address != call[0].tensor->address) {
-    compute(call, "copy", c.tensor, shifted(call.tensor(0), 1));
-  }
-
-  // In every version, the batched indirect kernel ignores the offset and the stride of a matrix
-  // that needs no padding.
-  if (batch > 1 && !indirect) {
-    run(CLBlastSgemmStridedBatched(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha,
-                                   a.buffer, a.offset, a.leading, a.stride(), b.buffer, b.offset,
-                                   b.leading, b.stride(), beta, c.buffer, c.offset, c.leading,
-                                   c.stride(), batch, &queue, nullptr));
-  } else {
-    for (size_t i = 0; i < batch; ++i) {
-      run(CLBlastSgemm(CLBlastLayoutRowMajor, a.transpose, b.transpose, m, n, k, alpha, a.buffer,
-                       a.offset_of(i), a.leading, b.buffer, b.offset_of(i), b.leading, beta,
-                       c.buffer, c.offset_of(i), c.leading, &queue, nullptr));
-    }
-  }
-  if (c.tensor.address != result.address) {
-    compute(call, "copy", result, c.tensor);
-  }
+  const uint64_t depth = matrices.sizes[2];
+  const uint64_t panels = panels_of(given.lines, width);
+  const uint64_t count = distinct(matrices) * panels;
+  const Location packed = locate(call.scratch(count * depth * width * sizeof(float)));
+  pack.launch(call.queue, items(count), packed, for_reading(matrices.address), given, count, depth,
+              width);
+  return {{given.lines, batch == 0 ? 0 : panels * depth * width, depth * width, 1, width}, packed};
 }
 
-void product(const Call& call) {
-  multiply(call, 0, 1, 0);
+// About as many cycles as the tiles take, and the elements that must be moved one by one.
+uint64_t cost_of(const PinionTensor& result, const PinionTensor& b) {
+  const uint64_t tiles = result.sizes[0] * panels_of(result.sizes[1], kTileRows) *
+                         panels_of(result.sizes[2], kTileColumns);
+  const uint64_t packing = distinct(b) * b.sizes[1] * b.sizes[2];
+  return (tiles * b.sizes[1] * kTileRows) + (b.strides[2] == 1 ? packing / 2 : packing * 3) +
+         (result.strides[2] == 1 ? 0 : result.count * 3);
 }
 
-void addmm(const Call& call) {
-  if (call[4].real == 0) {
-    decline("with alpha = 0 the CPU ignores NaN in the matrices, and CLBlast does not");
+void multiply_on_cpu(const Call& call, const Product& product) {
+  static Kernel& kernel = product_program().kernel("multiply");
+  if (product.beta != 0 && product.result.address != product.addend.address) {
+    compute(call, "copy", product.result, product.addend);
   }
-  multiply(call, 1, static_cast<float>(call[4].real), static_cast<float>(call[3].real));
+  const bool flips = cost_of(transposed(product.result), transposed(product.a)) <
+                     cost_of(product.result, product.b);
+  const PinionTensor result = flips ? transposed(product.result) : product.result;
+  const PinionTensor rows = flips ? transposed(product.b) : product.a;
+  const auto [a, a_at] = as_factor(call, rows, kTileRows, /*packs=*/rows.strides[2] != 1);
+  const auto [b, b_at] =
+      as_factor(call, flips ? product.a : transposed(product.b), kTileColumns, /*packs=*/true);
+  const Tiling job{
+      .a = a,
+      .b = b,
+      .count = result.sizes[0] * panels_of(a.lines, kTileRows) * panels_of(b.lines, kTileColumns),
+      .depth = rows.sizes[2],
+      .strides = {result.strides[0], result.strides[1], result.strides[2]},
+      .alpha = product.alpha,
+      .beta = product.beta};
+  kernel.launch(call.queue, items(job.count), result.address, a_at, b_at, job);
+}
+
+// With an addend, the arguments are those of addmm.
+template <bool kAdds>
+void multiply(const Call& call) {
+  const auto batched = [](const PinionTensor& tensor) { return shifted(tensor, 3 - tensor.rank); };
+  Product product{batched(call.result()), batched(call.tensor(kAdds ? 1 : 0)),
+                  batched(call.tensor(kAdds ? 2 : 1))};
+  if (kAdds) {
+    product.alpha = static_cast<float>(call[4].real);
+    product.beta = static_cast<float>(call[3].real);
+    product.addend = batched(call.tensor(0));
+  }
+  if (product.alpha == 0) {
+    decline("with alpha = 0 the CPU ignores NaN in the matrices");
+  }
+  if (call.queue.device.is_cpu && !always_uses_clblast()) {
+    multiply_on_cpu(call, product);
+    return;
+  }
+#ifdef PINION_HAS_CLBLAST
+  multiply_with_clblast(call, product);
+#else
+  decline("the driver was built without CLBlast");
+#endif
 }
 
 }  // namespace
 
 void add_products(Operators& operators) {
-  operators.push_back(entry<product>("aten::mm", kFloat));
-  operators.push_back(entry<product>("aten::bmm", kFloat));
-  operators.push_back(entry<addmm>("aten::addmm", kFloat));
+  operators.push_back(entry<multiply<false>>("aten::mm", kFloat));
+  operators.push_back(entry<multiply<false>>("aten::bmm", kFloat));
+  operators.push_back(entry<multiply<true>>("aten::addmm", kFloat));
 }
 
 }  // namespace pinion::drivers::opencl::operators
