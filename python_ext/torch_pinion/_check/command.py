@@ -82,7 +82,8 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         for each in compare.cases_of(operator, call):
             tallies[operator].add(each, compare.difference(each, device))
 
-    run = calls.calls_run(operators())
+    run = {each: count for each, count in calls.calls_run(operators()).items() if each in tallies}
+    run = {each: count if tallies[each].cases else 0 for each, count in run.items()}
     lacking = {each.plain or each.in_place: each.lacks for each in operators()}
     if args.parts and not args.operators:  # the others are listed, or have no sample
         tallies = {each: tallies[each] for each in tallies if run[each] or lacking[each.name]}

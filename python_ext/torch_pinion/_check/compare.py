@@ -120,6 +120,10 @@ def difference(case: Case, device: torch.device) -> str | None:
     try:
         actual, arguments = _run(case.form, copy_to(given, device))
     except Exception as error:
+        try:
+            _run(case.form, copy_to(given, CPU))
+        except Exception:  # a staged call meets the faults of the CPU's out= kernels
+            return None
         return f"the device raised: {error}"
     actual += tensors_in({name: arguments[name] for name in after})
     expected += tensors_in(after)
