@@ -56,14 +56,13 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     return state;
   }
 
-  [[nodiscard]] uint64_t get_offset() const override {
-    const std::scoped_lock lock(engine().mutex_);
-    return offset_;
-  }
+  // The engine has no offset, so setting one could not move all of the generator's numbers. PyTorch
+  // still pickles one for every generator that is not the CPU's.
+  [[nodiscard]] uint64_t get_offset() const override { return 0; }
 
   void set_offset(uint64_t offset) override {
-    const std::scoped_lock lock(engine().mutex_);
-    offset_ = offset;
+    TORCH_CHECK(offset == 0, "Generator.set_offset: generators of ", device_,
+                " have no offset that can be set; use get_state() and set_state()");
   }
 
   std::pair<uint64_t, uint64_t> take_positions(uint64_t count) {

@@ -70,6 +70,9 @@ def add_optional_libraries():
     add_module("accelerate.checkpointing", save=print, load_model=print)
     name = "transformers.training_args"
     add_module(name, **class_in(name, "TrainingArguments", device=property(print)))
+    sys.modules[name].is_torch_bf16_gpu_available = print
+    name = "transformers.trainer"
+    add_module(name, **class_in(name, "Trainer", _save_rng_state=print, _load_rng_state=print))
     name = "triton.runtime.jit"
     if importlib.util.find_spec("triton") is None:  # a CPU build of PyTorch
         add_module(name, **class_in(name, "KernelInterface", __getitem__=print))

@@ -319,14 +319,14 @@ def test_a_random_kernel_gets_counters_that_the_generators_state_restores(run):
             assert draw(1) == (2**63 + 5, offset)
 
         own = torch.Generator("pinion").manual_seed(4)
-        assert (draw(6, generator=own), own.get_offset()) == ((4, 0), 6)
+        assert draw(6, generator=own) == (4, 0)
         for twin in (copy.deepcopy(own), own.clone_state()):
             assert draw(1, generator=twin) == (4, 6)
         with pytest.raises(RuntimeError, match="expected a generator of pinion"):
             draw(1, generator=torch.Generator())
         with pytest.raises(RuntimeError, match="from=2 > to=1"):
             torch.ones(2, device="pinion").uniform_(2, 1, generator=own)
-        assert own.get_offset() == 6
+        assert draw(1, generator=own) == (4, 6)
     """)
 
 
@@ -340,6 +340,7 @@ def test_declined_dropout_still_draws_from_the_devices_generator(run):
 
 
 LAYERS = """
+import re
 from torch import nn
 from torch.nn import functional as F
 from operator_lists import published
@@ -368,11 +369,8 @@ def train(device):
         optimizer.zero_grad()
     return model.state_dict()
 
-names = [
-    name for name in published()
-    if any(word in name for word in ("conv", "_norm", "attention", "2", "adamw", "amp", "put", "var"))
-    and "tensor_lr" not in name and "normal" not in name
-]
+words = "conv|_norm($|_)|attention|2|adamw_$|amp|put|var"
+names = [name for name in published() if re.search(words, name)]
 """
 
 

@@ -99,3 +99,25 @@ def test_the_manuals_short_list_is_enough(request, monkeypatch):
         for name in {[*MODELS, *LIBRARIES] if request.config.option.libraries else [*MODELS]}:
             test_opencl_models.check(name)
     """)
+
+
+@pytest.mark.skipif("not config.option.libraries", reason="make test-as-cuda runs it")
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_transformers_trainer_resumes_exactly_with_dropout(bf16, tmp_path):
+    run_python(f"""
+        import transformers
+        pinion.register("opencl")
+        data = [dict(input_ids=x, labels=x) for x in torch.randint(99, (32, 8))]
+
+        def train(checkpoint=None):
+            torch.manual_seed(0)
+            config = transformers.GPT2Config(vocab_size=99, n_embd=16, n_layer=1, n_head=2)
+            model = transformers.GPT2LMHeadModel(config)
+            options = dict(max_steps=6, save_steps=3, learning_rate=0.01, bf16={bf16}, report_to=[])
+            arguments = transformers.TrainingArguments({str(tmp_path)!r}, **options)
+            transformers.Trainer(model, arguments, train_dataset=data).train(checkpoint)
+            assert model.device.type == "pinion"
+            return model.state_dict()
+
+        torch.testing.assert_close(train(), train("{tmp_path}/checkpoint-3"), rtol=0, atol=0)
+    """)

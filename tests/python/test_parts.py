@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, run_python
 from test_opencl_operators import both, check_equal, staged, whole
 from torch import nn
 from torch.nn import functional
@@ -39,6 +39,8 @@ def test_convolutions_of_whole_numbers_are_exact_and_laid_out_as_on_the_cpu(seed
     actual, expected = both(convolve, x, whole(*sizes, *kernel), whole(outputs * groups))
     assert_same(actual, expected)
     assert actual[0].is_contiguous() == expected[0].is_contiguous()
+    flags = None, *options, False, False, False, False
+    check_equal(lambda *pair: torch._convolution(*pair, *flags), x.detach(), whole(*sizes, *kernel))
 
 
 def test_a_large_batch_is_convolved_in_parts_that_bound_its_memory():
@@ -47,7 +49,7 @@ def test_a_large_batch_is_convolved_in_parts_that_bound_its_memory():
     before = torch.pinion.memory_allocated()
     actual, expected = both(with_gradients(functional.conv2d), x, weight)
     assert_same(actual, expected)
-    assert torch.pinion.max_memory_allocated() - before < 0.75 * 121 * actual[0].nbytes
+    assert torch.pinion.max_memory_allocated() - before < 0.3 * 121 * actual[0].nbytes
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -172,3 +174,55 @@ def test_binary_cross_entropy_still_refuses_what_is_no_probability(bad):
     x[3] = bad
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         functional.binary_cross_entropy(x.to("pinion"), torch.ones(5, device="pinion"))
+
+
+@pytest.mark.parametrize("kind", ["causal", "rows", "keys"])
+def test_long_attention_keeps_only_a_block_of_its_weights(kind):
+    mask = {"rows": torch.randn(3000, 3000), "keys": torch.randn(1, 1, 1, 3000)}.get(kind)
+
+    def attend(*tensors):
+        own = None if mask is None else mask.to(tensors[0].device)
+        return functional.scaled_dot_product_attention(
+            *tensors, own, is_causal=mask is None, enable_gqa=True
+        )
+
+    torch.pinion.reset_peak_memory_stats()
+    before = torch.pinion.memory_allocated()
+    inputs = torch.randn(1, 6, 3000, 8), torch.randn(1, 2, 3000, 8), torch.randn(1, 2, 3000, 8)
+    torch.testing.assert_close(
+        *both(with_gradients(attend), *inputs), check_device=False, rtol=1e-4, atol=1e-4
+    )
+    assert torch.pinion.max_memory_allocated() - before < 6 * 3000 * 3000 * 4
+
+
+def test_a_call_whose_parts_run_out_of_memory_is_staged():
+    run_python("""
+        pinion.register("opencl", device_memory_limit=48 << 20)
+        x, weight = torch.ones(1, 32, 64, 64), torch.ones(32, 1, 7, 7)
+        result = torch.conv2d(x.to("pinion"), weight.to("pinion"), padding=3, groups=32)
+        assert result.cpu().equal(torch.conv2d(x, weight, padding=3, groups=32))
+        assert pinion.fallback_counts() == {"aten::convolution": 1}
+        with pytest.raises(torch.OutOfMemoryError, match="scratch"):
+            (long := torch.ones(1, 1 << 20, device="pinion")) @ long.T
+    """)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_interpolation_agrees_with_the_cpu_at_any_scale(seed):
+    rng = random.Random(seed)
+    rank = rng.randint(1, 3)
+    x = torch.randn(1, 2, *(rng.randint(1, 23 if rank < 3 else 7) for _ in range(rank)))
+    smooth = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][rank - 1]
+    for mode in ("nearest", "nearest-exact", *smooth):
+        corners = {"align_corners": rng.random() < 0.5} if mode in smooth else {}
+        scale, size = rng.choice([1.01, 1.1, 1.5, 2, 2.1, 3]), rng.randint(1, 40)
+        for options in ({"scale_factor": scale}, {"size": size}):
+            actual = functional.interpolate(x.to("pinion"), mode=mode, **options, **corners)
+            expected = functional.interpolate(x, mode=mode, **options, **corners)
+            torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_still_refuses_a_weight_of_another_dtype():
+    x, labels = torch.ones(2, 3, device="pinion"), torch.tensor([0, 1], device="pinion")
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        functional.cross_entropy(x, labels, x[0].half())

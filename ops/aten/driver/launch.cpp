@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <ATen/record_function.h>
 #include <c10/util/SmallVector.h>
-#include <pinion/pool.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 #include "backend/torch/device_allocator.h"
 #include "backend/torch/generator.h"
 #include "backend/torch/guard.h"
+#include "backend/torch/pool_adapter.h"
 #include "ops/aten/driver/guards.h"
 #include "ops/aten/driver_type.h"
 #include "ops/aten/parts/parts.h"
@@ -180,10 +180,11 @@ bool launch_kernel(const OverloadGroup& group, c10::Device device, at::ScalarTyp
   }
   const Stream& stream = current_stream(device);
   try {
-    const bool handled = stream.offer(group.name.c_str(), group.entry.kernel, &call);
+    const bool handled = translating_out_of_memory(
+        [&] { return stream.offer(group.name.c_str(), group.entry.kernel, &call); });
     call.finish(group, stream, handled);
     return handled;
-  } catch (const OutOfMemory&) {
+  } catch (const c10::OutOfMemoryError&) {  // a call whose part needs too much is staged
     throw;
   } catch (const std::exception&) {
     note_failed_part();

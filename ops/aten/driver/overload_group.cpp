@@ -176,10 +176,10 @@ void describe_arguments(OverloadGroup& group, const c10::FunctionSchema& schema)
     group.roles.push_back(role_of(op, argument));
   }
   group.random = op == "native_dropout" || std::ranges::count(group.roles, Role::kGenerator) > 0;
-  // Converting a whole table would cost more than moving its rows, and rounding would change which
-  // numbers can be drawn, or come next.
+  // Converting a whole table would cost more than moving its rows, and the other results depend on
+  // the dtype's own range or spacing.
   group.widens = group.takes(at::kFloat) && !schema.argumentIndexWithName("index") &&
-                 !is_among(op, {"index", "_index_put_impl", "nextafter", "uniform"});
+                 !is_among(op, {"index", "_index_put_impl", "nan_to_num", "nextafter", "uniform"});
 }
 
 // Returns why the entry cannot be used, or nothing.

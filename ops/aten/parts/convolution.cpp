@@ -143,9 +143,8 @@ class Convolution {
  private:
   // Columns are many times the size of their images, so a large batch goes in parts.
   [[nodiscard]] int64_t samples_at_once(at::IntArrayRef features) const {
-    constexpr int64_t kMaxElements = int64_t{1} << 25U;
     const int64_t columns = groups_ * weight_.size(2) * c10::multiply_integers(features.slice(2));
-    return std::max<int64_t>(1, kMaxElements / (columns + weight_.numel()));
+    return std::max<int64_t>(1, kMaxTemporary / (columns + weight_.numel()));
   }
 
   [[nodiscard]] at::Tensor grouped(const at::Tensor& matrices) const {
@@ -193,7 +192,7 @@ Results convolution_backward(Values arguments, const ResultShapes& shapes) {
     results[1] = sums.view(shapes[1].sizes);
   }
   if (!shapes[2].absent) {
-    results[2] = gradient.flatten(2).sum({0, 2});
+    results[2] = gradient.flatten(2).sum(at::IntArrayRef{0, 2});
   }
   return results;
 }

@@ -41,7 +41,7 @@ struct Recipe {
 
 // Never destroyed, as autograd's threads may outlive static destructors.
 struct Recipes {
-  static constexpr size_t kMaxLacking = 1 << 14;
+  static constexpr size_t kMaxLacking = 1U << 14U;
 
   std::mutex mutex;  // guards the rest
   std::unordered_map<c10::OperatorName, Recipe> known;

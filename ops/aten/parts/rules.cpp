@@ -72,6 +72,16 @@ Results batch_norm(Values arguments, const ResultShapes& /*shapes*/) {
                                           options[2].toDouble()));
 }
 
+// The name that traced models give to convolution. Its further arguments are options of cuDNN.
+Results traced_convolution(Values arguments, const ResultShapes& /*shapes*/) {
+  static const c10::OperatorHandle kOperator =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", "");
+  const Values own = arguments.first(kOperator.schema().arguments().size());
+  torch::jit::Stack stack(own.begin(), own.end());
+  kOperator.callBoxed(stack);
+  return {stack[0].toTensor()};
+}
+
 // For a call that the driver's own kernel has declined.
 Results rms_norm(Values arguments, const ResultShapes& /*shapes*/) {
   static const c10::OperatorHandle kOperator =
@@ -171,6 +181,7 @@ Rule rule_for(std::string_view name) {
       {"aten::_amp_update_scale_", update_scale},
       {"aten::_assert_async", assertion},
       {"aten::_assert_async.msg", assertion},
+      {"aten::_convolution", traced_convolution},
       {"aten::_fused_adam_", adam},
       {"aten::_fused_adam_.tensor_lr", adam},
       {"aten::_fused_adamw_", adamw},

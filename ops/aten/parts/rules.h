@@ -20,6 +20,10 @@ void register_rms_norm_gradient();
 
 namespace rules {
 
+// A rule whose temporaries would be far larger than its arguments works in blocks of about so many
+// elements.
+inline constexpr int64_t kMaxTemporary = uint64_t{1} << 23U;
+
 // In the dtype that arithmetic on it uses.
 at::Tensor widened(const at::Tensor& tensor);
 

@@ -47,7 +47,7 @@ def _draw(operator: Operator, dtype: torch.dtype, parameters: Any, device: torch
     drawn = op_db.operator(operator.name)(ones, *parameters)
     if isinstance(drawn, Tensor):
         return drawn.cpu().double()
-    output, mask = (each.cpu().double() for each in drawn)
+    output, mask = (Tensor.double(each.cpu()) for each in drawn)
     if not torch.allclose(output * (1 - parameters[0]), mask, atol=0.01):
         raise RuntimeError("the output is not the input times the mask, divided by 1 - p")
     return mask
@@ -67,7 +67,7 @@ def _are_related(one: Tensor, other: Tensor, expected: Tensor) -> bool:
     ]
     signs = [(each - each.mean()) / each.std().clamp(min=1e-9) for each in signs]
     spectra = [torch.fft.rfft(each, 1 << 18) for each in signs]
-    shifts = torch.fft.irfft(spectra[0] * spectra[1].conj()) / COUNT
+    shifts: Tensor = torch.fft.irfft(spectra[0] * spectra[1].conj()) / COUNT
     return shifts[int(one is other) :].abs().max().item() > MAX_CORRELATION
 
 

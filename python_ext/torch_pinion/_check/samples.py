@@ -40,11 +40,12 @@ def calls(dtype: torch.dtype) -> Iterator[Call]:
         for transposed in (False, True):
             weight = learned(4, 3, *kernel) if transposed else learned(6, 2, *kernel)
             window = [2, 1, 3][: len(image)], [1, 0, 2][: len(image)], ones, transposed
-            options = *window, [0] * len(image), 2
-            yield call("convolution", learned(2, 4, *image), weight, learned(6), *options)
+            layout = *window, [0] * len(image), 2
+            yield call("convolution", learned(2, 4, *image), weight, learned(6), *layout)
 
     attention = "_scaled_dot_product_flash_attention_for_cpu"
     mask = torch.randn(2, 1, 5, 7).masked_fill(torch.rand(2, 1, 5, 7) < 0.3, -torch.inf).to(dtype)
+    options: dict[str, Any]
     for heads, options in ((4, {"attn_mask": mask}), (2, {"is_causal": True})):
         key, value = learned(2, heads, 7, 8), learned(2, heads, 7, 8)
         yield call(attention, learned(2, 4, 5, 8), key, value, **options)

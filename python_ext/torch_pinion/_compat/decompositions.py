@@ -1,7 +1,7 @@
 """PyTorch's own ways to make an operator of others, for a driver that has only the others."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,14 +33,15 @@ def _base_name(name: str) -> str:
 
 
 @functools.cache
-def _rules() -> dict[str, Callable[..., Any]]:
+def _operators() -> dict[str, Any]:
     unfit = {name for names in _UNFIT.values() for name in names.split()}
-    rules = {}
-    for op, rule in decomposition_table.items():
-        schema = getattr(op, "_schema", None)
+    operators = {}
+    for op in decomposition_table:
+        if not isinstance(op, torch._ops.OpOverload):
+            continue
+        schema = op._schema
         if (
-            schema is not None
-            and op.namespace == "aten"
+            op.namespace == "aten"
             and not schema.is_mutable
             and torch.Tag.nondeterministic_seeded not in op.tags
             and all(str(each.type) == "Tensor" and not each.alias_info for each in schema.returns)
@@ -48,29 +49,42 @@ def _rules() -> dict[str, Callable[..., Any]]:
             # The rule of a primitive operator only calls the operator.
             and _base_name(op.name()) not in {*unfit, *torch._prims.__all__}
         ):
-            rules[op.name()] = rule
-    return rules
+            operators[op.name()] = op
+    return operators
 
 
 def names() -> set[str]:
-    return set(_rules())
+    return set(_operators())
 
 
-def _is_probability(tensor: Tensor) -> bool:
-    return bool(((tensor >= 0) & (tensor <= 1)).all())
+def _suits(name: str, args: list[Any]) -> bool:
+    """Whether the rule treats these arguments as the CPU's kernel does."""
+    op, base = _operators()[name], _base_name(name)
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    if not tensors or not (tensors[0].is_floating_point() or base in _FOR_ANY_DTYPE):
+        return False
+    # Pinion has checked a norm's dtypes. Other rules would promote what the CPU refuses.
+    dtypes = {each.dtype for each in tensors if each.is_floating_point()}
+    if len(dtypes) > 1 and torch.Tag.pointwise not in op.tags and "_norm" not in base:
+        return False
+    if base == "binary_cross_entropy":
+        return all(((each >= 0) & (each <= 1)).all() for each in tensors[:2])
+    if (
+        "upsample" in base
+    ):  # the CPU ignores a fractional scale that gives the same or a double size
+        scales = [each for each in args[2:] if not isinstance(each, bool)]
+        sizes = zip(scales, tensors[0].shape[2:], args[1], strict=True)
+        return all(scale is None or scale * old == new for scale, old, new in sizes)
+    return True
 
 
 @never_traced
 def decompose(name: str, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Tensor | None]:
-    """Returns no results if the rule raises. The CPU's kernel then runs, or raises its own error."""
+    """Returns no results if the rule raises. The CPU's kernel then runs, or raises instead."""
     with torch._C.DisableTorchFunction():
-        first = next((each for each in args if isinstance(each, Tensor)), None)
-        if first is None or not (first.is_floating_point() or _base_name(name) in _FOR_ANY_DTYPE):
-            return ()
         try:
-            if name == "aten::binary_cross_entropy" and not all(map(_is_probability, args[:2])):
-                return ()
-            results = _rules()[name](*args, **kwargs)
+            rule = decomposition_table[_operators()[name]]
+            results = rule(*args, **kwargs) if _suits(name, args) else ()
         except Exception:
             return ()
     if results is NotImplemented:

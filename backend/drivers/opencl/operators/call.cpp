@@ -30,9 +30,9 @@ PinionTensor Call::result(size_t i) const {
 void* Call::scratch(uint64_t bytes) const {
   void* address = given.scratch(&given, bytes);
   if (address == nullptr) {
-    throw Failure(PINION_OUT_OF_MEMORY, "an operator needs " + std::to_string(bytes) +
-                                            " bytes of scratch memory, which '" +
-                                            queue.device.name + "' does not have free");
+    throw Failure(PINION_OUT_OF_MEMORY,
+                  "an operator needs " + std::to_string(bytes) +
+                      " bytes of scratch memory, which the pool does not have");
   }
   return address;
 }
