@@ -30,8 +30,9 @@ def distilgpt2(device: str, dropout: float = 0.1, length: int = 64, **sizes: int
     config = transformers.GPT2Config(**{"n_layer": 6, **sizes, **dropouts})
     model = transformers.GPT2LMHeadModel(config).to(device).train()
     tokens = torch.randint(config.vocab_size, (2, length)).to(device)
+    mask = (torch.arange(length) < torch.tensor([[length], [length - 3]])).long().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-    return model, [optimizer], lambda: model(tokens, labels=tokens).loss
+    return model, [optimizer], lambda: model(tokens, attention_mask=mask, labels=tokens).loss
 
 
 def lstm(device: str, dropout: float = 0.1, width: int = 256, length: int = 35) -> Problem:

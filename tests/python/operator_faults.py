@@ -2,12 +2,13 @@
 
 import collections
 import ctypes
+import re
 import warnings
 
 import torch
 import torch_pinion as pinion
 from operator_lists import published
-from scripted_driver import STRIDED, UNSUPPORTED, driver_with, on_cpu, operator
+from scripted_driver import ERROR, STRIDED, UNSUPPORTED, driver_with, on_cpu, operator
 from torch_pinion._check import calls, compare, finder, randomness
 from torch_pinion._compat import op_db
 
@@ -198,6 +199,13 @@ FAULTS = {
     "cancels": (cancels, ["var_mean.correction"]),
     "reads self at beta=0": (reads_self_at_beta_zero, ["addmm"]),
     "wraps an index": (with_inputs(wraps_indices), ["gather", "index_add", "nll_loss_forward"]),
+    **{
+        f"writes gradient {place}, which is not asked for": (
+            after(lambda call, _, place=place: ERROR if call.results[place] is None else None),
+            [name for name in OPERATORS if re.search("(norm|convolution)_backward", name)],
+        )
+        for place in range(2)
+    },
     "keeps the statistics": (each_tensor(torch.clone), ["native_batch_norm"]),
     "ignores the offset": (drawn(lambda seed, offset: (seed, 0)), RANDOM),
     "ignores half the seed": (drawn(lambda seed, offset: (seed % 2**32, offset)), RANDOM),

@@ -156,7 +156,7 @@ def driver_with(*operators):
     return path
 
 
-def opencl_with_only(names):
+def opencl_with_only(names, change=lambda entry: None):
     """Returns the path of the opencl driver, which from now on lists no other operators."""
     path = built_library("pinion_driver_opencl")
     table = ctypes.CDLL(path).pinion_driver
@@ -165,6 +165,8 @@ def opencl_with_only(names):
     extension = get_extension(b"pinion.operators").contents
     listed = {each.name.decode(): each for each in extension.operators[: extension.count]}
     _kept.append((Operator * len(names))(*map(listed.__getitem__, names)))
+    for entry in _kept[-1]:
+        change(entry)
     extension.operators, extension.count = _kept[-1], len(names)
     return path
 

@@ -121,3 +121,16 @@ def test_plain_compile_names_the_backend_and_still_serves_the_cpu():
     with pytest.raises(Exception, match='backend="pinion"'):
         torch.compile(nn.Linear(2, 2).to("pinion"))(torch.ones(2, device="pinion"))
     assert torch.compile(lambda x: x + 1)(torch.ones(1)).item() == 2
+
+
+def test_a_compiled_convolution_in_channels_last_can_be_flattened():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten()).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 8, 8)
+
+    def results(model, run, x):
+        output = run(x.flatten().requires_grad_().view(x.shape))
+        return output, torch.autograd.grad(output.square().sum(), model.parameters())
+
+    moved = copy.deepcopy(model).to("pinion")
+    actual = results(moved, torch.compile(moved, backend="pinion"), x.to("pinion"))
+    assert_close(actual, results(model, model, x), rtol=1e-4, atol=1e-4)

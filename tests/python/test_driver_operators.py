@@ -183,6 +183,13 @@ def test_an_in_place_kernel_never_writes_what_it_has_yet_to_read(run):
     """)
 
 
+def test_a_single_number_is_not_rounded_to_a_half_tensors_dtype(run):
+    run("""
+        register(operator("aten::mul.Tensor"))
+        like_cpu(torch.mul, torch.tensor([1e-3, 0.5]).half(), torch.tensor(65536.0))
+    """)
+
+
 def test_a_declined_call_is_staged_under_its_own_name(run):
     run("""
         names = "aten::mul.out", "aten::index_select"
@@ -227,15 +234,15 @@ def test_scratch_comes_from_the_pool_and_the_deterministic_flag_follows_pytorchs
 def test_other_names_are_refused_at_load_and_nothing_is_registered(run):
     run("""
         for names, message in {
-            ("aten::linear",): "'aten::linear', but that cannot be listed",
-            ("aten::view",): "cannot be listed",
+            ("aten::linear",): "'aten::linear', but that cannot be listed: it is made of other",
+            ("aten::view",): "does not make new tensors",
             ("aten::copy_",): "cannot be listed",
             ("aten::resize_",): "cannot be listed",
             ("aten::eye",): "cannot be listed",
             ("aten::equal",): "cannot be listed",
-            ("aten::_unique2",): "cannot be listed",
-            ("aten::poisson",): "cannot be listed",
-            ("aten::_amp_update_scale_",): "cannot be listed",
+            ("aten::_unique2",): "depend on the data",
+            ("aten::poisson",): "it is random",
+            ("aten::_amp_update_scale_",): "writes to more than",
             ("add",): "no such operator. Names look like",
             ("aten::neg", "aten::neg_"): "'aten::neg_', but a form of it is listed already",
         }.items():
@@ -262,11 +269,13 @@ def test_the_structured_and_the_published_operators_can_be_listed(run):
 
 def test_another_staged_operator_gets_its_shapes_from_the_meta_device(run):
     run("""
-        register(*[operator(f"aten::{name}") for name in ("flip", "roll", "trace", "take")])
+        loss = "multi_margin_loss"  # whose target has a dtype of its own
+        register(*[operator(f"aten::{name}") for name in ("flip", "roll", "trace", "take", loss)])
         x = torch.randn(3, 4)
         like_cpu(lambda x: x.T.flip(0), x)
         like_cpu(lambda x: x.roll(2, 1), x)
         like_cpu(torch.trace, x)
+        like_cpu(torch.nn.functional.multi_margin_loss, x, torch.tensor([1, 0, 3]))
         like_cpu(lambda x, i: torch.take(x, i, out=x.new_empty(0)), x, torch.tensor([7, 0]))
         with pytest.raises(IndexError, match="Dimension out of range"):
             x.to("pinion").flip(2)
@@ -350,11 +359,12 @@ class Model(nn.Module):
         super().__init__()
         self.image = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4))
         self.rows = nn.Sequential(nn.LayerNorm(6), nn.RMSNorm(6))
+        self.empty = nn.Parameter(torch.ones(0))
 
     def forward(self, x):
         x = self.rows(self.image(x))
         x = F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True)
-        return F.fold(F.unfold(x, 2), 6, 2)[:, [0, 2]].std()
+        return F.fold(F.unfold(x, 2), 6, 2)[:, [0, 2]].std() + self.empty.sum()
 
 def train(device):
     torch.manual_seed(0)

@@ -41,7 +41,7 @@ def test_a_bad_entry_point_is_named_and_a_function_may_give_the_path(tmp_path, m
             "twice": "several packages install a driver named 'twice': own:find, own:path",
             "broken": "its entry point, own:missing, must be .* AttributeError",
             "number": "its entry point, own:number, must be .* TypeError",
-            "absent": "no built-in driver named 'absent'.* install its package",
+            "absent": "no built-in driver named 'absent'.* broken, found, .* install its package",
         }.items():
             with pytest.raises((RuntimeError, ValueError), match=message):
                 pinion.register(name)

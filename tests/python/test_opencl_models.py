@@ -1,12 +1,14 @@
 """Whole training steps on the opencl driver, in which no call may be staged."""
 
 import functools
+import re
 from collections import Counter
 
 import pytest
 import step_models
 import torch
 import torch_pinion as pinion
+from scripted_driver import DTYPES
 from support import ROOT, path_with, run_python
 from torch import nn
 from torch.nn import functional
@@ -90,12 +92,20 @@ def test_so_do_timms_resnet_and_distilgpt2(name):
     check(name)
 
 
+def as_a_first_kernel(entry):
+    """With no flags, and with half types only where the manual asks for them."""
+    if not re.search(b"gather|scatter|index", entry.name):
+        entry.types &= ~sum(1 << DTYPES.index(each) for each in (torch.float16, torch.bfloat16))
+    entry.flags = 0
+
+
 def test_the_manuals_short_list_is_enough(request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", path_with(f"{ROOT}/tests/python:{ROOT}/benchmarks"))
     run_python(f"""
         import operator_lists, scripted_driver, test_opencl_models
-        assert len(operator_lists.short_list()) <= 50
-        pinion.register(scripted_driver.opencl_with_only(operator_lists.short_list()))
+        assert len(operator_lists.short_list()) < 50
+        simple = test_opencl_models.as_a_first_kernel
+        pinion.register(scripted_driver.opencl_with_only(operator_lists.short_list(), simple))
         for name in {[*MODELS, *LIBRARIES] if request.config.option.libraries else [*MODELS]}:
             test_opencl_models.check(name)
     """)

@@ -287,6 +287,28 @@ def test_half_tensors_are_rounded_once_from_float_arithmetic(dtype, length):
     assert_same(both(torch.mean, ones * 60000)[0], (ones * 60000)[0, 0])
 
 
+@pytest.mark.parametrize("number", [65536.0, 1e-8, 70000])
+def test_a_single_number_on_the_device_is_not_rounded_to_a_half_tensors_dtype(number):
+    x = torch.tensor([1e-3, 0.5, 1000.0]).half()
+    check_equal(lambda x, s: [x * s, x / s, x.clone().mul_(s)], x, torch.tensor(number))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_adam_and_unscaling_skip_an_empty_parameter(name, dtype):
+    def function(x):
+        parameters = [nn.Parameter(x[:0]), nn.Parameter(x.clone())]
+        gradients = [x[:0], x * 4]
+        found = x.new_zeros(1, dtype=torch.float32)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, found + 0.25)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        getattr(torch.optim, name)(parameters, lr=0.5, fused=True).step()
+        return parameters
+
+    check_close(function, torch.randn(9).to(dtype))
+
+
 def test_millions_of_terms_for_one_target_are_summed_in_blocks():
     """One work-item that added them all would also be off by two percent, as the CPU is."""
     labels = (torch.arange(2_300_000) % 1000 == 0).long()

@@ -34,6 +34,8 @@
  * - The kernel itself updates batch norm's running statistics in training. The fused Adam steps and
  *   the unscaling of gradients have no results, and update their arguments. Their `state_steps`,
  *   `grad_scale`, `found_inf` and `inv_scale` are FLOAT32, and `lr` is that or a REAL.
+ * - An operator whose shapes come from its `meta` kernel works in its first tensor's type. Unless
+ * it is elementwise or has a `dtype`, its other tensors keep theirs, which the kernel must check.
  * - A random operator's `generator` is NONE. The call has a seed and an offset instead.
  *
  * A result overlaps no argument, unless it is the very same tensor as the first one (the in-place

@@ -45,6 +45,17 @@ at::Generator generator_for(const OverloadGroup& group, c10::Device device, Valu
   return given.device().type() == kDeviceType ? given : at::Generator();
 }
 
+// In `halves * s`, the CPU does not round a single number `s` to 16 bits, where it may be infinite.
+bool has_wider_number(const OverloadGroup& group, at::ScalarType type, Values inputs) {
+  const bool uploads =
+      group.casts && group.takes(at::kFloat) && !group.takes(PINION_OPERATOR_NUMBERS);
+  return group.widens && group.pattern == Pattern::kElementwise &&
+         at::isReducedFloatingType(type) && !all_tensors(inputs, [&](const at::Tensor& tensor) {
+           return tensor.dim() > 0 || tensor.scalar_type() == type ||
+                  tensor.scalar_type() == at::kBool || (tensor.is_cpu() && !uploads);
+         });
+}
+
 // The dtype in which a kernel for `type` writes a result.
 at::ScalarType written_type(const OverloadGroup& group, at::ScalarType type, size_t place,
                             const at::Tensor& result) {
@@ -72,8 +83,10 @@ bool conflicts(const OverloadGroup& group, Values inputs, const at::Tensor& resu
 bool run_kernel(const OverloadGroup& group, Form form, c10::Device device, Values inputs,
                 const Results& results) {
   const at::Tensor first = results.empty() ? at::Tensor() : results[0];
-  const at::ScalarType type = working_type(group, inputs, first);
-  const bool widens = !group.takes(type) && group.widens && at::isReducedFloatingType(type);
+  const at::ScalarType promoted = working_type(group, inputs, first);
+  const at::ScalarType type = has_wider_number(group, promoted, inputs) ? at::kFloat : promoted;
+  const bool widens =
+      !group.takes(type) && group.widens && group.casts && at::isReducedFloatingType(type);
   const auto widened = [&](at::ScalarType given) {
     return widens && given == type ? at::kFloat : given;
   };

@@ -25,6 +25,24 @@
 namespace pinion {
 namespace {
 
+// For an operator that updates lists of tensors, side by side.
+torch::jit::Stack without_empty_tensors(Values arguments) {
+  const auto leading = arguments[0].toListRef();
+  torch::jit::Stack kept(arguments.begin(), arguments.end());
+  for (c10::IValue& value : kept) {
+    if (value.isTensorList() && value.toListRef().size() == leading.size()) {
+      c10::List<at::Tensor> list;
+      for (size_t i = 0; i < leading.size(); ++i) {
+        if (leading[i].toTensor().numel() > 0) {
+          list.push_back(value.toListRef()[i].toTensor());
+        }
+      }
+      value = list;
+    }
+  }
+  return kept;
+}
+
 class Listed {
  public:
   explicit Listed(OverloadGroup group) : group_(std::move(group)) {}
@@ -41,7 +59,8 @@ class Listed {
     }
     if (form == Form::kOut && allocating != nullptr && allocating->listed == this) {
       std::exchange(allocating, nullptr)->then(results);
-    } else if (!run(form, arguments, results)) {
+    } else if (!(group_.updated[0] ? run(form, without_empty_tensors(arguments), results)
+                                   : run(form, arguments, results))) {
       return false;
     }
     torch::jit::drop(stack, count);

@@ -111,30 +111,38 @@ std::array<std::optional<c10::OperatorHandle>*, 3> each_of(Forms& forms) {
   return {&forms.plain, &forms.in_place, &forms.out};
 }
 
-// Whether the plain form returns only new tensors, whose sizes its `meta` kernel can give.
-bool has_static_results(Forms forms) {
+// Why an operator without a shape rule cannot take its shapes from its `meta` kernel, or null.
+const char* lack_of_static_results(Forms forms) {
   const auto is_tensor = [](const c10::Argument& argument) {
     return argument.type()->kind() == c10::TypeKind::TensorType && argument.alias_info() == nullptr;
   };
-  const auto has_kernel = [](const auto* form) {
-    return *form && has_cpu_kernel(**form) && !(*form)->hasTag(at::Tag::inplace_view);
-  };
-  if (!forms.plain || std::ranges::none_of(each_of(forms), has_kernel)) {
-    return false;
+  const auto has_kernel = [](const auto* form) { return *form && has_cpu_kernel(**form); };
+  if (std::ranges::none_of(each_of(forms), has_kernel)) {
+    return "it is made of other operators, so list those";
+  }
+  if (!forms.plain || (forms.in_place && forms.in_place->hasTag(at::Tag::inplace_view))) {
+    return "it has no form that returns new tensors";
   }
   const c10::FunctionSchema& schema = forms.plain->schema();
-  return !forms.plain->hasTag(at::Tag::dynamic_output_shape) &&
-         !forms.plain->hasTag(at::Tag::nondeterministic_seeded) && !schema.returns().empty() &&
-         std::ranges::all_of(schema.returns(), is_tensor) &&
-         std::ranges::any_of(schema.arguments(), is_tensor) &&
-         std::ranges::none_of(schema.arguments(),
-                              [&](const auto& each) { return is_written(schema, each); }) &&
-         (!forms.in_place ||
-          (schema.returns().size() == 1 && forms.in_place->schema().returns().size() == 1));
+  if (forms.plain->hasTag(at::Tag::nondeterministic_seeded)) {
+    return "it is random, and not among the random operators that the manual names";
+  }
+  if (forms.plain->hasTag(at::Tag::dynamic_output_shape)) {
+    return "the sizes of its results depend on the data";
+  }
+  if (std::ranges::any_of(schema.arguments(),
+                          [&](auto& each) { return is_written(schema, each); }) ||
+      (forms.in_place && forms.in_place->schema().returns().size() != schema.returns().size())) {
+    return "it writes to more than its first argument";
+  }
+  const bool maps_tensors = !schema.returns().empty() &&
+                            std::ranges::all_of(schema.returns(), is_tensor) &&
+                            std::ranges::any_of(schema.arguments(), is_tensor);
+  return maps_tensors ? nullptr : "it does not make new tensors from a tensor";
 }
 
-// Sets the group's forms, name and shape rule. Returns false if the operator cannot be listed.
-bool choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
+// Sets the group's forms, name and shape rule. Returns why the operator cannot be listed, or null.
+const char* choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
   Forms& forms = group;
   forms = forms_of(named);
   if (!forms.plain && shape_rules().contains(name_of(named)) && !named.schema().is_mutable()) {
@@ -142,7 +150,7 @@ bool choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
   }
   group.name = name_of(forms.plain);
   if (forms.structured()) {
-    return true;
+    return nullptr;
   }
   for (const auto* form : each_of(forms)) {
     if (const auto rule = shape_rules().find(name_of(*form));
@@ -150,7 +158,8 @@ bool choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
       std::tie(group.name, group.shapes) = *rule;
     }
   }
-  if (!group.shapes && forms.plain && has_static_results(forms)) {
+  const char* lack = group.shapes ? nullptr : lack_of_static_results(forms);
+  if (!group.shapes && lack == nullptr && forms.plain) {
     group.shapes = meta_rule(*forms.plain);
   }
   // The other forms are composites, which call one of these.
@@ -159,7 +168,7 @@ bool choose_forms(OverloadGroup& group, const c10::OperatorHandle& named) {
       form->reset();
     }
   }
-  return group.shapes != nullptr;
+  return lack;
 }
 
 void describe_arguments(OverloadGroup& group, const c10::FunctionSchema& schema) {
@@ -169,16 +178,22 @@ void describe_arguments(OverloadGroup& group, const c10::FunctionSchema& schema)
         return *form && (*form)->hasTag(at::Tag::pointwise);
       });
   group.pattern = pattern_of(op, schema, pointwise);
+  // Only the operator itself knows which dtypes its further tensors should have.
+  const bool unknown_types =
+      group.shapes && !shape_rules().contains(group.name) && group.pattern == Pattern::kGeneral;
   for (const c10::Argument& argument : inputs_of(schema)) {
     const bool is_result = group.roles.empty() && !schema.returns().empty();
     group.updated.push_back(is_written(schema, argument) && !is_result &&
                             !op.ends_with("_backward"));
-    group.roles.push_back(role_of(op, argument));
+    const Role role = role_of(op, argument);
+    const bool is_first = std::ranges::count(group.roles, Role::kOperand) == 0;
+    group.roles.push_back(role == Role::kOperand && unknown_types && !is_first ? Role::kOther
+                                                                               : role);
   }
   group.random = op == "native_dropout" || std::ranges::count(group.roles, Role::kGenerator) > 0;
   // Converting a whole table would cost more than moving its rows, and the other results depend on
   // the dtype's own range or spacing.
-  group.widens = group.takes(at::kFloat) && !schema.argumentIndexWithName("index") &&
+  group.widens = !unknown_types && !schema.argumentIndexWithName("index") &&
                  !is_among(op, {"index", "_index_put_impl", "nan_to_num", "nextafter", "uniform"});
 }
 
@@ -194,10 +209,8 @@ std::optional<std::string> resolve(OverloadGroup& group, std::string name) {
   if (!named) {
     return "there is no such operator. Names look like 'aten::add.Tensor'";
   }
-  if (!choose_forms(group, *named)) {
-    return "that cannot be listed: it is made of other operators, makes a view or a tensor from "
-           "nothing, or has results that Pinion cannot foresee. The manual's page on operators "
-           "says what can be";
+  if (const char* lack = choose_forms(group, *named)) {
+    return std::string("that cannot be listed: ") + lack;
   }
   describe_arguments(group, find_operator(group.name).value_or(*named).schema());
   return std::nullopt;
@@ -223,7 +236,7 @@ Listing listing_of(const Driver& driver) {
     TORCH_CHECK(!fault, "cannot use the driver '", driver.api().name, "': it lists the operator '",
                 name, "', but ", fault.value_or(""));
     group.label = std::string(driver.api().name) + " kernel: " + group.name;
-    group.widens &= driver.api().copy_strided != nullptr;
+    group.casts = driver.api().copy_strided != nullptr;
     listing.groups.push_back(std::move(group));
   }
   return listing;

@@ -55,7 +55,8 @@ struct OverloadGroup : Forms {
   std::vector<Role> roles{};    // of the arguments that all forms share
   std::vector<bool> updated{};  // which of those the kernel writes to, apart from its results
   bool random = false;
-  bool widens = false;  // its float32 kernel serves float16 and bfloat16 too
+  bool widens = false;  // a call in float16 or bfloat16 may be computed in float32
+  bool casts = false;   // the driver converts dtypes on the device
 
   [[nodiscard]] bool elementwise() const {
     return pattern == Pattern::kElementwise || pattern == Pattern::kPredicate;

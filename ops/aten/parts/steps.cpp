@@ -33,7 +33,9 @@ void update_each(Values lists, const Update& update) {
   run(0, true);
   commit_parts();
   for (size_t i = 0; i < lists[0].toListRef().size(); ++i) {
-    run(i, false);
+    if (lists[0].toListRef()[i].toTensor().numel() > 0) {
+      run(i, false);
+    }
   }
 }
 

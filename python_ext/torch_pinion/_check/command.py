@@ -85,6 +85,9 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     run = {each: count for each, count in calls.calls_run(operators()).items() if each in tallies}
     run = {each: count if tallies[each].cases else 0 for each, count in run.items()}
     lacking = {each.plain or each.in_place: each.lacks for each in operators()}
+    for name, part in lacking.items():  # some of PyTorch's rules only call the operator again
+        if calls.base_name(part).rstrip("_") == calls.base_name(name):
+            lacking[name] = ""
     if args.parts and not args.operators:  # the others are listed, or have no sample
         tallies = {each: tallies[each] for each in tallies if run[each] or lacking[each.name]}
     for operator, tally in sorted(tallies.items(), key=lambda pair: pair[0].name):

@@ -88,5 +88,7 @@ def gradients_of(call: Call) -> list[Call]:
     output, rstd = call.run()
     inputs = {key: call.inputs[key] for key in ("input", "normalized_shape", "weight")}
     inputs |= {"grad_out": torch.rand_like(output), "rstd": rstd}
-    inputs["output_mask"] = [True, inputs["weight"] is not None]
+    inputs["output_mask"] = [
+        getattr(inputs[key], "requires_grad", False) for key in ("input", "weight")
+    ]
     return [Call("aten::_fused_rms_norm_backward", inputs, call.dtype)]

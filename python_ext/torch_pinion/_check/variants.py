@@ -28,7 +28,7 @@ Change = tuple[str, Inputs]
 def of(call: Call) -> Iterator[Call]:
     """The variants that the CPU accepts."""
     inputs = op_db.defaults(op_db.operator(call.name)) | call.inputs
-    for vary in (_larger, _with_large_values, _with_other_options):
+    for vary in (_larger, _with_large_values, _with_other_options, _with_fewer_gradients):
         for change, changed in vary(call.name, inputs):
             variant = dataclasses.replace(call, inputs=inputs | changed, change=f", {change}")
             if _is_valid(variant):
@@ -107,7 +107,8 @@ def _with_large_values(name: str, inputs: Inputs) -> Iterator[Change]:
         tensors = tensors_in(value)
         if tensors and all(tensor.is_floating_point() for tensor in tensors):
             changes = {"times 100": lambda x: x * 100, "plus 1000": lambda x: x + 1000}
-            if "adam" not in name:  # whose maximum drops NaN in some lanes
+            # Adam's maximum drops NaN in some lanes. A convolution may skip its padding, or not.
+            if "adam" not in name and ("conv" not in name or key != "weight"):
                 changes["with a NaN"] = lambda x: _with_first(x, math.nan)
             if "softmax" in name:
                 changes["with a masked element"] = lambda x: _with_first(x, -math.inf)
@@ -150,3 +151,9 @@ def _with_other_options(name: str, inputs: Inputs) -> Iterator[Change]:
         for other in _other_values(key, kind, inputs):
             if type(other) is not type(inputs[key]) or other != inputs[key]:
                 yield f"with another {key}", {key: other}
+
+
+def _with_fewer_gradients(name: str, inputs: Inputs) -> Iterator[Change]:
+    learned = [key for key, value in inputs.items() if getattr(value, "requires_grad", False)]
+    for key in learned if len(learned) > 1 else []:
+        yield f"with no gradient for {key}", {key: inputs[key].detach()}

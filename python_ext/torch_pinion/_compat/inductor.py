@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import config as aot_config
 from torch._inductor import inductor_prims, list_mode_options
@@ -16,7 +17,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 
-from . import device_type
+from . import device_type, leaves, replace_tensors
 
 compile_part: Callable[..., Any] = compile_fx_inner
 
@@ -54,7 +55,25 @@ def compile_with(
 
 
 def compile_unfused(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    return lookup_backend("aot_eager")(graph, list(inputs))
+    backend: Callable[..., Any] = lookup_backend("aot_eager")
+    return backend(graph, list(inputs), fw_compiler=_as_traced, bw_compiler=_as_traced)
+
+
+def _as_traced(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Tracing expects the device's convolutions to be contiguous, and the graph's views rely on it.
+
+    The real ones keep `channels_last`, as on the CPU.
+    """
+    for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+        for node in module.graph.find_nodes(op="call_function", target=op):
+            if all(each is None or each.is_contiguous() for each in leaves(node.meta["val"])):
+                node.target, node.args = _call_contiguous, (op, *node.args)
+    module.recompile()
+    return boxed_nop(module, list(inputs))
+
+
+def _call_contiguous(op: Callable[..., Any], *args: Any) -> Any:
+    return replace_tensors(Tensor, Tensor.contiguous, op(*args))
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

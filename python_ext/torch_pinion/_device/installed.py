@@ -17,6 +17,11 @@ def locate(driver: str) -> str:
         return driver
     entries = {each.value: each for each in metadata.entry_points(group=GROUP, name=driver)}
     if not entries:
+        if "." not in driver and (others := names()[len(BUILT_IN) :]):
+            raise ValueError(
+                f"there is no built-in driver named '{driver}', and the installed ones are "
+                f"{', '.join(others)}. Give a library's path, or install its package"
+            )
         return driver
     if len(entries) > 1:
         raise ValueError(

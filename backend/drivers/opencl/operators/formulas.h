@@ -77,6 +77,7 @@ inline constexpr Formula kFormulas[] = {
     {"aten::gt.Scalar", kAll, "a > b"},
     {"aten::ge.Tensor", kAll, "a >= b"},
     {"aten::ge.Scalar", kAll, "a >= b"},
+    {"aten::isnan", kAll, "a != a"},
     {"aten::logical_not", kAll, "a == 0"},
     {"aten::logical_and", kAll, "a != 0 && b != 0"},
     {"aten::logical_or", kAll, "a != 0 || b != 0"},
