@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import functools
+import heapq
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from .._compat import op_db
 from . import samples, variants
 from .calls import Call, Operator, base_name, describe, watch
-from .copies import CPU, copy_to, tensors_in
+from .copies import tensors_in
 
 # Samples come from the OpInfo entries named after an operator, and this many others that call it.
 OTHER_ENTRIES = 2
@@ -43,37 +43,38 @@ class Finder:
             name: each for each in self._operators for name in (each.plain, each.in_place, each.out)
         }
         self._seen: set[tuple[Operator, str, str]] = set()
-        self._to_vary: dict[tuple[str, torch.dtype], list[Call]] = collections.defaultdict(list)
 
     def calls(self) -> Iterator[tuple[Operator, Call]]:
         """Yields calls in each supported dtype, skipping repeats of layouts and scalar values."""
         for dtype in sorted({t for each in self._operators for t in each.dtypes}, key=str):
             for call in samples.calls(dtype):
-                found = [call, *self._gradients_of(call)]
-                yield from self._take(found, set(self._operators), own=True)
+                yield from self._take([call, *self._gradients_of(call)], set(self._operators))
+                yield from self._vary(call) if not call.change else ()
+        richest: dict[tuple[str, torch.dtype], list[Call]] = collections.defaultdict(list)
         for entry, wanted in self._survey():
             dtypes = {dtype for operator in wanted for dtype in operator.dtypes}
             # A backward call is varied through its forward call, which need not be listed.
-            keeps_all = any("backward" in operator.name for operator in wanted)
+            is_backward = any("backward" in operator.name for operator in wanted)
+            keeps = self._may_lead_to_one if is_backward else self._by_form.__contains__
             for dtype in sorted(dtypes & entry.supported_dtypes("cpu"), key=str):
                 for sample in op_db.samples(entry, dtype):
-                    keeps = self._by_form.__contains__ if not keeps_all else op_db.computes
-                    yield from self._take(watch(sample, dtype, keeps)[0], wanted)
-        for calls in self._to_vary.values():
-            for call in calls:
-                yield from self._vary(call)
+                    calls, _ = watch(sample, dtype, keeps)
+                    yield from self._take(calls, wanted)
+                    for call in calls:
+                        if "backward" not in call.name:
+                            best = [*richest[call.name, dtype], call]
+                            richest[call.name, dtype] = heapq.nlargest(
+                                VARIED_CALLS, best, _richness
+                            )
+        for call in itertools.chain.from_iterable(richest.values()):
+            yield from self._vary(call)
 
-    def _take(
-        self, calls: list[Call], wanted: set[Operator], own: bool = False
-    ) -> Iterator[tuple[Operator, Call]]:
-        is_varied = any(calls[0].dtype in _varied_dtypes(each) for each in wanted) if calls else 0
+    def _may_lead_to_one(self, name: str) -> bool:
+        return name in self._by_form or op_db.computes(name)
+
+    def _take(self, calls: list[Call], wanted: set[Operator]) -> Iterator[tuple[Operator, Call]]:
         for call in calls:
             operator = self._by_form.get(call.name)
-            if is_varied and not call.change and "backward" not in call.name:
-                best = self._to_vary[call.name, call.dtype]
-                best.append(call)
-                best.sort(key=_richness, reverse=True)
-                del best[len(best) if own else VARIED_CALLS :]
             if operator in wanted and call.dtype in operator.dtypes:
                 key = operator, describe(call.inputs), call.change
                 if key not in self._seen:
@@ -84,8 +85,10 @@ class Finder:
         def keeps(name: str) -> bool:
             return "backward" in name and name in self._by_form and name != call.name
 
-        run = functools.partial(op_db.operator(call.name), **copy_to(call.inputs, CPU))
-        found = watch(run, call.dtype, keeps)[0] + samples.gradients_of(call)
+        # With gradients for its statistics too, group norm would not call its backward operator.
+        found = watch(lambda: tensors_in(call.run())[0], call.dtype, keeps)[
+            0
+        ] + samples.gradients_of(call)
         return [dataclasses.replace(each, change=call.change) for each in found if keeps(each.name)]
 
     def _vary(self, call: Call) -> Iterator[tuple[Operator, Call]]:

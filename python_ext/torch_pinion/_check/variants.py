@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,12 +37,14 @@ def of(call: Call) -> Iterator[Call]:
 
 
 def _is_valid(call: Call) -> bool:
-    """Batch norm's CPU kernel trusts its caller, and would crash."""
+    """The CPU's kernels of batch norm and attention trust their callers, and would crash."""
     inputs = call.inputs
-    if "running_mean" in inputs:
-        missing = [inputs[name] is None for name in ("running_mean", "running_var")]
+    if "batch_norm" in call.name:
+        missing = [inputs.get(name) is None for name in ("running_mean", "running_var")]
         if any(missing) and not (all(missing) and inputs.get("training")):
             return False
+    if "attention" in call.name and inputs["query"].size(1) % inputs["key"].size(1):
+        return False
     try:
         call.run()
     except Exception:
@@ -74,6 +77,15 @@ def _resized(tensor: Tensor, old: int, new: int) -> Tensor:
     return between.where(between.isfinite(), picks[0])
 
 
+def _largest_result(name: str, inputs: Inputs) -> int:
+    """0 if the `meta` device cannot tell."""
+    try:
+        results = op_db.operator(name)(**_each_tensor(lambda x: x.to("meta"), inputs))
+    except Exception:
+        return 0
+    return max((result.numel() for result in tensors_in(results)), default=0)
+
+
 def _larger(name: str, inputs: Inputs) -> Iterator[Change]:
     shapes = [tensor.shape for tensor in tensors_in(inputs)]
     for old in sorted({size for shape in shapes for size in shape} - {0, 1}):
@@ -89,6 +101,8 @@ def _larger(name: str, inputs: Inputs) -> Iterator[Change]:
                 for key in changed.keys() & {"src", "source", "values"}:
                     if _overwrites(name):
                         changed[key] = _each_tensor(torch.ones_like, changed[key])
+                if _largest_result(name, changed) > MAX_ELEMENTS:
+                    continue
                 yield f"with {new} for the size {old}", changed
                 if changed.get("reduction"):
                     yield f"with {new} for the size {old}, unreduced", changed | {"reduction": 0}
@@ -107,13 +121,15 @@ def _with_large_values(name: str, inputs: Inputs) -> Iterator[Change]:
         tensors = tensors_in(value)
         if tensors and all(tensor.is_floating_point() for tensor in tensors):
             changes = {"times 100": lambda x: x * 100, "plus 1000": lambda x: x + 1000}
-            # Adam's maximum drops NaN in some lanes. A convolution may skip its padding, or not.
-            if "adam" not in name and ("conv" not in name or key != "weight"):
+            # The CPU's Adam and attention may drop NaN, and its convolution may skip the padding.
+            if not re.search("adam|attention|conv.* weight", f"{name} {key}"):
                 changes["with a NaN"] = lambda x: _with_first(x, math.nan)
             if "softmax" in name:
                 changes["with a masked element"] = lambda x: _with_first(x, -math.inf)
         elif key not in INDEX_NAMES and {t.dtype for t in tensors} == {torch.int64}:
-            is_counted = torch.Tag.dynamic_output_shape in op_db.operator(name).tags
+            # Such numbers would be a result's size, or a polynomial's degree.
+            tags = op_db.operator(name).tags
+            is_counted = torch.Tag.dynamic_output_shape in tags or "special_" in name
             changes = {} if is_counted else {"past 32 bits": lambda x: x * ((1 << 33) + 1)}
         else:
             continue
@@ -135,6 +151,8 @@ def _other_values(key: str, kind: str, inputs: Inputs) -> list[Any]:
         return [int(index) for tensor in indices for index in tensor.flatten()[:1]]
     if key in (*SIZE_NAMES, "HxW", "dropout_p"):
         return []
+    if key == "scale" and "query" in inputs:  # 0 would multiply the CPU's masked scores
+        return [None, 0.25]
     if kind == "bool":
         others += [False, True]
     elif kind in ("float", "number"):

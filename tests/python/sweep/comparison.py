@@ -8,7 +8,8 @@ from torch_pinion import _C
 from torch_pinion._check import copies
 from torch_pinion._check.copies import tensors_in
 
-widened = []  # not empty while float32 is replaced with float64
+RELATIVE_TOLERANCES = {torch.float32: 1.3e-6, torch.complex64: 1.3e-6, torch.bfloat16: 1.6e-2}
+widened = []  # not empty while those dtypes are replaced with 64-bit floats
 
 
 def float_dtype():
@@ -28,9 +29,13 @@ def copy_to(tree, device):
 
 
 def widen(tensor):
-    if not widened or tensor.dtype != torch.float32:
+    if not widened or tensor.dtype not in RELATIVE_TOLERANCES:
         return tensor
-    return tensor.detach().double().requires_grad_(tensor.requires_grad)
+    return (
+        tensor.detach()
+        .to(torch.promote_types(tensor.dtype, torch.float64))
+        .requires_grad_(tensor.requires_grad)
+    )
 
 
 def gradients(outputs, inputs):
@@ -66,14 +71,16 @@ def is_as_exact(ours, theirs, run, case, place):
     finally:
         widened.clear()
     limit = 4 * (theirs - exact).abs().nan_to_num().max().item()
-    return torch.allclose(ours.to(exact.dtype), exact, 1.3e-6, 1e-5 + limit, equal_nan=True)
+    return torch.allclose(
+        ours.to(exact.dtype), exact, RELATIVE_TOLERANCES[theirs.dtype], 1e-5 + limit, equal_nan=True
+    )
 
 
 def draws():
     return sum(each.calls for each in _C.listed_operators() if "bernoulli" in each.in_place)
 
 
-def compare(run, case, anywhere):
+def compare(run, case, anywhere, may_round):
     """`run(case, device)` must agree, and raise on neither side. Returns how many results did."""
     device = torch.device("pinion", 0)
     before = draws()
@@ -90,7 +97,7 @@ def compare(run, case, anywhere):
         try:
             torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
         except AssertionError as error:
-            is_rounded = _C.listed_operators() and ours.dtype == theirs.dtype == torch.float32
+            is_rounded = may_round and ours.dtype == theirs.dtype in RELATIVE_TOLERANCES
             if not (is_rounded and is_as_exact(ours.cpu(), theirs, run, case, place)):
                 raise Difference(error) from None
     return len(expected)

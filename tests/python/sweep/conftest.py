@@ -12,6 +12,7 @@ import pytest
 import torch
 from comparison import Difference, compare
 from exceptions import DIFFERENCES, REFUSED_BY_THE_CPU
+from torch_pinion import _C
 
 QUICK_SHARE = 16
 QUICK_SAMPLES = 3
@@ -38,6 +39,7 @@ def check(request):
     name = request.node.name
     refusals = [text for test, text in REFUSED_BY_THE_CPU.items() if re.fullmatch(test, name)]
     limit = None if request.config.option.full or name in DIFFERENCES else QUICK_SAMPLES
+    may_round = bool(_C.listed_operators()) and name not in DIFFERENCES
 
     def check(run, cases, anywhere=False):
         cases = list(itertools.islice(cases, limit))
@@ -47,7 +49,9 @@ def check(request):
                 with pytest.raises(Exception, match=refusals[0]):
                     run(case, torch.device("cpu"))
             pytest.skip("the CPU refuses every sample")
-        assert sum(compare(run, case, anywhere) for case in cases) > 0, "nothing was compared"
+        assert sum(compare(run, case, anywhere, may_round) for case in cases) > 0, (
+            "nothing was compared"
+        )
 
     return check
 
