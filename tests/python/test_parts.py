@@ -222,6 +222,12 @@ def test_interpolation_agrees_with_the_cpu_at_any_scale(seed):
             torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_result_is_on_the_device_even_if_the_first_argument_is_a_cpu_scalar():
+    index = torch.zeros(2, dtype=torch.int64, device="pinion")
+    result = torch.take(torch.tensor(3.0), index)
+    assert (result.device, result.tolist()) == (index.device, [3, 3])
+
+
 def test_a_loss_still_refuses_a_weight_of_another_dtype():
     x, labels = torch.ones(2, 3, device="pinion"), torch.tensor([0, 1], device="pinion")
     with pytest.raises(RuntimeError, match="expected scalar type"):

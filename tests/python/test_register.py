@@ -59,7 +59,7 @@ def test_a_failed_call_says_why_and_changes_nothing():
             (dict(driver="/no/such.so"), RuntimeError, "/no/such.so.*No such file"),
             (dict(driver=torch._C.__file__), RuntimeError, "not a Pinion driver"),
             (dict(driver=torch.__file__), RuntimeError, "cannot use the driver"),
-            (dict(driver={future!r}), RuntimeError, "version 99.2.*Rebuild"),
+            (dict(driver={future!r}), RuntimeError, "version 99.3.*Rebuild"),
             (dict(driver="sim", memory="lots"), ValueError, "a number of bytes"),
             (dict(driver={minimal!r}, devices=2), RuntimeError, "has 1 device"),
             (dict(driver=None), TypeError, "name or a path"),

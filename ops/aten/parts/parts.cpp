@@ -193,6 +193,9 @@ Results compute_from_parts(Attempt& attempt, const c10::OperatorHandle& op, Valu
     if (!results[i].defined()) {
       continue;
     }
+    if (results[i].is_cpu()) {  // the rule has followed a CPU scalar among the arguments
+      return {};
+    }
     results[i] = conformed(results[i], checked ? shapes[i] : shape_of(results[i]), taken);
     taken.emplace_back(results[i]);
   }
