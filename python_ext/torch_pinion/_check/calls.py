@@ -10,14 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._compat import base_name as base_name
 from .._compat import op_db
 from .copies import CPU, copy_to, tensors_in
 
 Inputs = dict[str, Any]  # by the names in the operator's schema
-
-
-def base_name(name: str) -> str:
-    return name.removeprefix("aten::").partition(".")[0]
 
 
 @dataclass(frozen=True)

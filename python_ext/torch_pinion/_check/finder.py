@@ -86,9 +86,8 @@ class Finder:
             return "backward" in name and name in self._by_form and name != call.name
 
         # With gradients for its statistics too, group norm would not call its backward operator.
-        found = watch(lambda: tensors_in(call.run())[0], call.dtype, keeps)[
-            0
-        ] + samples.gradients_of(call)
+        found, _ = watch(lambda: tensors_in(call.run())[0], call.dtype, keeps)
+        found += samples.gradients_of(call)
         return [dataclasses.replace(each, change=call.change) for each in found if keeps(each.name)]
 
     def _vary(self, call: Call) -> Iterator[tuple[Operator, Call]]:

@@ -212,6 +212,11 @@ def replace_tensors(cls: type[T], replace: Callable[[T], Tensor], tree: Any) -> 
     return _pytree.tree_map_only(cls, replace, tree)
 
 
+def base_name(name: str) -> str:
+    """The "add" of "aten::add.Tensor"."""
+    return name.removeprefix("aten::").partition(".")[0]
+
+
 def leaves(tree: Any) -> list[Any]:
     return _pytree.tree_leaves(tree)
 

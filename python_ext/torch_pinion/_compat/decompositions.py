@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from . import never_traced
+from . import base_name, never_traced
 
 # Those that do not act as the CPU's kernel does, by the reason.
 _UNFIT = {
@@ -28,13 +28,10 @@ _FOR_ANY_DTYPE = {
 }
 
 
-def _base_name(name: str) -> str:
-    return name.removeprefix("aten::").partition(".")[0]
-
-
 @functools.cache
 def _operators() -> dict[str, Any]:
     unfit = {name for names in _UNFIT.values() for name in names.split()}
+    unfit |= set(torch._prims.__all__)  # the rule of a primitive only calls the operator again
     operators = {}
     for op in decomposition_table:
         if not isinstance(op, torch._ops.OpOverload):
@@ -46,8 +43,7 @@ def _operators() -> dict[str, Any]:
             and torch.Tag.nondeterministic_seeded not in op.tags
             and all(str(each.type) == "Tensor" and not each.alias_info for each in schema.returns)
             and any(str(each.type) == "Tensor" for each in schema.arguments)
-            # The rule of a primitive operator only calls the operator.
-            and _base_name(op.name()) not in {*unfit, *torch._prims.__all__}
+            and base_name(op.name()) not in unfit
         ):
             operators[op.name()] = op
     return operators
@@ -59,7 +55,7 @@ def names() -> set[str]:
 
 def _suits(name: str, args: list[Any]) -> bool:
     """Whether the rule treats these arguments as the CPU's kernel does."""
-    op, base = _operators()[name], _base_name(name)
+    op, base = _operators()[name], base_name(name)
     tensors = [each for each in args if isinstance(each, Tensor)]
     if not tensors or not (tensors[0].is_floating_point() or base in _FOR_ANY_DTYPE):
         return False
@@ -69,9 +65,8 @@ def _suits(name: str, args: list[Any]) -> bool:
         return False
     if base == "binary_cross_entropy":
         return all(((each >= 0) & (each <= 1)).all() for each in tensors[:2])
-    if (
-        "upsample" in base
-    ):  # the CPU ignores a fractional scale that gives the same or a double size
+    # The CPU ignores a fractional scale that gives the same or a double size.
+    if "upsample" in base:
         scales = [each for each in args[2:] if not isinstance(each, bool)]
         sizes = zip(scales, tensors[0].shape[2:], args[1], strict=True)
         return all(scale is None or scale * old == new for scale, old, new in sizes)
