@@ -166,3 +166,11 @@ def keep_busy():
             target.copy_(source, non_blocking=True)
 
     return queue_copies
+
+
+@pytest.fixture
+def clblast():
+    before = pinion.fallback_counts().get("aten::mm")
+    torch.ones(1, 1, device="pinion").mm(torch.ones(1, 1, device="pinion"))
+    if pinion.fallback_counts().get("aten::mm") != before:
+        pytest.skip("the driver was built without CLBlast")

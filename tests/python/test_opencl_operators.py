@@ -1,70 +1,19 @@
 """The opencl driver's operators against the CPU's, where PyTorch's small samples do not reach."""
 
-import copy
-import ctypes
-import itertools
 import math
-import random
-import shutil
-import sys
-from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
-import torch_pinion as pinion
-from pyg_peer import import_pyg
-from support import ROOT, assert_same, path_with, run_command
+from opencl_support import both, check_close, check_equal, staged, whole
+from support import assert_same
 from torch import nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
-from torch_pinion._demo import graphs, ratings, recommend, train
 
 pytestmark = pytest.mark.setups("opencl")
 
-CORA = ROOT.parent / "shared" / "data" / "cora.zip"
 aten = torch.ops.aten
 EDGES = torch.tensor([math.nan, -math.inf, -3e38, -1.5, -0.0, 0.0, 1e-30, 0.5, 2.0, 90.0, math.inf])
-
-
-def staged():
-    return Counter(pinion.fallback_counts())
-
-
-def calls_run():
-    return sum(operator.calls for operator in pinion._C.listed_operators())
-
-
-def both(function, *arguments):
-    """The device's result, for which no call may be staged, and the CPU's."""
-    moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to("pinion"), arguments)
-    before = staged()
-    actual = function(*moved)
-    assert staged() == before
-    return actual, function(*arguments)
-
-
-def check_equal(function, *arguments):
-    assert_same(*both(function, *arguments))
-
-
-def check_close(function, *arguments, **tolerances):
-    actual, expected = both(function, *arguments)
-    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, **tolerances)
-
-
-def whole(*sizes, dtype=torch.float32):
-    """Sums of these are exact in any order."""
-    return torch.randint(-9, 10, sizes).to(dtype)
-
-
-@pytest.fixture
-def clblast():
-    before = staged()
-    torch.ones(1, 1, device="pinion").mm(torch.ones(1, 1, device="pinion"))
-    if "aten::mm" in staged() - before:
-        pytest.skip("the driver was built without CLBlast")
 
 
 @pytest.mark.parametrize(
@@ -242,32 +191,6 @@ def test_an_index_out_of_range_raises_and_changes_nothing(function, bad):
     assert_same(x, torch.ones(5, 5))
 
 
-@pytest.mark.usefixtures("clblast")
-def test_products_of_views():
-    def function(a, b):
-        out = torch.empty_like(b[:, :70]).T
-        return (
-            a @ b,
-            b.T @ a.T,
-            a[1:, 3:40] @ b[3:40, 5:],
-            a[::2, ::2] @ b[::2, :1],
-            a[:1].expand(9, -1) @ b,
-            torch.mm(a, b[:, :50], out=out),
-            torch.addmm(b[0], a, b, beta=2, alpha=-3),
-            b.clone().addmm_(a[:50], b),
-        )
-
-    check_equal(function, whole(70, 50), whole(50, 90))
-
-
-@pytest.mark.usefixtures("clblast")
-def test_a_product_ignores_nan_that_it_does_not_add():
-    def function(nan, a):
-        return torch.addmm(nan, a, a, beta=0), torch.mm(a, a, out=nan)
-
-    check_equal(function, torch.full((40, 40), math.nan), whole(40, 40))
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("length", [5, 70])
 def test_half_tensors_are_rounded_once_from_float_arithmetic(dtype, length):
@@ -359,187 +282,3 @@ def test_dropout_draws_philox_and_the_generators_state_replays_it():
     assert_same((output, slope), gradient(lambda layer, x: layer(x)))
     assert_same(slope, 2 * output)
     assert staged() == before
-
-
-@pytest.mark.parametrize("is_legacy", [False, True])
-def test_a_profile_has_a_kernels_time_on_the_device(is_legacy):
-    """The stream's own events bound the kernels' times."""
-    x = torch.ones(1 << 22, device="pinion")
-    x.exp()
-    start, end = (torch.pinion.Event(enable_timing=True) for _ in range(2))
-    legacy = torch.autograd.profiler.profile(use_device="pinion")
-    with legacy if is_legacy else torch.profiler.profile() as profile:
-        start.record()
-        for _ in range(5):
-            x.exp()
-        end.record()
-    end.synchronize()
-    (exp,) = (each for each in profile.key_averages() if each.key == "aten::exp")
-    assert 0 < exp.device_time_total <= 1000 * start.elapsed_time(end) + 5
-    if not is_legacy:
-        kernels = [
-            each.time_range for each in profile.events() if each.name == "kernel of aten::exp"
-        ]
-        assert sum(each.elapsed_us() for each in kernels) == pytest.approx(exp.device_time_total)
-        assert len(kernels) == 5
-        assert all(one.end <= other.start + 1 for one, other in itertools.pairwise(kernels))
-
-
-@pytest.mark.usefixtures("clblast")
-@pytest.mark.parametrize("seed", range(30))
-def test_products_of_any_sizes_and_strides(seed):
-    rng = random.Random(seed)
-    batch, (m, n, k) = rng.randint(1, 3), (rng.choice([1, 7, 8, 17, 32, 33, 100]) for _ in range(3))
-    layouts = [(rng.choice([1, batch]), rng.random() < 0.5, rng.randint(1, 2)) for _ in range(3)]
-
-    def function(data):
-        def matrices(place, rows, columns, count, flips, step):
-            part = data[place, :count, :, ::step]
-            return (part.mT if flips else part)[:, :rows, :columns]
-
-        a, b = (
-            matrices(i, *s, *layouts[i]).expand(batch, *s) for i, s in enumerate([(m, k), (k, n)])
-        )
-        out = matrices(2, m, n, batch, *layouts[2][1:])
-        return out[0].addmm_(a[0], b[0], beta=2, alpha=-1).clone(), torch.bmm(a, b, out=out), data
-
-    check_equal(lambda data: function(data.clone()), whole(3, 3, 200, 200))
-
-
-def make_problem(name):
-    """A model, its inputs, and its loss."""
-    x, labels = torch.randn(300, 20), torch.randint(4, (300,))
-    if name in ("classifier", "regressor"):
-        model = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, 32), nn.GELU())
-        model.append(nn.Linear(32, 4))
-        if name == "regressor":
-            return model, [x], lambda scores: functional.mse_loss(scores, x[:, :4].to(scores))
-        inputs = [x]
-    else:
-        model = getattr(import_pyg().nn, name)(20, 32, num_layers=2, out_channels=4)
-        inputs = [x, torch.randint(300, (2, 1500))]
-    return model, inputs, lambda scores: functional.cross_entropy(scores, labels.to(scores.device))
-
-
-@pytest.mark.usefixtures("clblast")
-@pytest.mark.parametrize(
-    ("optimizer_class", "options"),
-    [(torch.optim.SGD, {"lr": 0.1, "momentum": 0.9}), (torch.optim.Adam, {"lr": 0.01})],
-    ids=["SGD", "Adam"],
-)
-@pytest.mark.parametrize("name", ["classifier", "regressor", "GCN", "GraphSAGE"])
-def test_models_train_as_on_the_cpu_with_nothing_staged(name, optimizer_class, options):
-    model, inputs, loss_of = make_problem(name)
-
-    def fit(device):
-        trained, losses = copy.deepcopy(model).to(device), []
-        optimizer = optimizer_class(trained.parameters(), weight_decay=1e-3, **options)
-        moved = [tensor.to(device) for tensor in inputs]
-        torch.manual_seed(1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            losses.append(loss_of(trained(*moved)))
-            losses[-1].backward()
-            nn.utils.clip_grad_norm_(trained.parameters(), 0.5)
-            optimizer.step()
-        return losses, trained.state_dict()
-
-    before = staged()
-    actual = fit("pinion")
-    added = staged() - before
-    torch.testing.assert_close(actual, fit("cpu"), check_device=False, rtol=1e-4, atol=1e-4)
-    assert not added
-
-
-def train_graph_demo(device):
-    graph = graphs.read_cora(CORA) if CORA.exists() else graphs.generate(nodes=2000)
-    return train.run(graph, *train.split(graph, 0), torch.device(device), 10, 0).accuracy
-
-
-def train_rating_demo(device):
-    data = ratings.generate()
-    return recommend.run(data, *recommend.split(data, 0), torch.device(device), 1, 0).rmse
-
-
-@pytest.mark.usefixtures("clblast")
-@pytest.mark.parametrize("demo", [train_graph_demo, train_rating_demo])
-def test_the_demos_reach_the_cpus_quality_with_few_calls_staged(demo):
-    before, run = staged(), calls_run()
-    quality = demo("pinion")
-    added = staged() - before
-    assert added.total() < 0.02 * (calls_run() - run + added.total()), added
-    assert quality == pytest.approx(demo("cpu"), abs=0.005)
-
-
-def test_the_race_checker_sees_the_drivers_operators():
-    x, side = torch.ones(4, device="pinion"), torch.Stream("pinion")
-    torch.pinion.synchronize()
-
-    def program(waits):
-        with pinion.check_races():
-            with side:
-                x.add_(1)
-            if waits:
-                torch.pinion.current_stream().wait_stream(side)
-            x.relu()
-
-    program(waits=True)
-    torch.pinion.synchronize()
-    with pytest.raises(pinion.RaceError, match=r"(?s)aten::add_ writes.*aten::relu reads"):
-        program(waits=False)
-
-
-def test_native_handle_is_the_streams_command_queue():
-    finish = ctypes.CDLL("libOpenCL.so.1").clFinish
-    x, side = torch.ones(1 << 22, device="pinion"), torch.Stream("pinion")
-    torch.pinion.synchronize()
-    with side:
-        for _ in range(20):
-            x.exp()
-    done = side.record_event()
-    assert side.native_handle != torch.pinion.current_stream().native_handle
-    assert finish(ctypes.c_void_p(side.native_handle)) == 0
-    assert done.query()
-
-
-def launch_each_kernel():
-    """In both of the driver's programs, with sizes that need several passes and leave a tail."""
-
-    def function(x, index):
-        strided = x.T[:, ::2] * x[::2, 0] + 1
-        reductions = x.sum(0), x.max(0), x.argmin(), (x > 0).any(1)
-        added = x.index_add(0, index, x[index]), x.scatter_add(0, index.view(-1, 5), x)
-        return x + x, strided, reductions, added, (x > 0)[index], x.nonzero()
-
-    def loss(x, labels, weight):
-        value = functional.cross_entropy(x.requires_grad_(), labels, weight, ignore_index=2)
-        return value, torch.autograd.grad(value, x)
-
-    torch.manual_seed(0)
-    for dtype in (torch.float32, torch.int64):
-        check_equal(function, whole(37, 6, dtype=dtype), torch.randint(37, (70,)))
-
-    def layers(x, labels):
-        pooled = functional.max_pool2d(x.requires_grad_(), 3, 2, 1) + functional.avg_pool2d(
-            x, 3, 2, 1
-        )
-        halves = x.half()[..., 1:] * 2, x.bfloat16()[:, 0] * 2
-        others = labels.bincount(), x.cumsum(1), x.double().reciprocal()
-        return pooled, torch.autograd.grad(pooled.sum(), x), halves, others
-
-    check_close(layers, torch.randn(2, 7, 9), torch.zeros(1100, dtype=torch.int64))
-    assert 0 < torch.empty(37, device="pinion").bernoulli_(0.5).sum() < 37
-    check_close(loss, torch.randn(37, 6), torch.randint(6, (37,)), torch.rand(6))
-
-
-def test_oclgrind_finds_no_race_or_bad_access(tmp_path):
-    """Its device is no CPU, so this also runs the kernels as a GPU would."""
-    if (oclgrind := shutil.which("oclgrind")) is None:
-        pytest.skip("needs oclgrind")
-    log = tmp_path / "reports"
-    # It loses track of uninitialised bytes when parts of a buffer are written, as in a pool.
-    checks = ["--check-api", "--data-races", "--log", str(log)]
-    code = f"from {Path(__file__).stem} import *; pinion.register('opencl'); launch_each_kernel()"
-    folders = f"{Path(__file__).parent}:{Path(__file__).parents[2] / 'benchmarks'}"
-    run_command(oclgrind, *checks, sys.executable, "-c", code, PYTHONPATH=path_with(folders))
-    assert log.read_text() == ""

@@ -1,8 +1,12 @@
-"""Matrix products on each of CLBlast's paths. Tuning parameters reach them at small sizes."""
+"""The driver's own products, and each of CLBlast's paths, which tunings reach at small sizes."""
 
 import itertools
+import math
+import random
 
 import pytest
+import torch
+from opencl_support import check_equal, whole
 from support import ROOT, path_with, run_python
 
 pytestmark = pytest.mark.setups("opencl")
@@ -74,7 +78,7 @@ def test_products_are_exact_with_any_tuning(tiles):
 def test_clblast_takes_views_and_ignores_what_it_does_not_add(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", path_with(f"{ROOT}/tests/python:{ROOT}/benchmarks"))
     program = """
-        import test_opencl_operators as tests
+        import test_opencl_products as tests
         pinion.register("opencl", clblast=True)
         torch.ones(1, 1, device="pinion").mm(torch.ones(1, 1, device="pinion"))
         if pinion.fallback_counts():
@@ -84,3 +88,50 @@ def test_clblast_takes_views_and_ignores_what_it_does_not_add(monkeypatch):
     """
     if "no CLBlast" in run_python(program).stdout:
         pytest.skip("the driver was built without CLBlast")
+
+
+@pytest.mark.usefixtures("clblast")
+def test_products_of_views():
+    def function(a, b):
+        out = torch.empty_like(b[:, :70]).T
+        return (
+            a @ b,
+            b.T @ a.T,
+            a[1:, 3:40] @ b[3:40, 5:],
+            a[::2, ::2] @ b[::2, :1],
+            a[:1].expand(9, -1) @ b,
+            torch.mm(a, b[:, :50], out=out),
+            torch.addmm(b[0], a, b, beta=2, alpha=-3),
+            b.clone().addmm_(a[:50], b),
+        )
+
+    check_equal(function, whole(70, 50), whole(50, 90))
+
+
+@pytest.mark.usefixtures("clblast")
+def test_a_product_ignores_nan_that_it_does_not_add():
+    def function(nan, a):
+        return torch.addmm(nan, a, a, beta=0), torch.mm(a, a, out=nan)
+
+    check_equal(function, torch.full((40, 40), math.nan), whole(40, 40))
+
+
+@pytest.mark.usefixtures("clblast")
+@pytest.mark.parametrize("seed", range(30))
+def test_products_of_any_sizes_and_strides(seed):
+    rng = random.Random(seed)
+    batch, (m, n, k) = rng.randint(1, 3), (rng.choice([1, 7, 8, 17, 32, 33, 100]) for _ in range(3))
+    layouts = [(rng.choice([1, batch]), rng.random() < 0.5, rng.randint(1, 2)) for _ in range(3)]
+
+    def function(data):
+        def matrices(place, rows, columns, count, flips, step):
+            part = data[place, :count, :, ::step]
+            return (part.mT if flips else part)[:, :rows, :columns]
+
+        a, b = (
+            matrices(i, *s, *layouts[i]).expand(batch, *s) for i, s in enumerate([(m, k), (k, n)])
+        )
+        out = matrices(2, m, n, batch, *layouts[2][1:])
+        return out[0].addmm_(a[0], b[0], beta=2, alpha=-1).clone(), torch.bmm(a, b, out=out), data
+
+    check_equal(lambda data: function(data.clone()), whole(3, 3, 200, 200))

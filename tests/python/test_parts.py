@@ -5,8 +5,8 @@ import threading
 
 import pytest
 import torch
+from opencl_support import both, check_equal, staged, whole
 from support import assert_same, run_python
-from test_opencl_operators import both, check_equal, staged, whole
 from torch import nn
 from torch.nn import functional
 
