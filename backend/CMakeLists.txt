@@ -63,8 +63,10 @@ target_link_libraries(pinion_runtime
   PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(pinion_runtime ${drivers})
 
-add_library(pinion_races STATIC races/history.cpp races/message.cpp races/region.cpp)
-target_link_libraries(pinion_races PUBLIC pinion_allocator)
+add_library(pinion_races STATIC
+  races/history.cpp races/host_copies.cpp races/lane.cpp races/page_watch.cpp races/region.cpp
+  races/report.cpp races/system_calls.cpp)
+target_link_libraries(pinion_races PUBLIC pinion_allocator PRIVATE ${CMAKE_DL_LIBS})
 
 pinion_hide_symbols(
   pinion_embedding pinion_graph pinion_hash pinion_driver_common pinion_runtime pinion_races)

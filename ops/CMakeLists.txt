@@ -8,12 +8,13 @@ function(add_ops_group group)
 endfunction()
 
 add_ops_group(device
-  aten/aliases.cpp aten/attention.cpp aten/autocast.cpp aten/collectives.cpp aten/copy.cpp aten/factories.cpp
+  aten/aliases.cpp aten/attention.cpp aten/autocast.cpp aten/collective_call.cpp
+  aten/collectives.cpp aten/copy.cpp aten/factories.cpp
   aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
-  device/races.cpp device/register.cpp memory/launch_context.cpp memory/packed_copies.cpp
-  memory/pinning.cpp)
+  device/indexed.cpp device/observer.cpp device/register.cpp device/waits.cpp
+  memory/launch_context.cpp memory/packed_copies.cpp memory/pinning.cpp)
 add_ops_group(operators
   aten/driver/arguments.cpp aten/driver/compute.cpp aten/driver/guards.cpp aten/driver/launch.cpp
   aten/driver/layer_shapes.cpp aten/driver/operators.cpp aten/driver/overload_group.cpp

@@ -34,6 +34,10 @@ void place_stream(int32_t index, int64_t stream_id, const std::vector<int32_t>& 
   runtime().device(index).stream(stream_id).place(cores);
 }
 
+void sleep_stream(int32_t index, int64_t stream_id, int64_t nanoseconds) {
+  runtime().device(index).stream(stream_id).sleep(std::chrono::nanoseconds(nanoseconds));
+}
+
 // For tests that talk to a driver directly.
 uintptr_t extension_address(const std::string& name) {
   return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
@@ -113,12 +117,14 @@ void bind_device(py::module_& module) {
       .def("unknown_operators", [] { return unknown_operators(runtime().driver()); })
       .def("set_decompositions", &use_decompositions, "names"_a, "decompose"_a)
       .def("place_stream", &place_stream, "index"_a, "stream_id"_a, "cores"_a)
+      .def("sleep_stream", &sleep_stream, "index"_a, "stream_id"_a, "nanoseconds"_a)
       .def("extension_address", &extension_address, "name"_a)
       .def("cpu_alias", blocking(&cpu_alias), "tensor"_a)
       .def("call_on_cpu",
            blocking([](c10::Device device, const std::vector<at::Tensor>& tensors,
-                       const CpuFunction& run) { return call_on_cpu(device, tensors, run); }),
-           "device"_a, "tensors"_a, "function"_a)
+                       const std::vector<int64_t>& written, bool waits,
+                       const CpuFunction& run) { return call_on_cpu(device, tensors, written, waits, run); }),
+           "device"_a, "tensors"_a, "written"_a, "waits"_a, "function"_a)
       .def("set_sparse_data", blocking(&set_sparse_data), "leaf"_a, "data"_a)
       .def("refresh_leaf_shape", blocking(&compat::refresh_leaf_shape), "leaf"_a);
 }

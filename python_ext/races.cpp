@@ -1,59 +1,45 @@
-// The race checker, which reports each access by its Python file and line.
-#include "ops/device/races.h"
-
-#include <algorithm>
-#include <memory>
+// The checks of races and of hidden waits.
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "ops/device/observer.h"
 #include "python_ext/bindings.h"
+#include "python_ext/stacks.h"
 
 namespace pinion::python {
 namespace {
 
-// Folders that locate() skips. The GIL guards it. Never destroyed, as threads may outlive main().
-std::vector<std::string>& libraries() {
-  static auto* const folders = new std::vector<std::string>;
-  return *folders;
-}
+py::handle on_wait;  // the GIL guards it
 
-// The file and line of the innermost frame outside libraries(), or else of the innermost frame.
-std::string locate() {
-  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) {
-    return "a thread outside Python";
+void tell_python(const std::string& line, std::string_view cause) {
+  if (Py_IsInitialized() != 0) {
+    const py::gil_scoped_acquire gil;
+    on_wait(line, cause);
   }
-  const py::gil_scoped_acquire gil;
-  const py::error_scope keep_error;  // tensors are freed while exceptions unwind
-  const auto steal = [](auto* object) {
-    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
-  };
-  std::string site;
-  for (py::object held = steal(PyThreadState_GetFrame(PyThreadState_Get())); held;) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    const py::object code = steal(PyFrame_GetCode(frame));
-    const char* path = PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-    const std::string_view file = path != nullptr ? path : "?";
-    const bool own = std::ranges::none_of(
-        libraries(), [&](const std::string& folder) { return file.starts_with(folder); });
-    if (own || site.empty()) {
-      site = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(frame));
-    }
-    held = own ? py::object() : steal(PyFrame_GetBack(frame));
-  }
-  return site.empty() ? "autograd's thread" : site;
 }
 
 }  // namespace
 
 void bind_races(py::module_& module) {
+  race_check::set_locator({.stack = current_stack, .caller = current_caller});
   py::class_<RaceCheck>(module, "RaceCheck")
-      .def(py::init([](const std::vector<std::string>& folders) {
-             libraries() = folders;
-             return std::make_unique<RaceCheck>(locate);
-           }),
-           "library_folders"_a)
-      .def("finish", &RaceCheck::finish);
+      .def(py::init(blocking([] { return std::make_unique<RaceCheck>(); })))
+      .def("take", &RaceCheck::take, "is_end"_a)
+      .def("close", &RaceCheck::stop);
+  module.def("set_folders", &set_folders, "own"_a, "torch"_a, "standard"_a)
+      .def("begin_ignoring_races", &race_check::begin_ignoring)
+      .def("end_ignoring_races", &race_check::end_ignoring)
+      .def("mark_accesses", &race_check::mark)
+      .def("forget_accesses_since", &race_check::forget_since, "mark"_a)
+      .def(
+          "listen_for_waits",
+          [](const std::optional<py::function>& listener) {
+            if (listener && !listener->is(on_wait)) {
+              on_wait = listener->inc_ref();  // for as long as operators may run
+            }
+            listen_for_waits(listener ? tell_python : nullptr);
+          },
+          "listener"_a);
 }
 
 }  // namespace pinion::python

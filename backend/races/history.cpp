@@ -1,199 +1,188 @@
 #include "backend/races/history.h"
 
 #include <algorithm>
-#include <tuple>
 
 namespace pinion::races {
-namespace {
 
-constexpr size_t kMostRaces = 10;
-constexpr size_t kLeastPruned = 16;
-
-}  // namespace
+using Copy = HostCopies::Copy;
 
 History::Block& History::block_of(const Allocation& allocation) {
   auto found = blocks_.find(allocation.address);
   if (found == blocks_.end()) {
-    Block block{.owner = allocation.owner,
+    Block block{.cache = allocation.cache,
                 .recorded = {allocation.recorded.begin(), allocation.recorded.end()}};
     found = blocks_.emplace(allocation.address, std::move(block)).first;
   }
   return found->second;
 }
 
-void History::access(const Allocation& allocation, const Region& region, const Access& access) {
+bool History::follows(StreamId observer, const Use& use) {
+  return ordering_.follows(observer, {use.access.stream, use.tick});
+}
+
+void History::access(const Allocation& allocation, Footprint footprint, const Access& access) {
   const bool on_host = access.stream == kHostStream;
-  if (on_host && !blocks_.contains(allocation.address)) {
+  if (findings_.muted || (on_host && !blocks_.contains(allocation.address))) {
     return;
   }
-  check_early_frees(access.stream);
   Block& block = block_of(allocation);
-  const bool raced =
-      check(block, region, access, allocation.pinned ? Race::Kind::kPinned : Race::Kind::kDevice);
-  if (allocation.pinned && access.writes) {
-    const auto overwritten = [&](const Upload& upload) { return upload.source.overlaps(region); };
-    if (raced) {
-      std::erase_if(uploads_, overwritten);
-    } else {
-      settle_uploads(access, overwritten);
-    }
+  const bool raced = check(block, footprint, access,
+                           allocation.pinned ? Race::Kind::kPinned : Race::Kind::kDevice);
+  if (access.writes && !raced) {
+    check_reuse(block, access);
   }
-  if (on_host) {  // not recorded: work queued later is ordered after it
-    return;
+  Use use{on_host ? 0 : ordering_.now(access.stream).tick, ++serial_, access};
+  if (allocation.pinned) {
+    const bool is_indexed = !footprint.offsets().empty();
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it was a pointer.
+    const Region bounds(reinterpret_cast<const void*>(footprint.start()),
+                        footprint.end() - footprint.start());
+    note_host_memory(allocation, is_indexed ? bounds : footprint.row(), use, raced);
   }
-  if (allocation.pinned && !access.writes) {
-    watch(allocation, region, access);
+  if (!on_host) {  // work that is queued later is ordered after the host
+    block.lanes[access.stream].add(std::move(footprint), std::move(use),
+                                   ordering_.known(kHostStream, access.stream));
   }
-  remember(block, region, access);
 }
 
-bool History::check(Block& block, const Region& region, const Access& access, Race::Kind kind) {
-  std::erase_if(block.lanes, [&](const auto& entry) {
-    return ordering_.follows(kHostStream, {entry.first, entry.second.latest});
-  });
+bool History::check(Block& block, const Footprint& footprint, const Access& access,
+                    Race::Kind kind) {
+  const Use* first = nullptr;
   for (const auto& [stream, lane] : block.lanes) {
-    if (ordering_.follows(access.stream, {stream, lane.latest})) {
-      continue;
-    }
-    for (const auto& [key, use] : lane.uses) {
-      if ((access.writes || use.access.writes) &&
-          !ordering_.follows(access.stream, {stream, use.tick}) && key.first.overlaps(region)) {
-        report(kind, use.access, access);
-        return true;
-      }
-    }
+    const Use* use =
+        lane.conflict(footprint, access.writes, ordering_.known(access.stream, stream));
+    first = use != nullptr && (first == nullptr || use->serial > first->serial) ? use : first;
   }
-  return false;
+  if (first != nullptr) {
+    findings_.add({kind, first->access, access});
+  }
+  return first != nullptr;
 }
 
-void History::remember(Block& block, const Region& region, const Access& access) {
-  Lane& lane = block.lanes[access.stream];
-  lane.latest = ordering_.now(access.stream).tick;
-  lane.uses.insert_or_assign({region, access.writes}, Use{.tick = lane.latest, .access = access});
-  if (lane.uses.size() > std::max(lane.prune_at, kLeastPruned)) {
-    std::erase_if(lane.uses, [&](const auto& entry) {
-      return ordering_.follows(kHostStream, {access.stream, entry.second.tick});
-    });
-    lane.prune_at = 2 * lane.uses.size();
+void History::check_reuse(const Block& block, const Access& access) {
+  for (size_t i = 0; block.inherited && i < block.inherited->size(); ++i) {
+    if (const auto& [use, freed_at] = (*block.inherited)[i]; !follows(access.stream, use)) {
+      const StreamId owner = block.cache.owner;
+      findings_.add({follows(owner, use) ? Race::Kind::kRecycled : Race::Kind::kFreed, use.access,
+                     access, owner, freed_at});
+    }
   }
 }
 
-void History::watch(const Allocation& allocation, const Region& region, const Access& access) {
-  // While a download may be writing the region, its contents depend on timing.
-  for (const auto& [stream, lane] : block_of(allocation).lanes) {
-    for (const auto& [key, use] : lane.uses) {
-      if (use.access.writes && !ordering_.follows(kHostStream, {stream, use.tick}) &&
-          key.first.overlaps(region)) {
-        return;
-      }
+void History::note_host_memory(const Allocation& allocation, const Region& region, const Use& use,
+                               bool raced) {
+  if (use.access.writes) {  // the uploads' sources now change for a reason that has been checked
+    const auto is_overwritten = [&](const Copy& copy) {
+      return !copy.use.access.writes && copy.region.overlaps(region);
+    };
+    if (!raced) {
+      copies_.verify(is_overwritten, use.access.site);
     }
+    copies_.erase_if(is_overwritten);
   }
-  settle_uploads(access, [&](const Upload& upload) {
-    return upload.source == region && upload.moment.stream == access.stream;
-  });
-  uploads_.push_back({.address = allocation.address,
-                      .source = region,
-                      .moment = ordering_.now(access.stream),
-                      .access = access,
-                      .fingerprint = region.fingerprint()});
+  if (use.access.stream != kHostStream) {
+    copies_.add(allocation.address, region, use);
+  }
 }
 
-template <class Select>
-void History::settle_uploads(const Access& now, const Select& select) {
-  std::erase_if(uploads_, [&](const Upload& upload) {
-    if (!select(upload)) {
-      return false;
-    }
-    if (upload.source.fingerprint() != upload.fingerprint) {
-      report(Race::Kind::kChanged, upload.access, now);
-    }
-    return true;
-  });
+void History::end_finished_copies(const Site& site) {
+  const auto is_finished = [&](const Copy& copy) { return follows(kHostStream, copy.use); };
+  copies_.verify(is_finished, site);
+  copies_.erase_if(is_finished);
 }
 
-void History::verify_uploads(const Access& now, bool all) {
-  settle_uploads(now, [&](const Upload& upload) {
-    return all || ordering_.follows(kHostStream, upload.moment);
-  });
+void History::allocate(const Allocation& allocation) {
+  if (const auto found = freed_.find(allocation.cache); found != freed_.end()) {
+    block_of(allocation).inherited = found->second;
+  }
 }
 
 void History::record_stream(const Allocation& allocation, StreamId stream) {
-  block_of(allocation).recorded.insert(stream);
+  if (stream != allocation.cache.owner) {
+    block_of(allocation).recorded.insert(stream);
+  }
 }
 
-bool History::release_if_safe(const void* address) {
+bool History::may_race_when_freed(const void* address) const {
   const auto found = blocks_.find(address);
-  if (found == blocks_.end()) {
-    return true;
-  }
-  const Block& block = found->second;
-  const bool safe = std::ranges::all_of(block.lanes, [&](const auto& entry) {
-    return ordering_.follows(block.owner, {entry.first, entry.second.latest});
-  });
-  if (safe) {
-    blocks_.erase(found);
-  }
-  return safe;
+  return found != blocks_.end() && std::ranges::any_of(found->second.lanes, [&](const auto& entry) {
+           return entry.first != found->second.cache.owner;
+         });
 }
 
-void History::release(const void* address, const Access& now, const std::optional<Region>& part) {
-  const auto found = blocks_.find(address);
-  if (found == blocks_.end()) {
+void History::release(const void* address, const Site& site) {
+  const auto entry = blocks_.extract(address);
+  if (entry.empty()) {
     return;
   }
-  settle_uploads(now, [&](const Upload& upload) {
-    return upload.address == address && (!part || upload.source.overlaps(*part));
-  });
-  Block& block = found->second;
-  for (auto& [stream, lane] : block.lanes) {
-    if (part) {
-      std::erase_if(lane.uses,
-                    [&](const auto& entry) { return entry.first.first.overlaps(*part); });
-    } else if (block.owner != kHostStream && !block.recorded.contains(stream) &&
-               !ordering_.follows(block.owner, {stream, lane.latest})) {
-      const auto last = std::ranges::max_element(
-          lane.uses, {}, [](const auto& entry) { return entry.second.tick; });
-      Access freeing = now;
-      freeing.stream = block.owner;
-      // A prefetcher may wait for its consumer before each batch, in place of record_stream().
-      if (!ordering_.has_waited(block.owner, stream)) {
-        report(Race::Kind::kFreed, last->second.access, freeing);
-      } else if (EarlyFree& latest = early_frees_[{block.owner, stream}];
-                 latest.moment.tick < lane.latest) {
-        latest = {.moment = {stream, lane.latest}, .use = last->second.access, .freeing = freeing};
+  const Block& block = entry.mapped();
+  if (block.cache.owner == kHostStream) {
+    const auto is_inside = [&](const Copy& copy) { return copy.allocation == address; };
+    copies_.verify(is_inside, site);
+    copies_.erase_if(is_inside);
+    return;
+  }
+  for (const auto& [stream, lane] : block.lanes) {
+    const Use* last = lane.last();
+    // The allocator waits for the recorded streams, and so for all that they have waited for.
+    const auto is_after = [&](StreamId other) { return follows(other, *last); };
+    if (last != nullptr && !findings_.muted && !is_after(kHostStream) &&
+        std::ranges::none_of(block.recorded, is_after)) {
+      leave(block.cache, {*last, site});
+    }
+  }
+}
+
+void History::leave(const Cache& cache, const Leftover& leftover) {
+  Leftovers& known = freed_[cache];
+  std::vector<Leftover> kept;
+  for (size_t i = 0; known && i < known->size(); ++i) {
+    const Leftover& old = (*known)[i];
+    if (old.use.access.stream != leftover.use.access.stream) {
+      kept.push_back(old);
+    } else if (old.use.serial > leftover.use.serial) {
+      return;
+    }
+  }
+  kept.push_back(leftover);
+  known = std::make_shared<const std::vector<Leftover>>(std::move(kept));
+}
+
+void History::check_freed(StreamId owner, uint64_t mark, const Site& site) {
+  for (const auto& [cache, leftovers] : freed_) {
+    for (const auto& [use, freed_at] : *leftovers) {
+      if (cache.owner == owner && use.serial > mark && !follows(owner, use)) {
+        findings_.add({Race::Kind::kFreed, use.access, {owner, true, "", site}, owner, freed_at});
       }
     }
   }
-  if (!part) {
-    blocks_.erase(found);
+}
+
+void History::unpin(const Region& region, const Site& site) {
+  const auto is_inside = [&](const Copy& copy) { return copy.region.overlaps(region); };
+  copies_.verify(is_inside, site);
+  copies_.erase_if(is_inside);
+  for (auto& [stream, lane] : block_of({}).lanes) {
+    lane.erase_if([&](const Footprint& where, const Use&) { return where.overlaps(region); });
   }
 }
 
-void History::check_early_frees(StreamId owner) {
-  std::erase_if(early_frees_, [&](const auto& entry) {
-    const auto& [moment, use, freeing] = entry.second;
-    if (freeing.stream == owner && !ordering_.follows(owner, moment)) {
-      report(Race::Kind::kFreed, use, freeing);
+void History::forget_since(uint64_t mark) {
+  freed_.clear();
+  copies_.erase_if([&](const Copy& copy) { return copy.use.serial > mark; });
+  for (auto& [address, block] : blocks_) {
+    block.inherited = nullptr;
+    for (auto& [stream, lane] : block.lanes) {
+      lane.erase_if([&](const Footprint& /*where*/, const Use& use) { return use.serial > mark; });
     }
-    return freeing.stream == owner;
-  });
-}
-
-void History::report(Race::Kind kind, const Access& earlier, const Access& later) {
-  const auto repeats = [&](const Race& race) {
-    return std::tie(race.kind, race.earlier.site, race.later.site) ==
-           std::tie(kind, earlier.site, later.site);
-  };
-  if (races_.size() < kMostRaces && std::ranges::none_of(races_, repeats)) {
-    races_.push_back({.kind = kind, .earlier = earlier, .later = later});
   }
 }
 
 size_t History::size() const {
-  size_t count = uploads_.size();
+  size_t count = copies_.size();
   for (const auto& [address, block] : blocks_) {
     for (const auto& [stream, lane] : block.lanes) {
-      count += lane.uses.size();
+      count += lane.size();
     }
   }
   return count;

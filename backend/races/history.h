@@ -4,37 +4,32 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <optional>
+#include <memory>
 #include <set>
-#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "backend/races/host_copies.h"
+#include "backend/races/lane.h"
 #include "backend/races/ordering.h"
 #include "backend/races/region.h"
+#include "backend/races/report.h"
 
 namespace pinion::races {
 
-struct Access {
-  StreamId stream;  // or kHostStream
-  bool writes;
-  std::string action;  // such as an operator's name
-  std::string site;    // where the program did it
-};
-
-struct Race {
-  enum class Kind : uint8_t { kDevice, kPinned, kChanged, kFreed };
-  Kind kind;
-  Access earlier;
-  Access later;  // for kChanged, where it was detected; for kFreed, the free on the owning stream
+// Blocks that can get each other's memory: those of one stream and one size class.
+struct Cache {
+  StreamId owner = kHostStream;  // the host, if the allocator orders their reuse by itself
+  bool small = false;
+  auto operator<=>(const Cache&) const = default;
 };
 
 // One allocation. All memory outside the pools may share the null address.
 struct Allocation {
   const void* address = nullptr;
   bool pinned = false;
-  StreamId owner = kHostStream;      // the stream that reuses it once freed, or else the host
+  Cache cache{};
   std::vector<StreamId> recorded{};  // streams that its reuse already waits for
 };
 
@@ -42,72 +37,64 @@ struct Allocation {
 class History {
  public:
   Ordering& ordering() { return ordering_; }
+  // While they are muted, accesses and frees are not remembered either.
+  Findings& findings() { return findings_; }
+  HostCopies& copies() { return copies_; }
 
-  void access(const Allocation& allocation, const Region& region, const Access& access);
+  void access(const Allocation& allocation, Footprint footprint, const Access& access);
+
+  // Which freed block a new one gets depends on timing. So it is taken to have the memory of all.
+  void allocate(const Allocation& allocation);
   // Makes the allocation's reuse wait for the stream.
   void record_stream(const Allocation& allocation, StreamId stream);
+  // Whether release() needs a site, which takes time to find.
+  [[nodiscard]] bool may_race_when_freed(const void* address) const;
+  // The memory is about to be freed.
+  void release(const void* address, const Site& site);
+  // Reports the memory that has been used since the mark and freed, if it is not safe for the
+  // owner's next allocation.
+  void check_freed(StreamId owner, uint64_t mark, const Site& site);
+  // Memory outside the pools is about to be unpinned.
+  void unpin(const Region& region, const Site& site);
 
-  // Checks that the sources of finished uploads, or of all uploads, are unchanged. Call it after
-  // every host wait, because from then on the host may legally overwrite those sources.
-  void verify_uploads(const Access& now, bool all = false);
+  // Call this after every wait of the host, which may use the finished copies' memory from then on.
+  void end_finished_copies(const Site& site);
 
-  // Releases the memory only if no race is possible, so that the caller need not look up the site.
-  bool release_if_safe(const void* address);
-  // The memory is about to be freed. With a region, only that part of it.
-  void release(const void* address, const Access& now, const std::optional<Region>& part = {});
+  // forget_since() drops the accesses after this call, and all freed memory.
+  [[nodiscard]] uint64_t mark() const { return serial_; }
+  void forget_since(uint64_t mark);
 
-  // The first few races, without duplicates. A caller may remove those that it has reported.
-  std::vector<Race>& races() { return races_; }
   // How many accesses are remembered.
   [[nodiscard]] size_t size() const;
 
  private:
-  struct Use {
-    uint64_t tick;
-    Access access;
+  // A stream's last use of freed memory.
+  struct Leftover {
+    Use use;
+    Site freed_at;
   };
-  // One stream's latest read and write of each region.
-  struct Lane {
-    std::map<std::pair<Region, bool>, Use> uses;
-    uint64_t latest = 0;
-    size_t prune_at = 0;
-  };
+  using Leftovers = std::shared_ptr<const std::vector<Leftover>>;  // one for each stream, or null
   struct Block {
-    StreamId owner;
+    Cache cache;
     std::set<StreamId> recorded;
+    Leftovers inherited{};
     std::map<StreamId, Lane> lanes{};
-  };
-  // Catches writes that no operator makes, as through NumPy.
-  struct Upload {
-    const void* address;
-    Region source;
-    Moment moment;
-    Access access;
-    uint64_t fingerprint;
-  };
-
-  // Memory that was freed while another stream was using it. The owning stream must wait for the
-  // other one before it does any more work.
-  struct EarlyFree {
-    Moment moment;
-    Access use;
-    Access freeing;
   };
 
   Block& block_of(const Allocation& allocation);
-  bool check(Block& block, const Region& region, const Access& access, Race::Kind kind);
-  void remember(Block& block, const Region& region, const Access& access);
-  void watch(const Allocation& allocation, const Region& region, const Access& access);
-  template <class Select>
-  void settle_uploads(const Access& now, const Select& select);
-  void check_early_frees(StreamId owner);
-  void report(Race::Kind kind, const Access& earlier, const Access& later);
+  bool follows(StreamId observer, const Use& use);
+  bool check(Block& block, const Footprint& footprint, const Access& access, Race::Kind kind);
+  void check_reuse(const Block& block, const Access& access);
+  void note_host_memory(const Allocation& allocation, const Region& region, const Use& use,
+                        bool raced);
+  void leave(const Cache& cache, const Leftover& leftover);
 
   Ordering ordering_;
+  Findings findings_;
+  HostCopies copies_{findings_};
   std::unordered_map<const void*, Block> blocks_;
-  std::vector<Upload> uploads_;
-  std::map<std::pair<StreamId, StreamId>, EarlyFree> early_frees_;  // by owner and user
-  std::vector<Race> races_;
+  std::map<Cache, Leftovers> freed_;
+  uint64_t serial_ = 0;
 };
 
 }  // namespace pinion::races

@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <map>
 #include <set>
-#include <utility>
 
 namespace pinion::races {
 
@@ -27,20 +26,21 @@ class Ordering {
     return {.stream = stream, .tick = worked_[stream] = streams_[stream][stream] + 1};
   }
 
-  // Whether work that `observer` is given next comes after the moment.
+  // The last of the stream's ticks that comes before the work that `observer` is given next.
+  uint64_t known(StreamId observer, StreamId stream) {
+    return observer == stream ? UINT64_MAX
+                              : std::max(streams_[kHostStream][stream], streams_[observer][stream]);
+  }
   bool follows(StreamId observer, Moment moment) {
-    return observer == moment.stream || streams_[kHostStream][moment.stream] >= moment.tick ||
-           streams_[observer][moment.stream] >= moment.tick;
+    return known(observer, moment.stream) >= moment.tick;
   }
 
   void record(const void* event, StreamId stream) {
     events_[event] = mark(stream);
-    recorded_on_[event] = stream;
     asked_.erase(event);
   }
   void forget(const void* event) {
     events_.erase(event);
-    recorded_on_.erase(event);
     asked_.erase(event);
   }
 
@@ -57,16 +57,9 @@ class Ordering {
   void wait_for_event(StreamId waiter, const void* event) {
     if (const auto found = events_.find(event); found != events_.end()) {
       join(waiter, found->second);
-      waits_.emplace(waiter, recorded_on_.at(event));
     }
   }
-  void wait_for_stream(StreamId waiter, StreamId stream) {
-    join(waiter, mark(stream));
-    waits_.emplace(waiter, stream);
-  }
-  [[nodiscard]] bool has_waited(StreamId waiter, StreamId stream) const {
-    return waits_.contains({waiter, stream});
-  }
+  void wait_for_stream(StreamId waiter, StreamId stream) { join(waiter, mark(stream)); }
 
  private:
   using Clock = std::map<StreamId, uint64_t>;  // by stream: the last tick that happened before
@@ -93,8 +86,6 @@ class Ordering {
   std::map<StreamId, Clock> streams_;
   std::map<StreamId, uint64_t> worked_;  // the tick of each stream's latest work
   std::map<const void*, Clock> events_;
-  std::map<const void*, StreamId> recorded_on_;
-  std::set<std::pair<StreamId, StreamId>> waits_;
   std::set<const void*> asked_;  // streams and events queried since their latest work
 };
 

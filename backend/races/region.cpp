@@ -85,13 +85,49 @@ Region::Region(const void* address, size_t element_bytes, std::span<const int64_
   dimensions_.erase(dimensions_.begin(), outer);
 }
 
-bool Region::overlaps(const Region& other) const {
+intptr_t Region::end() const {
+  return Part{start_, run_bytes_, dimensions_}.end();
+}
+
+bool Region::overlaps(const Region& other, int64_t shift) const {
   return Part{start_, run_bytes_, dimensions_}.overlaps(
-      {other.start_, other.run_bytes_, other.dimensions_});
+      {other.start_ + shift, other.run_bytes_, other.dimensions_});
 }
 
 uint64_t Region::fingerprint() const {
   return Part{start_, run_bytes_, dimensions_}.fingerprint();
+}
+
+Footprint::Footprint(Region row, std::vector<int64_t> offsets)
+    : row_(std::move(row)), offsets_(std::move(offsets)) {
+  const auto [lowest, highest] = std::ranges::minmax(offsets_);
+  lowest_ = lowest;
+  highest_ = highest;
+}
+
+bool Footprint::has_row_in(const Region& region, int64_t shift) const {
+  if (!std::exchange(is_sorted_, true)) {
+    std::ranges::sort(offsets_);
+    offsets_.erase(std::ranges::unique(offsets_).begin(), offsets_.end());
+  }
+  return std::any_of(std::ranges::upper_bound(offsets_, region.start() + shift - row_.end()),
+                     std::ranges::lower_bound(offsets_, region.end() + shift - row_.start()),
+                     [&](int64_t offset) { return row_.overlaps(region, shift - offset); });
+}
+
+bool Footprint::overlaps(const Region& region) const {
+  return offsets_.empty() ? row_.overlaps(region) : has_row_in(region, 0);
+}
+
+bool Footprint::overlaps(const Footprint& other) const {
+  if (other.offsets_.empty()) {
+    return overlaps(other.row_);
+  }
+  if (offsets_.size() < other.offsets_.size()) {
+    return other.overlaps(*this);
+  }
+  return std::ranges::any_of(other.offsets_,
+                             [&](int64_t offset) { return has_row_in(other.row_, offset); });
 }
 
 }  // namespace pinion::races

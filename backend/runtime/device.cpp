@@ -25,7 +25,7 @@ size_t Device::usable_bytes() const {
 }
 
 const Stream& Device::stream(int64_t id) {
-  if (id < 0 || id > kSideStreams) {
+  if (id < 0 || id >= kStreams) {
     throw std::invalid_argument("Pinion has no stream with id " + std::to_string(id));
   }
   if (const Stream* stream = streams_[id].load(std::memory_order_acquire)) {
@@ -46,6 +46,10 @@ const Stream& Device::borrow(PinionStream* handle) {
 
 int64_t Device::next_side_stream() {
   return 1 + (side_streams_given_++ % kSideStreams);
+}
+
+int64_t Device::next_internal_stream() {
+  return 1 + kSideStreams + (internal_streams_given_++ % kSideStreams);
 }
 
 int64_t Device::id_of(const Stream& stream) const {

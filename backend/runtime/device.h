@@ -25,6 +25,8 @@ class Device {
   static constexpr int64_t kDefaultStream = 0;
   // PyTorch never says when it is done with a stream, so a fixed set is handed out in turn.
   static constexpr int64_t kSideStreams = 32;
+  // As many again are for futures and caches, so that they share none with the program.
+  static constexpr int64_t kStreams = 1 + (2 * kSideStreams);
 
   Device(const Driver& driver, int32_t index, size_t memory_limit);
 
@@ -46,6 +48,7 @@ class Device {
   // The streams created so far.
   [[nodiscard]] std::vector<const Stream*> streams() const;
   int64_t next_side_stream();
+  int64_t next_internal_stream();
   void synchronize() const;
 
  private:
@@ -55,9 +58,10 @@ class Device {
 
   std::mutex mutex_;  // guards borrowed_, owned_, and changes to streams_
   std::map<PinionStream*, Stream> borrowed_;
-  std::array<std::unique_ptr<Stream>, 1 + kSideStreams> owned_;
-  std::array<std::atomic<const Stream*>, 1 + kSideStreams> streams_{};
+  std::array<std::unique_ptr<Stream>, kStreams> owned_;
+  std::array<std::atomic<const Stream*>, kStreams> streams_{};
   std::atomic<int64_t> side_streams_given_ = 0;
+  std::atomic<int64_t> internal_streams_given_ = 0;
 
   DriverMemory memory_;
   Pool pool_;  // last, as it waits for the streams when destroyed

@@ -25,7 +25,11 @@ bool Stream::idle() const {
   if (handle_ != nullptr) {
     driver_.check(driver_.api().stream_query(device_, handle_, &done), "stream_query");
   }
-  return done != 0;
+  return done != 0 && alarm_.left().count() == 0;
+}
+
+void Stream::sleep(std::chrono::nanoseconds time) const {
+  alarm_.set(alarm_.left() + time);
 }
 
 void Stream::synchronize() const {
@@ -36,6 +40,9 @@ void Stream::synchronize() const {
 }
 
 void Stream::wait(const Event& event) const {
+  if (const auto left = event.alarm_.left(); left > alarm_.left()) {
+    alarm_.set(left);
+  }
   if (handle_ != nullptr) {
     driver_.check(driver_.api().stream_wait_event(device_, handle_, event.handle()),
                   "stream_wait_event");
@@ -86,6 +93,8 @@ Event::~Event() {
 }
 
 void Event::record(const Stream& stream) {
+  delay_ = stream.alarm_.left();
+  alarm_.set(delay_);
   if (handle_ != nullptr) {
     driver_.check(driver_.api().event_record(device_, handle_, stream.handle()), "event_record");
   }
@@ -96,13 +105,14 @@ bool Event::reached() const {
   if (handle_ != nullptr) {
     driver_.check(driver_.api().event_query(device_, handle_, &done), "event_query");
   }
-  return done != 0;
+  return done != 0 && alarm_.left().count() == 0;
 }
 
 void Event::wait() const {
   if (handle_ != nullptr) {
     driver_.check(driver_.api().event_synchronize(device_, handle_), "event_synchronize");
   }
+  alarm_.wait();
 }
 
 double Event::milliseconds_until(const Event& end) const {
@@ -114,7 +124,7 @@ double Event::milliseconds_until(const Event& end) const {
                       "driver '" + std::string(driver_.api().name) +
                           "' cannot time events; synchronize and use a host clock");
   }
-  return milliseconds;
+  return milliseconds + std::chrono::duration<double, std::milli>(end.delay_ - delay_).count();
 }
 
 }  // namespace pinion

@@ -3,11 +3,14 @@
 
 #include <pinion/memory_source.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <thread>
 
 #include "backend/runtime/driver.h"
 #include "backend/runtime/internal_api.h"
@@ -21,6 +24,24 @@ class Stream;
 using StreamTracer = bool (*)(const Stream& stream, const char* name,
                               const std::function<bool()>& queue);
 extern std::atomic<StreamTracer> stream_tracer;
+
+// The time at which a sleep ends. It reads no clock until it has been set.
+class Alarm {
+ public:
+  [[nodiscard]] std::chrono::nanoseconds left() const {
+    const std::chrono::nanoseconds end = end_.load(std::memory_order_relaxed);
+    return end.count() == 0 ? end : std::max(end - now(), {});
+  }
+  void set(std::chrono::nanoseconds left) { end_ = left.count() > 0 ? now() + left : left; }
+  void wait() const { std::this_thread::sleep_for(left()); }
+
+ private:
+  static std::chrono::nanoseconds now() {
+    return std::chrono::steady_clock::now().time_since_epoch();
+  }
+
+  std::atomic<std::chrono::nanoseconds> end_{};
+};
 
 class Stream {
  public:
@@ -37,7 +58,13 @@ class Stream {
   [[nodiscard]] PinionStream* handle() const { return handle_; }
 
   [[nodiscard]] bool idle() const;
+  // Waits for the driver's work, and not for a sleep.
   void synchronize() const;
+  // Keeps the stream busy for so long, as far as queries, events and wake() can tell. The driver is
+  // not told, as the operators that run on the host would then block it.
+  PINION_INTERNAL void sleep(std::chrono::nanoseconds time) const;
+  // Waits until the stream's sleeps have ended.
+  void wake() const { alarm_.wait(); }
   // Holds back later work until the event is reached.
   void wait(const Event& event) const;
   // Holds back later work until the work now queued on `other` has finished.
@@ -62,6 +89,9 @@ class Stream {
   int32_t device_;
   PinionStream* handle_ = nullptr;
   bool owned_ = true;
+  mutable Alarm alarm_;
+
+  friend class Event;
 };
 
 class Event final : public Fence {
@@ -82,6 +112,10 @@ class Event final : public Fence {
   const Driver& driver_;
   int32_t device_;
   PinionEvent* handle_ = nullptr;
+  Alarm alarm_;
+  std::chrono::nanoseconds delay_{};  // what was left of the stream's sleep at record()
+
+  friend class Stream;
 };
 
 }  // namespace pinion

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <functional>
+#include <string>
 #include <utility>
 
 namespace pinion::compat {
@@ -22,6 +23,12 @@ inline void refresh_leaf_shape(const at::Tensor& leaf) {
 // A number for the backward pass that this thread works for, or -1.
 inline int backward_pass() {
   return torch::autograd::get_current_graph_task_id();
+}
+
+// The name of the node that this thread is running, or nothing.
+inline std::string backward_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node->name() : std::string();
 }
 
 inline bool in_backward() {

@@ -52,7 +52,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     record_use(data, to_stream(stream));
     if (race_check::active()) {
-      race_check::stream_recorded(data, to_stream(stream));
+      race_check::stream_recorded(data, &to_stream(stream));
     }
   }
 
@@ -99,7 +99,11 @@ c10::DataPtr allocate_on(c10::Device device, size_t bytes) {
       report_memory(device, address, size);
     }
   }
-  return {address, address, free_device_memory, device};
+  c10::DataPtr data(address, address, free_device_memory, device);
+  if (race_check::active()) {
+    race_check::allocated(data);
+  }
+  return data;
 }
 
 bool is_device_memory(const c10::DataPtr& data) {

@@ -4,11 +4,13 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
+#include <atomic>
 #include <utility>
 
 #include "backend/torch/compat.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/race_check.h"
+#include "backend/torch/sync_check.h"
 
 namespace pinion {
 namespace {
@@ -28,10 +30,10 @@ const Event& to_event(void* event) {
 
 void synchronize(const Stream& stream) {
   stream.synchronize();
-  if (race_check::active()) {
-    race_check::stream_awaited(nullptr, stream);
-  }
+  stream.wake();
 }
+
+std::atomic<void (*)(c10::Device)> device_synchronizer = nullptr;
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -85,12 +87,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   [[nodiscard]] c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
     device = resolve_device(device.index());
-    return make_stream(device, runtime().device(device.index()).next_side_stream());
+    const int64_t id = runtime().device(device.index()).next_side_stream();
+    race_check::stream_created(device, id);
+    return make_stream(device, id);
   }
 
   [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device,
                                                     bool /*high_priority*/) const override {
-    return getNewStream(device, 0);
+    device = resolve_device(device.index());
+    return make_stream(device, runtime().device(device.index()).next_internal_stream());
   }
 
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -104,16 +109,26 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   [[nodiscard]] bool queryStream(const c10::Stream& stream) const override {
     const bool idle = to_stream(stream).idle();
-    return race_check::active() ? race_check::answer_query(to_stream(stream), idle) : idle;
+    return race_check::active() ? race_check::answer_stream_query(&to_stream(stream), idle) : idle;
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronize(to_stream(stream));
+    if (race_check::active()) {
+      race_check::stream_awaited(kHostStream, &to_stream(stream));
+    }
   }
 
   void synchronizeDevice(const c10::DeviceIndex index) const override {
-    for (const Stream* stream : runtime().device(resolve_device(index).index()).streams()) {
+    const c10::Device device = resolve_device(index);
+    for (const Stream* stream : runtime().device(device.index()).streams()) {
       synchronize(*stream);
+    }
+    if (const auto others = device_synchronizer.load()) {
+      others(device);
+    }
+    if (race_check::active()) {
+      race_check::device_awaited(device);
     }
   }
 
@@ -128,7 +143,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     }
     static_cast<Event*>(*event)->record(target);
     if (race_check::active()) {
-      race_check::event_recorded(to_event(*event), target);
+      race_check::event_recorded(*event, &target);
     }
   }
 
@@ -136,7 +151,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (event != nullptr) {
       to_stream(stream).wait(to_event(event));
       if (race_check::active()) {
-        race_check::event_awaited(&to_stream(stream), to_event(event));
+        race_check::event_awaited(&to_stream(stream), event);
       }
     }
   }
@@ -146,14 +161,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
       return true;
     }
     const bool reached = to_event(event).reached();
-    return race_check::active() ? race_check::answer_query(to_event(event), reached) : reached;
+    return race_check::active() ? race_check::answer_event_query(event, reached) : reached;
   }
 
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) {
       to_event(event).wait();
       if (race_check::active()) {
-        race_check::event_awaited(nullptr, to_event(event));
+        race_check::event_awaited(kHostStream, event);
       }
     }
   }
@@ -165,7 +180,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void destroyEvent(void* event, const c10::DeviceIndex /*index*/) const noexcept override {
     if (event != nullptr && race_check::active()) {
-      race_check::event_destroyed(*static_cast<Event*>(event));
+      race_check::event_destroyed(event);
     }
     if (!in_forked_child()) {
       delete static_cast<Event*>(event);
@@ -191,6 +206,9 @@ c10::Device resolve_device(c10::DeviceIndex index) {
 }
 
 const Stream& current_stream(c10::Device device) {
+  if (sync_check::active()) {
+    sync_check::tell_deferred();
+  }
   Device& owner = runtime().device(device.index());
   return owner.stream(current_streams[device.index()]);
 }
@@ -199,6 +217,10 @@ const Stream& to_stream(const c10::Stream& stream) {
   TORCH_CHECK(stream.device_type() == kDeviceType, "expected a stream of ",
               c10::Device(kDeviceType), ", but got one of ", stream.device());
   return runtime().device(stream.device_index()).stream(stream.id());
+}
+
+void on_device_synchronize(void (*wait)(c10::Device)) {
+  device_synchronizer = wait;
 }
 
 void install_guard() {

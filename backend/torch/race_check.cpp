@@ -1,13 +1,16 @@
 #include "backend/torch/race_check.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <set>
+#include <utility>
 
 #include "backend/races/history.h"
-#include "backend/races/message.h"
+#include "backend/races/system_calls.h"
 #include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 
 namespace pinion::race_check {
@@ -16,42 +19,82 @@ std::atomic<bool> running = false;
 
 namespace {
 
-using races::Access;
 using races::Allocation;
 using races::History;
+using races::Site;
+using races::StreamInfo;
+namespace page_watch = races::page_watch;
 
-std::mutex mutex;            // guards the next two
-History* history = nullptr;  // not a smart pointer: other threads may outlive static destructors
-int depth = 0;
-std::atomic<Locate> locator = nullptr;
+// Never destroyed, as other threads may outlive static destructors.
+struct State {
+  std::mutex mutex;  // guards all below
+  std::unique_ptr<History> history;
+  int checks = 0;
+  int ignorers = 0;
+  std::map<std::pair<int32_t, int64_t>, std::string> origins;    // by device and stream
+  std::map<std::pair<int32_t, std::string>, StreamInfo> groups;  // by device and name
+  std::set<std::string> names;
+};
+
+State& state = *new State;
+Locator the_locator{.stack = [] { return std::make_shared<const races::Place>("C++ code"); },
+                    .caller = [] { return std::string(); }};
 
 // Does nothing if another thread has stopped the check.
 template <class Action>
 void with_history(const Action& action) {
-  const std::scoped_lock lock(mutex);
-  if (history != nullptr) {
-    action(*history);
+  const std::scoped_lock lock(state.mutex);
+  if (state.history != nullptr) {
+    action(*state.history);
   }
 }
 
-Access here() {
-  return {.stream = kHostStream, .writes = false, .action = "", .site = locator.load()()};
+// Gives the action the caller's site, if the test finds that it is needed, and else null.
+template <class Test, class Action>
+void with_site_if(const Test& test, const Action& action) {
+  bool is_needed = false;
+  with_history([&](History& history) {
+    if (is_needed = test(history); !is_needed) {
+      action(history, nullptr);
+    }
+  });
+  if (is_needed) {
+    with_history([&, site = locate()](History& history) { action(history, site); });
+  }
 }
 
-std::string name_of(StreamId id) {
+bool has_copies(History& history) {
+  return history.copies().size() > 0;
+}
+
+// Reports what the host has written to any upload's source so far.
+void verify_uploads(History& history, const Site& site) {
+  history.copies().verify([](const auto& /*copy*/) { return true; }, site);
+}
+
+// Needs the lock.
+StreamInfo info_of(StreamId id) {
+  for (const auto& [key, info] : state.groups) {
+    if (&info == id) {
+      return info;
+    }
+  }
   const auto& stream = *static_cast<const Stream*>(id);
   const int64_t number = runtime().device(stream.device()).id_of(stream);
-  return (number == Device::kDefaultStream ? "the default stream" : c10::str("stream ", number)) +
-         " of " + c10::Device(kDeviceType, static_cast<c10::DeviceIndex>(stream.device())).str();
+  const c10::Device device(kDeviceType, static_cast<c10::DeviceIndex>(stream.device()));
+  const std::string name = number == Device::kDefaultStream ? "the default stream"
+                           : number <= Device::kSideStreams ? c10::str("stream ", number)
+                                                            : c10::str("internal stream ", number);
+  return {.name = name + " of " + device.str(), .origin = state.origins[{stream.device(), number}]};
 }
 
 std::optional<Allocation> allocation_of(const c10::DataPtr& data) {
   if (data.device().type() == kDeviceType) {
     // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
-    const auto block = runtime().device(data.device().index()).pool().block_at(data.get());
+    auto block = runtime().device(data.device().index()).pool().block_at(data.get());
     return block ? Allocation{.address = block->address,
-                              .owner = block->segment.stream,
-                              .recorded = block->users}
+                              .cache = {block->segment.stream, block->segment.small},
+                              .recorded = std::move(block->users)}
                  : Allocation{.address = data.get()};
   }
   if (!data.device().is_cpu() || !pinned_space().contains(data.get())) {
@@ -62,126 +105,256 @@ std::optional<Allocation> allocation_of(const c10::DataPtr& data) {
 }
 
 template <class Wait>
-void awaited(const Stream* waiter, const Wait& wait) {
-  const Access now = waiter == nullptr ? here() : Access();
-  with_history([&](History& history) {
-    wait(history.ordering());
-    if (waiter == nullptr) {
-      history.verify_uploads(now);
-    }
-  });
+void awaited(StreamId waiter, const Wait& wait) {
+  with_site_if([&](History& history) { return waiter == kHostStream && has_copies(history); },
+               [&](History& history, const Site& site) {
+                 wait(history.ordering());
+                 if (site != nullptr) {
+                   history.end_finished_copies(site);
+                 }
+               });
+}
+
+void on_touch(const void* address, size_t bytes, bool writes) {
+  const races::Region region(address, bytes);
+  with_site_if(
+      [&](History& history) {
+        return !history.findings().muted &&
+               history.copies().any(races::HostCopies::conflicts_with(region, writes));
+      },
+      [&](History& history, const Site& site) {
+        if (site != nullptr) {
+          history.copies().touch(region, writes, site);
+        }
+      });
+}
+
+void add_ignorers(int count) {
+  if (in_forked_child()) {
+    return;
+  }
+  const Site site = locate();
+  const std::scoped_lock lock(state.mutex);
+  state.ignorers += count;
+  if (state.history != nullptr) {
+    verify_uploads(*state.history, site);
+    state.history->findings().muted = state.ignorers > 0;
+    page_watch::rearm();
+  }
 }
 
 }  // namespace
+
+void set_locator(Locator locator) {
+  the_locator = locator;
+}
+
+Site locate() {
+  return the_locator.stack();
+}
 
 bool active_in_this_process() noexcept {
   return !in_forked_child();
 }
 
-size_t start(Locate locate) {
+Progress start() {
+  if (!running) {  // a copy that is running must not meet a protected page
+    std::ranges::for_each(runtime().devices(), &Device::synchronize);
+  }
   runtime();
-  const std::scoped_lock lock(mutex);
-  if (depth == 0) {
-    history = new History;
-    locator = locate;
+  const std::scoped_lock lock(state.mutex);
+  if (state.checks++ == 0) {
+    state.history = std::make_unique<History>();
+    state.history->findings().muted = state.ignorers > 0;
+    page_watch::start(on_touch);
     running = true;
   }
-  ++depth;
-  return history->races().size();
+  return {.races = state.history->findings().size(), .mark = state.history->mark()};
 }
 
-std::vector<std::string> stop(size_t started) {
-  if (in_forked_child()) {
-    return {};
-  }
-  const Access now = here();
-  const std::scoped_lock lock(mutex);
-  history->verify_uploads(now, /*all=*/true);
-  std::vector<races::Race>& found = history->races();
-  const auto first = found.begin() + (depth == 1 ? 0 : std::min(started, found.size()));
+std::vector<std::string> take(Progress& since, bool is_end) {
   std::vector<std::string> messages;
-  std::transform(first, found.end(), std::back_inserter(messages),
-                 [](const races::Race& race) { return describe(race, name_of); });
-  found.erase(first, found.end());
-  if (--depth == 0) {
-    running = false;
-    delete std::exchange(history, nullptr);
+  if (in_forked_child()) {
+    return messages;
   }
+  std::vector<StreamId> owners;
+  for (c10::DeviceIndex index = 0; is_end && index < runtime().device_count(); ++index) {
+    if (!runtime().device(index).streams().empty()) {
+      owners.push_back(&current_stream({kDeviceType, index}));
+    }
+  }
+  with_history([&, site = locate()](History& history) {
+    verify_uploads(history, site);
+    for (const StreamId owner : owners) {
+      history.check_freed(owner, since.mark, site);
+    }
+    since.mark = is_end ? history.mark() : since.mark;
+    for (const races::Race& race : history.findings().take(state.checks == 1 ? 0 : since.races)) {
+      messages.push_back(describe(race, info_of));
+    }
+  });
   return messages;
 }
 
-const std::string& Call::site() {
-  if (site_.empty()) {
-    site_ = locator.load()();
+void stop() {
+  if (in_forked_child()) {
+    return;
   }
-  return site_;
+  const std::scoped_lock lock(state.mutex);
+  if (--state.checks == 0) {
+    running = false;
+    state.history = nullptr;
+    page_watch::stop();
+  }
 }
 
-void Call::access(const at::TensorBase& tensor, const Stream* stream, bool writes) {
+void begin_ignoring() {
+  add_ignorers(1);
+}
+
+void end_ignoring() {
+  add_ignorers(-1);
+}
+
+uint64_t mark() {
+  uint64_t mark = 0;
+  with_history([&](History& history) { mark = history.mark(); });
+  return mark;
+}
+
+void forget_since(uint64_t mark) {
+  with_history([&](History& history) { history.forget_since(mark); });
+}
+
+void stream_created(c10::Device device, int64_t id) {
+  std::string line = the_locator.caller();
+  const std::scoped_lock lock(state.mutex);
+  state.origins[{device.index(), id}] = std::move(line);
+}
+
+races::Region region_of(const at::TensorBase& tensor) {
+  if (tensor.is_nested()) {
+    return {tensor.storage().data(), tensor.storage().nbytes()};
+  }
+  if (tensor.is_contiguous()) {
+    return {tensor.const_data_ptr(), tensor.nbytes()};
+  }
+  return {tensor.const_data_ptr(),
+          static_cast<size_t>(tensor.itemsize()),
+          {tensor.sizes().data(), tensor.sizes().size()},
+          {tensor.strides().data(), tensor.strides().size()}};
+}
+
+std::string_view kept_for_ever(const std::string& name) {
+  const std::scoped_lock lock(state.mutex);
+  return *state.names.insert(name).first;
+}
+
+Call::Call(std::string_view name) : name_(name) {
+  page_watch::rearm();
+}
+
+void Call::access(const at::TensorBase& tensor, StreamId stream, bool writes,
+                  std::optional<races::Footprint> part) {
   if (tensor.numel() == 0 || tensor.storage().data() == nullptr) {
     return;
   }
-  if (const auto allocation = allocation_of(tensor.storage().data_ptr())) {
-    const races::Region region =
-        tensor.is_nested() ? races::Region(tensor.storage().data(), tensor.storage().nbytes())
-                           : races::Region(tensor.const_data_ptr(), tensor.itemsize(),
-                                           {tensor.sizes().data(), tensor.sizes().size()},
-                                           {tensor.strides().data(), tensor.strides().size()});
-    const Access access{.stream = stream, .writes = writes, .action = name_, .site = site()};
-    with_history([&](History& history) { history.access(*allocation, region, access); });
+  const auto allocation = allocation_of(tensor.storage().data_ptr());
+  if (!allocation) {
+    return;
+  }
+  if (allocation->pinned) {
+    if (stream != kHostStream) {
+      races::redirect_system_calls();
+    }
+    const races::Region all = region_of(tensor);
+    loans_.emplace_back(page_watch::Hold::Kind::kLoan, all.start(), all.end());
+  }
+  if (site_ == nullptr) {
+    site_ = locate();
+  }
+  if (!site_->is_tools) {
+    races::Footprint footprint = part ? std::move(*part) : region_of(tensor);
+    with_history([&](History& history) {
+      history.access(*allocation, std::move(footprint), {stream, writes, name_, site_});
+    });
   }
 }
 
-void stream_awaited(const Stream* waiter, const Stream& stream) {
-  awaited(waiter, [&](races::Ordering& ordering) { ordering.wait_for_stream(waiter, &stream); });
+StreamId collective_stream(const std::string& group, c10::Device device, std::optional<int> peer) {
+  const std::string name =
+      c10::str("the stream of process group '", group, "'", peer ? c10::str(" and rank ", *peer) : "");
+  const std::scoped_lock lock(state.mutex);
+  return &state.groups
+              .try_emplace({device.index(), name}, StreamInfo{name, "", /*runs_collectives=*/true})
+              .first->second;
 }
 
-void event_awaited(const Stream* waiter, const Event& event) {
-  awaited(waiter, [&](races::Ordering& ordering) { ordering.wait_for_event(waiter, &event); });
+void stream_awaited(StreamId waiter, StreamId stream) {
+  awaited(waiter, [&](races::Ordering& ordering) { ordering.wait_for_stream(waiter, stream); });
 }
 
-void event_recorded(const Event& event, const Stream& stream) {
-  with_history([&](History& history) { history.ordering().record(&event, &stream); });
+void event_awaited(StreamId waiter, const void* event) {
+  awaited(waiter, [&](races::Ordering& ordering) { ordering.wait_for_event(waiter, event); });
 }
 
-void event_destroyed(const Event& event) noexcept {
-  with_history([&](History& history) { history.ordering().forget(&event); });
+void device_awaited(c10::Device device) {
+  const std::vector<const Stream*> streams = runtime().device(device.index()).streams();
+  awaited(kHostStream, [&](races::Ordering& ordering) {
+    for (const Stream* stream : streams) {
+      ordering.wait_for_stream(kHostStream, stream);
+    }
+    for (const auto& [key, info] : state.groups) {
+      if (key.first == device.index()) {
+        ordering.wait_for_stream(kHostStream, &info);
+      }
+    }
+  });
 }
 
-bool answer_query(const Stream& stream, bool done) {
-  with_history([&](History& history) { done &= history.ordering().may_say_done(&stream); });
+void event_recorded(const void* event, StreamId stream) {
+  with_history([&](History& history) { history.ordering().record(event, stream); });
+}
+
+void event_destroyed(const void* event) noexcept {
+  with_history([&](History& history) { history.ordering().forget(event); });
+}
+
+bool answer_stream_query(StreamId stream, bool done) {
+  with_history([&](History& history) { done &= history.ordering().may_say_done(stream); });
   if (done) {
-    stream_awaited(nullptr, stream);
+    stream_awaited(kHostStream, stream);
   }
   return done;
 }
 
-bool answer_query(const Event& event, bool done) {
-  with_history([&](History& history) { done &= history.ordering().may_say_reached(&event); });
+bool answer_event_query(const void* event, bool done) {
+  with_history([&](History& history) { done &= history.ordering().may_say_reached(event); });
   if (done) {
-    event_awaited(nullptr, event);
+    event_awaited(kHostStream, event);
   }
   return done;
 }
 
-void stream_recorded(const c10::DataPtr& data, const Stream& stream) {
+void allocated(const c10::DataPtr& data) {
   if (const auto allocation = allocation_of(data); allocation && data.get() != nullptr) {
-    with_history([&](History& history) { history.record_stream(*allocation, &stream); });
+    with_history([&](History& history) { history.allocate(*allocation); });
+  }
+}
+
+void stream_recorded(const c10::DataPtr& data, StreamId stream) {
+  if (const auto allocation = allocation_of(data); allocation && data.get() != nullptr) {
+    with_history([&](History& history) { history.record_stream(*allocation, stream); });
   }
 }
 
 void freed(const void* address) noexcept {
-  bool matters = false;
-  with_history([&](History& history) { matters = !history.release_if_safe(address); });
-  if (matters) {
-    const Access now = here();
-    with_history([&](History& history) { history.release(address, now); });
-  }
+  with_site_if([&](History& history) { return history.may_race_when_freed(address); },
+               [&](History& history, const Site& site) { history.release(address, site); });
 }
 
 void unpinned(const void* address, size_t bytes) noexcept {
-  const Access now = here();
-  with_history([&](History& history) { history.release(nullptr, now, {{address, bytes}}); });
+  with_history([&, site = locate()](History& history) { history.unpin({address, bytes}, site); });
 }
 
 }  // namespace pinion::race_check

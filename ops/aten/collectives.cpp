@@ -4,117 +4,51 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <memory>
-#include <mutex>
 #include <span>
 #include <utility>
 
-#include "backend/torch/compat.h"
-#include "backend/torch/compat_sparse.h"
 #include "backend/torch/guard.h"
-#include "ops/aten/aliases.h"
-#include "ops/aten/boxed_tensors.h"
+#include "ops/aten/collective_call.h"
 #include "ops/aten/kernels.h"
 
 namespace pinion {
 namespace {
 
-using c10::ivalue::Future;
-
-// One collective's tensors. The first thread to see it finish writes the results to the device.
-class Transfer {
- public:
-  at::Tensor lend(const at::Tensor& tensor, Access access) {
-    if (!is_pinion(tensor)) {
-      return tensor;
-    }
-    device_ = tensor.device();
-    if (compat::is_sparse(tensor)) {
-      return aliases_.alias(tensor, access);
-    }
-    // A view of our own, as the caller may reshape its tensor before the call ends.
-    return aliases_.alias(compat::view_storage_like(tensor.storage(), tensor), access);
-  }
-
-  void finish() {
-    const std::scoped_lock lock(mutex_);
-    if (!finished_) {
-      aliases_.write_back();
-      finished_ = true;
-    }
-  }
-
-  c10::IValue on_device(c10::IValue value) {
-    const std::scoped_lock lock(mutex_);
-    replace_tensors(value, [&](const at::Tensor& alias) { return aliases_.adopt(alias, device_); });
-    return value;
-  }
-
- private:
-  std::mutex mutex_;  // guards all below, once the call has started
-  Aliases aliases_;
-  c10::Device device_ = resolve_device();
-  bool finished_ = false;
-};
-
 class DeviceWork final : public c10d::Work {
  public:
-  DeviceWork(c10::intrusive_ptr<c10d::Work> inner, std::shared_ptr<Transfer> transfer)
-      : Work(-1, inner->retrieveOpType()),
-        inner_(std::move(inner)),
-        transfer_(std::move(transfer)) {}
+  explicit DeviceWork(std::shared_ptr<CollectiveCall> call)
+      : Work(-1, call->work().retrieveOpType()), call_(std::move(call)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    const bool done = inner_->wait(timeout);
-    if (done) {
-      transfer_->finish();
-    }
+    const bool done = call_->wait(timeout);
     Work::synchronize();
     return done;
   }
 
-  bool isCompleted() override {
-    const bool done = inner_->isCompleted();
-    if (done && !inner_->exception()) {
-      transfer_->finish();
-    }
-    return done;
-  }
-
-  c10::intrusive_ptr<Future> getFuture() override {
-    const auto future = inner_->getFuture();
-    return future->then(
-        [transfer = transfer_](Future& done) {
-          c10::IValue value = done.value();  // throws if the call failed
-          transfer->finish();
-          return transfer->on_device(std::move(value));
-        },
-        future->elementType());
-  }
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() override { wait(kNoTimeout); }
+  bool isCompleted() override { return call_->is_completed(); }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return call_->future(); }
 
   std::vector<at::Tensor> result() override {
-    return transfer_->on_device(inner_->result()).toTensorVector();
+    return call_->on_device(inner().result()).toTensorVector();
   }
 
-  [[nodiscard]] bool isSuccess() const override { return !inner_->exception(); }
-  [[nodiscard]] std::exception_ptr exception() const override { return inner_->exception(); }
-  [[nodiscard]] int sourceRank() const override { return inner_->sourceRank(); }
-  [[nodiscard]] uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
-  void abort() override { inner_->abort(); }
+  [[nodiscard]] bool isSuccess() const override { return !inner().exception(); }
+  [[nodiscard]] std::exception_ptr exception() const override { return inner().exception(); }
+  [[nodiscard]] int sourceRank() const override { return inner().sourceRank(); }
+  [[nodiscard]] uint64_t getSequencenumber() const override { return inner().getSequencenumber(); }
+  void abort() override { inner().abort(); }
 
  private:
-  c10::intrusive_ptr<c10d::Work> inner_;
-  std::shared_ptr<Transfer> transfer_;
+  [[nodiscard]] c10d::Work& inner() const { return call_->work(); }
+
+  std::shared_ptr<CollectiveCall> call_;
 };
 
 void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto& arguments = op.schema().arguments();
-  const size_t first = stack->size() - arguments.size();
-  const auto transfer = std::make_shared<Transfer>();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const Access access = is_written(op.schema(), arguments[i]) ? Access::kUpdate : Access::kRead;
-    replace_tensors((*stack)[first + i],
-                    [&](const at::Tensor& tensor) { return transfer->lend(tensor, access); });
-  }
+  const size_t first = stack->size() - op.schema().arguments().size();
+  const auto call = std::make_shared<CollectiveCall>(op.schema(), std::span(*stack).subspan(first));
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -122,15 +56,15 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool pending = false;
   for (c10::IValue& result : std::span(*stack).subspan(first)) {
     if (!result.isCustomClass()) {
-      result = transfer->on_device(std::move(result));
+      result = call->on_device(std::move(result));
     } else if (auto work = result.toCustomClass<c10d::Work>()) {
-      result = c10::intrusive_ptr<c10d::Work>(
-          c10::make_intrusive<DeviceWork>(std::move(work), transfer));
+      call->start(std::move(work));
+      result = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<DeviceWork>(call));
       pending = true;
     }
   }
   if (!pending) {
-    transfer->finish();
+    call->start(nullptr);
   }
 }
 
@@ -142,6 +76,7 @@ class Silence final : public c10::WarningHandler {
 }  // namespace
 
 void register_collectives(torch::Library& c10d) {
+  on_device_synchronize(CollectiveCall::finish_all);
   // These replace kernels that need a device backend in the group. Silence the override warning.
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quietly(&silence);

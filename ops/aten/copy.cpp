@@ -12,6 +12,7 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
+#include "backend/torch/race_check.h"
 #include "ops/aten/aliases.h"
 #include "ops/aten/fallback_counts.h"
 #include "ops/aten/kernels.h"
@@ -54,9 +55,17 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
   const at::Tensor& on_device = upload ? to : from;
   const Stream& stream = current_stream(on_device.device());
   void* target = to.mutable_data_ptr();
+  // A race check watches the pages of pinned memory, so no copy may run on after this call.
+  const bool is_checked = race_check::active();
+  const auto first = reinterpret_cast<intptr_t>(on_host.const_data_ptr());
+  const races::page_watch::Hold loan(races::page_watch::Hold::Kind::kLoan, first,
+                                     first + static_cast<intptr_t>(to.nbytes()));
   if (non_blocking && pinned_space().record_use(on_host.const_data_ptr(), to.nbytes(), stream) &&
       record_use(on_device, stream)) {
     stream.copy(kind, target, from.const_data_ptr(), to.nbytes());
+    if (is_checked) {
+      stream.synchronize();
+    }
   } else {
     stream.copy_now(kind, target, from.const_data_ptr(), to.nbytes());
   }
@@ -103,14 +112,18 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   } else if (!(one_device && is_opaque(to.device()) && try_driver_copy(from, to))) {
     copy_as(runs_on_cuda() ? c10::kCUDA : c10::kCPU, from, to);
   }
+  if (!non_blocking && (from.is_cpu() || to.is_cpu())) {
+    current_stream(from.is_cpu() ? to.device() : from.device()).wake();
+  }
   return to;
 }
 
 at::Scalar item(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "item: the tensor is empty");
   const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
-  current_stream(self.device())
-      .copy_now(PINION_COPY_TO_HOST, host.mutable_data_ptr(), self.const_data_ptr(), host.nbytes());
+  const Stream& stream = current_stream(self.device());
+  stream.copy_now(PINION_COPY_TO_HOST, host.mutable_data_ptr(), self.const_data_ptr(), host.nbytes());
+  stream.wake();
   return at::native::_local_scalar_dense_cpu(host);
 }
 

@@ -163,6 +163,9 @@ void run_on_aliases(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10
     run();
   }
   aliases.write_back();
+  if (op.hasTag(at::Tag::data_dependent_output)) {  // the host gets a value, as from item()
+    current_stream(device).wake();
+  }
   for (c10::IValue& result : std::span(*stack).subspan(first)) {
     replace_tensors(result,
                     [&](const at::Tensor& tensor) { return aliases.adopt(tensor, device); });

@@ -7,6 +7,7 @@
 #include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/race_check.h"
+#include "backend/torch/sync_check.h"
 #include "ops/aten/aliases.h"
 
 namespace pinion {
@@ -34,8 +35,10 @@ at::Tensor cpu_alias(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> call_on_cpu(c10::Device device, std::span<const at::Tensor> tensors,
+                                    const std::vector<int64_t>& written, bool waits,
                                     const CpuFunction& function) {
   check_addressable(device);
+  const sync_check::Declared declared(waits ? "a compiled graph that needs a value or a copy" : "");
   Aliases aliases;
   std::vector<at::Tensor> values;
   values.reserve(tensors.size());
@@ -44,6 +47,9 @@ std::vector<at::Tensor> call_on_cpu(c10::Device device, std::span<const at::Tens
     values.push_back(aliases.alias(tensor, Access::kUpdate));
   }
   report_accesses(tensors, false);
+  for (const int64_t position : written) {
+    report_accesses(tensors.subspan(position, 1), true);
+  }
   {
     const CpuRedirect redirect(device);
     values = function(std::move(values));
@@ -55,6 +61,9 @@ std::vector<at::Tensor> call_on_cpu(c10::Device device, std::span<const at::Tens
     if (race_check::active() && std::ranges::none_of(tensors, is_base)) {
       report_accesses({&value, 1}, true);
     }
+  }
+  if (waits && race_check::active()) {
+    race_check::stream_awaited(kHostStream, &current_stream(device));
   }
   return values;
 }

@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include "backend/torch/compat_autograd.h"
+#include "backend/torch/sync_check.h"
 #include "ops/aten/rows.h"
 #include "ops/embedding/gradients.h"
 #include "ops/embedding/table.h"
@@ -258,10 +259,14 @@ class LookupRows : public torch::autograd::Function<LookupRows> {
     if (!compat::backward_keeps_graph() && lookups[0].source.rows.defined()) {
       context->saved_data.clear();
     }
+    const sync_check::Declared no_wait;
     const auto pass = std::make_shared<Backward>(saved, compat::with_memory(gradients[0]));
     variable_list results = pass->run(*context);
     if (pass->has_tables() && compat::in_backward()) {
-      compat::after_backward([pass] { pass->finish(); });
+      compat::after_backward([pass] {
+        const sync_check::Declared nor_here;
+        pass->finish();
+      });
     }
     return results;
   }

@@ -9,6 +9,7 @@
 #include <list>
 
 #include "backend/torch/compat_autograd.h"
+#include "backend/torch/sync_check.h"
 #include "backend/torch/threads.h"
 #include "ops/embedding/nulls.h"
 #include "ops/embedding/vectors.h"
@@ -38,6 +39,7 @@ class Lookups {
       lookups.push_back({std::move(feature)});
     }
     for_each(&Lookups::measure);
+    const sync_check::Declared declared(cause_of_wait());
     lock();
     find();
     allocate();
@@ -103,6 +105,20 @@ class Lookups {
     lookup.has_gradient = needs_gradient(weight);
     lookup.round = uses_[table]++;
     rounds_ = std::max(rounds_, lookup.round + 1);
+  }
+
+  // On a GPU. Elsewhere the host reads the rows of every call.
+  [[nodiscard]] std::string_view cause_of_wait() const {
+    for (const Lookup& lookup : lookups) {
+      const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
+      if (is_pinion(weight) && (lookup.learns || request_ != nullptr)) {
+        return "an embedding's search for new ids";
+      }
+      if (bags && bags->offsets && is_pinion(*bags->offsets)) {
+        return "an embedding's check of offsets that are on the device";
+      }
+    }
+    return {};
   }
 
   void lock() {

@@ -4,9 +4,11 @@
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/sync_check.h"
 #include "ops/embedding/gradients.h"
 #include "ops/memory/growable.h"
 
@@ -188,6 +190,11 @@ void StepJob::attach(Arrival arrival) const {
 }
 
 void step(const std::vector<StepJob>& jobs) {
+  const bool waits = std::ranges::any_of(jobs, [](const StepJob& job) {
+    const at::Tensor& gradient = job.gradient ? *job.gradient : job.weight.grad();
+    return is_pinion(job.weight) && gradient.defined() && gradient.is_sparse();
+  });
+  const sync_check::Declared declared(waits ? "a sparse step that is not fused" : "");
   std::vector<std::shared_ptr<UseLock::ReadGuard>> guards;
   for (const StepJob& job : jobs) {
     if (job.table != nullptr) {

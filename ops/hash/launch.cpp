@@ -4,7 +4,9 @@
 #include "backend/runtime/hash_tables.h"
 #include "backend/torch/compat.h"
 #include "backend/torch/cuda_bridge.h"
+#include "backend/torch/guard.h"
 #include "backend/torch/process_state.h"
+#include "backend/torch/race_check.h"
 #include "backend/torch/threads.h"
 #include "ops/memory/file_mapping.h"
 #include "ops/memory/launch_context.h"
@@ -13,6 +15,7 @@ namespace pinion::hash {
 namespace {
 
 void add_addresses(PinionHashLookup& lookup, const Table& table, LaunchContext& launch) {
+  report_access(table, false);
   lookup.struct_size = sizeof(lookup);
   lookup.table = launch.read(table.lines());
   lookup.bucket_count = table.bucket_count();
@@ -30,6 +33,7 @@ void add_addresses(PinionHashLookup& lookup, const Table& table, LaunchContext& 
 template <class Request, class OnCpu, class OnDevice>
 auto launch_writing(const Table& table, Request request, const OnCpu& on_cpu, OnDevice on_device) {
   request.struct_size = sizeof(request);
+  report_access(table, true);
   LaunchContext launch(table.device());
   request.table = launch.write(table.lines());
   request.bucket_count = table.bucket_count();
@@ -52,6 +56,18 @@ void launch_update(const Table& table, const at::Tensor& words, const at::Tensor
 
 }  // namespace
 
+void report_access(const Table& table, bool writes) {
+  if (race_check::active() && is_pinion(table.lines())) {
+    const Stream* stream = &current_stream(table.device());
+    race_check::Call(writes ? "a table's change" : "a table's lookup")
+        .access(table.lines(), stream, writes);
+    // As LaunchContext does where kernels run on. The program cannot, for a map's own tensors.
+    for (const at::Tensor& part : table.parts()) {
+      race_check::stream_recorded(part.storage().data_ptr(), stream);
+    }
+  }
+}
+
 bool is_gpu(at::Device device) {
   return device.is_cuda() ||
          (device.type() == kDeviceType && runtime().cuda_extension() != nullptr);
@@ -67,9 +83,13 @@ int64_t launch_build(const Table& table, const at::Tensor& words, uint64_t seed)
   build.seed = seed;
   build.keys = static_cast<const uint64_t*>(own_words.const_data_ptr());
   build.count = words.numel();
-  return launch_writing(
+  const int64_t duplicate = launch_writing(
       table, build, [](const auto& request) { return cpu_build(request, torch_threads()); },
       build_table);
+  if (race_check::active() && is_pinion(table.lines())) {
+    race_check::stream_awaited(kHostStream, &current_stream(table.device()));
+  }
+  return duplicate;
 }
 
 void launch_lookup(const Table& table, const at::Tensor& values, at::Device device,

@@ -42,4 +42,7 @@ void launch_erase(const Table& table, const at::Tensor& words, const at::Tensor&
 
 void launch_rehash(const Table& table, const Table& from);
 
+// Tells the race checker that the current stream uses the table. The launches do so themselves.
+void report_access(const Table& table, bool writes);
+
 }  // namespace pinion::hash

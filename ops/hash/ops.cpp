@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/aten/on_cpu.h"
+#include "ops/hash/launch.h"
 #include "ops/hash/map.h"
 
 TORCH_LIBRARY(pinion, library) {
@@ -65,6 +66,7 @@ hash::Table table_for(at::TensorList parts) {
     return hash::Table(parts);
   }
   const hash::Table table = map->snapshot().table;
+  report_access(table, false);
   // The compiler backend for the device runs graphs on CPU aliases of their inputs.
   return parts[1].device() == table.device() ? table : table.transformed(cpu_alias);
 }

@@ -78,6 +78,9 @@ const void* LaunchContext::map_pinned(const at::Tensor& tensor) {
 }
 
 void LaunchContext::report_accesses() const {
+  if (accesses_.empty()) {
+    return;
+  }
   race_check::Call call(race_name_);
   for (const auto& [tensor, written] : accesses_) {
     call.access(tensor, &stream(), written);

@@ -12,8 +12,9 @@ from . import _version_check  # noqa: F401  (must run before the extension loads
 # isort: split
 from . import _C, _build_info, _saved, data, distributed, nn, optim, serving  # noqa: F401  (_saved is for torch.load)
 from ._device.pinned import is_pinned, pin_, pinned_empty, pinned_stats, trim_pinned, unpin_
-from ._device.races import RaceError, check_races
+from ._device.races import RaceError, check_races, ignore_races
 from ._device.register import fallback_counts, register
+from ._device.syncs import SyncError, check_syncs
 from ._keys.encoding import unique
 from ._launch import as_cuda
 from ._launch import follow_environment as _follow_environment
@@ -27,12 +28,15 @@ __all__ = [
     "HashMap",
     "HashTensor",
     "RaceError",
+    "SyncError",
     "as_cuda",
     "check_races",
+    "check_syncs",
     "cmake_prefix_path",
     "data",
     "distributed",
     "fallback_counts",
+    "ignore_races",
     "is_pinned",
     "load_file",
     "nn",

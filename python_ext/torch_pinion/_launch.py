@@ -15,7 +15,6 @@ import torch
 from . import _C
 from ._device import installed
 from ._device import register as registration
-from ._device.races import RaceError, check_races
 
 # JSON: the arguments of `register`, and whether to stand in for `cuda` and to check for races.
 SETUP = "PINION_SETUP"
@@ -83,16 +82,14 @@ def follow_environment() -> None:
     else:
         registration.register(**setup["register"])
     if setup.get("check_races"):
-        (check := check_races()).__enter__()
-        atexit.register(_end_check, check, os.getpid())
+        atexit.register(_end_check, _C.RaceCheck())
 
 
-def _end_check(check: Any, process: int) -> None:
-    try:
-        if os.getpid() == process:
-            check.__exit__(None, None, None)
-    except RaceError as error:
-        print(f"torch_pinion.RaceError: {error}", file=sys.stderr)
+def _end_check(check: _C.RaceCheck) -> None:
+    with contextlib.closing(check):
+        races = check.take(is_end=False)
+    if races:
+        print("torch_pinion.RaceError:", "\n\n".join(races), file=sys.stderr)
         # A Python exit hook cannot set the status. This C hook does, after Python closes its files.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
@@ -101,6 +98,7 @@ def _end_check(check: Any, process: int) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--driver", help="a driver's name or a library's path; by default host")
     parser.add_argument("--devices", type=int, help="how many; by default the driver chooses")
+    parser.add_argument("--memory", type=int, metavar="BYTES", help="the size of each device")
     parser.add_argument("--as-cuda", action="store_true", help='make "cuda" mean the device')
     parser.add_argument("--check-races", action="store_true", help="fail if the program races")
     parser.add_argument(
@@ -122,7 +120,10 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
             _refuse_a_real_gpu()
     except (RuntimeError, ValueError) as error:
         parser.exit(1, f"{error}\n")
-    setup = {"register": {"driver": driver, "devices": args.devices}}
+    sizes = {"devices": args.devices, "device_memory_limit": args.memory}
+    if any(size is not None and size < 1 for size in sizes.values()):
+        parser.error("--devices and --memory must be at least 1")
+    setup = {"register": {"driver": driver, **sizes}}
     setup |= {"as_cuda": args.as_cuda, "check_races": args.check_races}
     environment = os.environ | {SETUP: json.dumps(setup), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     os.execve(sys.executable, [sys.executable, *["-m"] * args.is_module, *program], environment)

@@ -93,6 +93,7 @@ def install() -> None:
         "reset_max_memory_cached": module.reset_peak_memory_stats,
         "memory_cached": module.memory_reserved,
         "max_memory_cached": module.max_memory_reserved,
+        "_sleep": module._sleep,
         "ipc_collect": _nothing,
         "set_per_process_memory_fraction": _nothing,
     }

@@ -106,3 +106,25 @@ def is_random(node: fx.Node) -> bool:
     if node.target is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
         return False
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_written(placeholder: fx.Node) -> bool:
+    """AOTAutograd ends a graph with a copy into each input that it changes."""
+    return any(
+        user.target is torch.ops.aten.copy_.default and user.args[0] is placeholder
+        for user in placeholder.users
+    )
+
+
+def is_blocking_copy(node: fx.Node) -> bool:
+    aten = torch.ops.aten
+    copies = torch.ops.prims.device_put, aten._to_copy, aten.copy, aten.copy_
+    non_blocking = node.kwargs.get("non_blocking") or any(each is True for each in node.args)
+    return getattr(node.target, "overloadpacket", None) in copies and not non_blocking
+
+
+def depends_on_data(node: fx.Node) -> bool:
+    """Whether its result is a number, or has a size, that only the tensors' contents tell."""
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    is_told = node.kwargs.get("output_size") is not None
+    return not is_told and not tags.isdisjoint(getattr(node.target, "tags", ()))

@@ -55,6 +55,9 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     module = _with_inputs(module, seeds)
     given = [i for i, value in enumerate(inputs) if _is_ours(value)]
     made = [i for i, v in enumerate(_values(module.graph.output_node().args[0])) if _is_ours(v)]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    written = [n for n, i in enumerate(given) if inductor.is_written(placeholders[i])]
+    waits = any(map(_waits, nodes))
     _relabel(module)
     compiled = inductor.compile_part(module, [_on_cpu(v) for v in inputs], **settings)
 
@@ -68,12 +71,23 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
             results.extend(compiled(args))
             return [results[position] for position in made]
 
-        adopted = _C.call_on_cpu(device, [args[position] for position in given], on_cpu)
+        tensors = [args[position] for position in given]
+        adopted = _C.call_on_cpu(device, tensors, written, waits, on_cpu)
         for position, tensor in zip(made, adopted, strict=True):
             results[position] = tensor
         return results
 
     return inductor.boxed(run)
+
+
+def _waits(node: fx.Node) -> bool:
+    """Whether the host would wait for the node on CUDA, for a value, a size or a copy."""
+    tensors = [v for v in _compat.leaves(_values(node.all_input_nodes)) if isinstance(v, Tensor)]
+    if inductor.is_blocking_copy(node):
+        return len({_is_ours(each) for each in [*tensors, node.meta["val"]]}) == 2
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(_is_ours(each) and each.dtype == torch.bool for each in tensors[1:])
+    return any(map(_is_ours, tensors)) and inductor.depends_on_data(node)
 
 
 def _graphs(module: fx.GraphModule) -> list[fx.Graph]:

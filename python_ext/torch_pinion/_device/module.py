@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .syncs import get_sync_debug_mode, set_sync_debug_mode
 
 __all__ = [
     "Event",
@@ -25,6 +26,7 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "get_sync_debug_mode",
     "init",
     "initial_seed",
     "is_available",
@@ -46,6 +48,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "set_sync_debug_mode",
     "stream",
     "synchronize",
 ]
@@ -200,6 +203,12 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
 def synchronize(device: _Device = None) -> None:
     """Waits for all of a device's streams."""
     torch.accelerator.synchronize(_index(device))
+
+
+def _sleep(cycles: int) -> None:
+    """Keeps the current stream busy, and not the host, for a nanosecond for each cycle."""
+    stream = current_stream()
+    _C.sleep_stream(stream.device_index, stream.stream_id, min(max(cycles, 0), 2**56))
 
 
 # Memory

@@ -9,11 +9,11 @@ import torch
 
 from .. import _C
 
-# A race is reported at the innermost stack frame that is outside these paths.
-_LIBRARIES = [
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-]
-_LIBRARIES.append(contextlib.__file__)
+_C.set_folders(
+    own=os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    torch=os.path.dirname(torch.__file__) + os.sep,
+    standard=os.path.dirname(os.__file__) + os.sep,
+)
 
 
 class RaceError(RuntimeError):
@@ -28,16 +28,35 @@ def check_races() -> Iterator[None]:
 
     If the block raises too, `RaceError` replaces that exception, as the race may have caused it.
     """
-    finish = _C.RaceCheck(_LIBRARIES).finish
+    with contextlib.closing(_C.RaceCheck()) as check, reporting(check):
+        yield
+
+
+@contextlib.contextmanager
+def reporting(check: _C.RaceCheck, is_end: bool = True) -> Iterator[None]:
+    """Raises the races that a running check has found by the end of the block.
+
+    With `is_end`, freed memory must be safe to reuse by then.
+    """
     try:
         yield
     except Exception as error:
-        if races := finish():
+        if races := check.take(is_end=False):
             raise RaceError("\n\n".join(races)) from error
         raise
     except BaseException:  # Ctrl-C must still stop the program
-        for race in finish():
+        for race in check.take(is_end=False):
             warnings.warn(race, RuntimeWarning, stacklevel=3)
         raise
-    if races := finish():
+    if races := check.take(is_end):
         raise RaceError("\n\n".join(races))
+
+
+@contextlib.contextmanager
+def ignore_races() -> Iterator[None]:
+    """No access inside the `with` block, by any thread, races with another. Its waits still count."""
+    _C.begin_ignoring_races()
+    try:
+        yield
+    finally:
+        _C.end_ignoring_races()

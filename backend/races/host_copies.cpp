@@ -1,0 +1,80 @@
+#include "backend/races/host_copies.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace pinion::races {
+namespace {
+
+using page_watch::Hold;
+
+uint64_t fingerprint_of(const Region& region) {
+  const Hold loan(Hold::Kind::kLoan, region.start(), region.end());
+  return region.fingerprint();
+}
+
+// Memory that is pinned in place may be read-only, and its first and last pages may hold anything,
+// such as the heap's own records.
+Hold watch(const Region& region, bool is_download, bool is_from_pool) {
+  const intptr_t page = page_watch::page_size();
+  if (is_from_pool) {
+    return {is_download ? Hold::Kind::kWatchAll : Hold::Kind::kWatchWrites, region.start(),
+            region.end()};
+  }
+  return is_download ? Hold(Hold::Kind::kWatchAll, (region.start() + page - 1) / page * page,
+                            region.end() / page * page)
+                     : Hold();
+}
+
+}  // namespace
+
+void HostCopies::add(const void* allocation, const Region& region, const Use& use) {
+  const bool is_download = use.access.writes;
+  const auto is_repeated = [&](const Copy& old) {
+    return old.region == region && old.use.access.stream == use.access.stream &&
+           old.use.access.writes == is_download;
+  };
+  verify(is_repeated, use.access.site);
+  Hold hold = watch(region, is_download, allocation != nullptr);
+  erase_if(is_repeated);
+  copies_.push_back({.allocation = allocation,
+                     .region = region,
+                     .use = use,
+                     .fingerprint = is_download ? 0 : fingerprint_of(region),
+                     .watch = std::move(hold)});
+}
+
+void HostCopies::verify(const Test& test, const Site& site) {
+  for (Copy& copy : copies_) {
+    if (!copy.use.access.writes && test(copy)) {
+      const uint64_t before = std::exchange(copy.fingerprint, fingerprint_of(copy.region));
+      if (before != copy.fingerprint) {
+        findings_.add({Race::Kind::kChanged, copy.use.access, {kHostStream, true, "", site}});
+      }
+    }
+  }
+}
+
+bool HostCopies::any(const Test& test) const {
+  return std::ranges::any_of(copies_, test);
+}
+
+HostCopies::Test HostCopies::conflicts_with(const Region& region, bool writes) {
+  return [&region, writes](const Copy& copy) {
+    return (writes || copy.use.access.writes) && copy.region.overlaps(region);
+  };
+}
+
+void HostCopies::touch(const Region& region, bool writes, const Site& site) {
+  const Test conflicts = conflicts_with(region, writes);
+  // Once is enough, and the rest of the access then runs at full speed.
+  copies_.remove_if([&](const Copy& copy) {
+    const bool races = conflicts(copy);
+    if (races && !site->is_tools) {
+      findings_.add({Race::Kind::kTouched, copy.use.access, {kHostStream, writes, "", site}});
+    }
+    return races;
+  });
+}
+
+}  // namespace pinion::races

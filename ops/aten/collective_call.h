@@ -1,0 +1,77 @@
+// One collective on device tensors, which a CPU backend runs on aliases or staged copies.
+//
+// It is ordered as NCCL's are. It follows the current stream's work, runs on a stream that its group
+// has to itself, and is followed by the streams that wait for it.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "ops/aten/aliases.h"
+#include "ops/aten/named_arguments.h"
+
+namespace pinion {
+
+class CollectiveCall : public std::enable_shared_from_this<CollectiveCall> {
+ public:
+  // Replaces the device tensors among the arguments by what the CPU backend is to get.
+  CollectiveCall(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments);
+  ~CollectiveCall();
+  CollectiveCall(const CollectiveCall&) = delete;
+  CollectiveCall& operator=(const CollectiveCall&) = delete;
+
+  // Takes the backend's work, which is null if the call has finished.
+  void start(c10::intrusive_ptr<c10d::Work> work);
+  [[nodiscard]] c10d::Work& work() const { return *work_; }
+
+  // As those of c10d::Work. The first thread to see the call end writes the results to the device.
+  bool wait(std::chrono::milliseconds timeout);
+  bool is_completed();
+  c10::intrusive_ptr<c10::ivalue::Future> future();
+
+  // The backend's result, with device tensors in place of their aliases.
+  c10::IValue on_device(c10::IValue value);
+
+  // Waits for the device's calls that are still running.
+  static void finish_all(c10::Device device);
+
+ private:
+  struct Lent {
+    at::Tensor tensor;
+    bool is_written;
+  };
+
+  [[nodiscard]] bool conflicts_with(const CollectiveCall& other) const;
+  bool wait_for_backend(std::chrono::milliseconds timeout);
+  template <class Test>
+  static void finish_if(const Test& test);
+  void finish_earlier() const;
+  void finish();
+  void unlist();
+  void complete(c10::ivalue::Future& future, c10::IValue value);
+  void report_start(const NamedArguments& call);
+  void report_wait(bool by_host);
+
+  c10::Device device_;
+  std::vector<Lent> lent_;
+  const void* group_ = nullptr;  // null for a send or a receive, which is not ordered with the others
+  uint64_t number_;              // rises with each call
+  bool is_barrier_;
+  StreamId stream_ = kHostStream;  // the race checker's, if that was active at the start
+  c10::intrusive_ptr<c10d::Work> work_;
+  std::atomic<bool> is_awaited_ = false;
+
+  std::mutex wait_mutex_;  // held to wait for a send or a receive, which only one wait may do
+  std::mutex mutex_;       // guards aliases_, and changes to is_finished_
+  Aliases aliases_;
+  std::atomic<bool> is_finished_ = false;
+};
+
+}  // namespace pinion

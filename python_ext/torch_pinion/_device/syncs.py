@@ -1,0 +1,62 @@
+"""Finds the calls that would make the host wait on CUDA, though they do not say so."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+from .. import _C
+
+_MODES = ("default", "warn", "error")
+
+_lock = threading.Lock()  # held to change the next two
+_checks = 0
+_mode = 0
+
+
+class SyncError(RuntimeError):
+    """A call that would make the host wait for the device."""
+
+    __module__ = "torch_pinion"
+
+
+def _on_wait(line: str, cause: str) -> None:
+    # It has PyTorch's own words, which tests that are written for a GPU look for.
+    message = f"{line}: called a synchronizing CUDA operation: {cause} makes the host wait"
+    if _checks > 0 or _MODES[_mode] == "error":
+        raise SyncError(message)
+    warnings.warn(message, stacklevel=2)
+
+
+def _change(more_checks: int = 0, mode: int | None = None) -> None:
+    global _checks, _mode
+    with _lock:
+        checks, mode = _checks + more_checks, _mode if mode is None else mode
+        _C.listen_for_waits(_on_wait if checks or mode else None)
+        _checks, _mode = checks, mode
+
+
+@contextlib.contextmanager
+def check_syncs() -> Iterator[None]:
+    """Inside a `with` block, each hidden wait of any thread raises `SyncError` instead of running.
+
+    Explicit calls of `synchronize()` are allowed.
+    """
+    _change(more_checks=1)
+    try:
+        yield
+    finally:
+        _change(more_checks=-1)
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """From now on, a hidden wait is allowed ("default" or 0), warns (1), or is an "error" (2)."""
+    if debug_mode not in (*_MODES, 0, 1, 2):
+        raise RuntimeError(
+            f"invalid value of debug_mode, expected one of {_MODES} or 0 to 2, not {debug_mode!r}"
+        )
+    _change(mode=_MODES.index(debug_mode) if isinstance(debug_mode, str) else int(debug_mode))
+
+
+def get_sync_debug_mode() -> int:
+    return _mode
