@@ -80,8 +80,8 @@ void History::note_host_memory(const Allocation& allocation, const Region& regio
     }
     copies_.erase_if(is_overwritten);
   }
-  if (use.access.stream != kHostStream) {
-    copies_.add(allocation.address, region, use);
+  if (use.access.stream != kHostStream && allocation.pinned) {
+    copies_.add(allocation.address, *allocation.pinned, region, use);
   }
 }
 

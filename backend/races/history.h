@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -28,7 +29,7 @@ struct Cache {
 // One allocation. All memory outside the pools may share the null address.
 struct Allocation {
   const void* address = nullptr;
-  bool pinned = false;
+  std::optional<PinnedMemory> pinned{};
   Cache cache{};
   std::vector<StreamId> recorded{};  // streams that its reuse already waits for
 };

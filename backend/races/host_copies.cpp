@@ -13,29 +13,26 @@ uint64_t fingerprint_of(const Region& region) {
   return region.fingerprint();
 }
 
-// Memory that is pinned in place may be read-only, and its first and last pages may hold anything,
-// such as the heap's own records.
-Hold watch(const Region& region, bool is_download, bool is_from_pool) {
-  const intptr_t page = page_watch::page_size();
-  if (is_from_pool) {
-    return {is_download ? Hold::Kind::kWatchAll : Hold::Kind::kWatchWrites, region.start(),
-            region.end()};
+Hold watch(const PinnedMemory& memory, const Region& region, bool is_download) {
+  if (!is_download && !memory.is_from_pool) {
+    return {};
   }
-  return is_download ? Hold(Hold::Kind::kWatchAll, (region.start() + page - 1) / page * page,
-                            region.end() / page * page)
-                     : Hold();
+  const intptr_t page = page_watch::page_size();
+  return {is_download ? Hold::Kind::kWatchAll : Hold::Kind::kWatchWrites,
+          std::max(region.start(), (memory.start + page - 1) / page * page),
+          std::min(region.end(), memory.end / page * page)};
 }
 
 }  // namespace
 
-void HostCopies::add(const void* allocation, const Region& region, const Use& use) {
+void HostCopies::add(const void* allocation, const PinnedMemory& memory, const Region& region, const Use& use) {
   const bool is_download = use.access.writes;
   const auto is_repeated = [&](const Copy& old) {
     return old.region == region && old.use.access.stream == use.access.stream &&
            old.use.access.writes == is_download;
   };
   verify(is_repeated, use.access.site);
-  Hold hold = watch(region, is_download, allocation != nullptr);
+  Hold hold = watch(memory, region, is_download);
   erase_if(is_repeated);
   copies_.push_back({.allocation = allocation,
                      .region = region,

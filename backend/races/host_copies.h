@@ -13,6 +13,14 @@
 
 namespace pinion::races {
 
+// Pinned memory around a copy. Only its whole pages are watched, as the others may hold anything,
+// such as the heap's own records.
+struct PinnedMemory {
+  intptr_t start;
+  intptr_t end;
+  bool is_from_pool;  // any other may be read-only
+};
+
 class HostCopies {
  public:
   struct Copy {
@@ -26,8 +34,8 @@ class HostCopies {
 
   explicit HostCopies(Findings& findings) : findings_(findings) {}
 
-  // The copy may have run already, but no later than any earlier one that is still listed.
-  void add(const void* allocation, const Region& region, const Use& use);
+  // Call it before the copy runs, and after the earlier ones have.
+  void add(const void* allocation, const PinnedMemory& memory, const Region& region, const Use& use);
   // Reports the uploads among these whose sources have changed, as seen at `site`.
   void verify(const Test& test, const Site& site);
   void erase_if(const Test& test) { copies_.remove_if(test); }

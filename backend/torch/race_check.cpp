@@ -88,7 +88,7 @@ StreamInfo info_of(StreamId id) {
   return {.name = name + " of " + device.str(), .origin = state.origins[{stream.device(), number}]};
 }
 
-std::optional<Allocation> allocation_of(const c10::DataPtr& data) {
+std::optional<Allocation> allocation_of(const c10::DataPtr& data, size_t bytes = 0) {
   if (data.device().type() == kDeviceType) {
     // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
     auto block = runtime().device(data.device().index()).pool().block_at(data.get());
@@ -101,7 +101,10 @@ std::optional<Allocation> allocation_of(const c10::DataPtr& data) {
     return std::nullopt;
   }
   const auto block = pinned_space().pool().block_at(data.get());
-  return Allocation{.address = block ? block->address : nullptr, .pinned = true};
+  const auto start = reinterpret_cast<intptr_t>(block ? block->segment.address : data.get());
+  const auto size = static_cast<intptr_t>(block ? block->segment.size : bytes);
+  return Allocation{.address = block ? block->address : nullptr,
+                    .pinned = races::PinnedMemory{start, start + size, block.has_value()}};
 }
 
 template <class Wait>
@@ -259,7 +262,7 @@ void Call::access(const at::TensorBase& tensor, StreamId stream, bool writes,
   if (tensor.numel() == 0 || tensor.storage().data() == nullptr) {
     return;
   }
-  const auto allocation = allocation_of(tensor.storage().data_ptr());
+  const auto allocation = allocation_of(tensor.storage().data_ptr(), tensor.storage().nbytes());
   if (!allocation) {
     return;
   }

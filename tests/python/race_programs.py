@@ -1,6 +1,13 @@
 """Racy programs. Each takes a scene and `fix`, and is clean if that is true."""
 
+import io
+import os
+import pickle
+import socket
+import tempfile
+
 import numpy as np
+import safetensors.torch
 import torch
 import torch_pinion as pinion
 
@@ -8,6 +15,7 @@ UPLOAD = "an upload from it may be running"
 DOWNLOAD = "a download to it may be running"
 STREAMS = "Two streams use the same"
 FREED = "freed while another stream"
+RECYCLED = "recycled memory"
 
 PROGRAMS = {}
 
@@ -59,14 +67,53 @@ after(
     gather=lambda host: pinion.HashTensor([7], torch.ones(1, 4)).get([7], out=host[:1]),
     interior_tensor=lambda host: torch.from_numpy(host.numpy()[2:]).zero_(),
 )
-after(Scene.upload, "as through NumPy", numpy_write=lambda host: np.copyto(host.numpy()[3], 9))
+
+
+def with_file(use):
+    def program(host):
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            use(host, file)
+
+    return program
+
+
+def send(host):
+    first, second = socket.socketpair()
+    with first, second:
+        first.sendmsg([host.numpy()])
+
+
+def read_zeros(host):
+    with open("/dev/zero", "rb", buffering=0) as file:
+        file.readinto(host.numpy())
+
+
+after(
+    Scene.upload,
+    "as through NumPy",
+    numpy_write=lambda host: np.copyto(host.numpy()[3], 9),
+    numpy_write_of_the_same_values=lambda host: np.copyto(host.numpy()[3], 1),
+    read_from_a_file=read_zeros,
+)
 after(
     Scene.download,
     DOWNLOAD,
     item=lambda host: host[1, 1].item(),
     tolist=lambda host: host.tolist(),
-    numpy=lambda host: host.numpy(),
-    asarray=np.asarray,
+    numpy=lambda host: host.numpy().sum(),
+    asarray=lambda host: np.asarray(host)[3, 3],
+    save=lambda host: torch.save(host, io.BytesIO()),
+    save_to_a_path=with_file(lambda host, file: torch.save(host, file.name)),
+    save_in_the_old_format=with_file(
+        lambda host, file: torch.save(host, file.name, _use_new_zipfile_serialization=False)
+    ),
+    pickling=pickle.dumps,
+    safetensors_in_memory=lambda host: safetensors.torch.save({"x": host}),
+    safetensors_file=with_file(lambda host, file: safetensors.torch.save_file({"x": host}, file.name)),
+    tofile=with_file(lambda host, file: host.numpy().tofile(file.name)),
+    write=with_file(lambda host, file: file.write(host.numpy())),
+    writev=with_file(lambda host, file: os.writev(file.fileno(), [b"x", host.numpy()])),
+    send=send,
     reduction=lambda host: host.sum(),
     clone=lambda host: host.clone(),
     condition=lambda host: bool(host[0, 0]),
@@ -82,6 +129,36 @@ def earlier_numpy_alias_of_memory_pinned_in_place(scene, fix):
         scene.x.sum().item()
     array += 1
     del pinned
+
+
+@racy(DOWNLOAD)
+def earlier_view_of_which_only_the_end_is_downloaded(scene, fix):
+    view = scene.host.numpy()
+    scene.host[3].copy_(scene.x[3], non_blocking=True)
+    (view[:3] if fix else view).sum()
+
+
+@racy(DOWNLOAD)
+def writing_the_rest_of_the_page_to_a_file(scene, fix):
+    scene.host[3].copy_(scene.x[3], non_blocking=True)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        assert file.write(scene.host.numpy()[: 3 if fix else 4]) == (48 if fix else 64)
+
+
+@racy(DOWNLOAD)
+def earlier_view_of_memory_pinned_in_place(scene, fix):
+    array = np.zeros(5000, np.float32)
+    pinned = pinion.pin_(torch.from_numpy(array))
+    pinned.copy_(torch.ones(5000, device="pinion"), non_blocking=True)
+    if fix:
+        scene.main.synchronize()
+    assert array.sum() == 5000
+
+
+@racy(DOWNLOAD)
+def tolist_of_a_little_memory_pinned_in_place(scene, fix):
+    pinned = pinion.pin_(torch.zeros(4, 4)).copy_(scene.x, non_blocking=True)
+    pinned.numpy() if fix else pinned.tolist()
 
 
 @racy(UPLOAD)
@@ -230,6 +307,9 @@ def free_of_a_prefetched_batch(scene, fix):
     scene.main.wait_stream(scene.side)
     batch.sum()
     batch.record_stream(scene.main if fix else scene.side)
+    del batch
+    with scene.side:
+        scene.host.to("pinion", non_blocking=True)
 
 
 @racy(FREED)
@@ -242,3 +322,122 @@ def free_before_a_prefetchers_next_wait(scene, fix):
         scene.main.wait_stream(scene.side)
         batch.sum()
         del batch
+
+
+@racy(FREED)
+def allocation_between_a_free_and_the_wait(scene, fix):
+    with scene.side:
+        scene.x.sum()
+    del scene.x
+    torch.ones((1 << 18) + 1 if fix else 4, device="pinion")  # large blocks have segments of their own
+    scene.main.wait_stream(scene.side)
+
+
+@racy(RECYCLED)
+def new_buffer_filled_on_a_side_stream(scene, fix):
+    (scene.x * 2).sum()
+    buffer = torch.empty(4, 4, device="pinion")
+    if fix:
+        scene.side.wait_stream(scene.main)
+    with scene.side:
+        buffer.copy_(scene.host, non_blocking=True)
+    scene.main.wait_stream(scene.side)
+
+
+@racy(STREAMS)
+def result_of_a_mask(scene, fix):
+    scene.y = scene.x[scene.x > 0]  # the host waits for its size, and not for its values
+    if fix:
+        scene.side.wait_stream(scene.main)
+    with scene.side:
+        scene.y.sum()
+
+
+def beside(**uses):
+    """Each gets a tensor, and a row that the other stream writes or one that it does not."""
+    for name, use in uses.items():
+
+        def program(scene, fix, use=use):
+            scene.rows = [torch.tensor([row] * 2, device="pinion") for row in (1, 3 if fix else 1)]
+            with scene.side:
+                scene.x[scene.rows[0]] = 2
+            use(scene.x, scene.rows[1])
+
+        PROGRAMS[name] = program, STREAMS
+
+
+def two_rows():
+    return torch.ones(2, 4, device="pinion")
+
+
+beside(
+    subscript=lambda x, rows: x[rows - 4],
+    subscript_of_a_transpose=lambda x, rows: x.t()[1:, rows],
+    assignment_to_elements=lambda x, rows: x.__setitem__((rows, rows), two_rows()[:, 0]),
+    index_select=lambda x, rows: x.index_select(0, rows.int()),
+    index_add=lambda x, rows: x.index_add_(0, rows, two_rows()),
+    index_copy=lambda x, rows: x.index_copy_(-2, rows, two_rows()),
+    index_fill=lambda x, rows: x.index_fill_(0, rows, 3),
+    gather_elements=lambda x, rows: x.gather(0, rows.expand(3, 2)),
+    scatter=lambda x, rows: x.scatter_(0, rows[None], 3),
+    scatter_add=lambda x, rows: x.t().scatter_add_(1, rows[None], two_rows()),
+    take=lambda x, rows: x.take(rows * 4 + 3),
+    mask=lambda x, rows: x[torch.arange(4, device="pinion") == rows[0]],
+    embedding=lambda x, rows: torch.nn.functional.embedding(rows, x),
+    embedding_bag=lambda x, rows: torch.nn.functional.embedding_bag(rows[None], x),
+    sparse_gradient=lambda x, rows: x.add_(
+        torch.sparse_coo_tensor(rows[None], two_rows(), (4, 4), check_invariants=False)
+    ),
+    table_rows=lambda x, rows: pinion.HashTensor([0, 10, 20, 30], x)[rows * 10],
+)
+
+
+def statistics(**updates):
+    for name, update in updates.items():
+
+        def program(scene, fix, update=update):
+            with scene.side:
+                update(scene.x[:2], scene.x[2], scene.x[3], not fix)
+            scene.x[2].sum()
+
+        PROGRAMS[name] = program, STREAMS
+
+
+statistics(
+    batch_norm=lambda x, mean, var, trains: torch.nn.functional.batch_norm(
+        x, mean, var, training=trains
+    ),
+    instance_norm=lambda x, mean, var, trains: torch.nn.functional.instance_norm(
+        x.t()[None], mean, var, use_input_stats=trains
+    ),
+    update_stats=lambda x, mean, var, trains: torch.batch_norm_update_stats(
+        x, mean if trains else None, var, 0.1
+    ),
+)
+
+
+def after_insert(**uses):
+    """One stream inserts into a map, and another then uses it."""
+    for name, use in uses.items():
+
+        def program(scene, fix, use=use):
+            ids = pinion.HashMap([1, 2]).to("pinion")
+            ids.reserve(8)
+            keys = torch.tensor([3, 4], device="pinion")
+            with scene.side:
+                ids.insert(keys)
+            if fix:
+                scene.main.wait_stream(scene.side)
+            use(ids, keys)
+
+        PROGRAMS[name] = program, "(?s)Two streams.*a table's change writes"
+
+
+after_insert(
+    map_lookup=lambda ids, keys: ids.find(keys),
+    map_insert=lambda ids, keys: ids.insert(keys + 5),
+    map_erase=lambda ids, keys: ids.erase(keys),
+    map_reserve=lambda ids, keys: ids.reserve(100),
+    map_compact=lambda ids, keys: ids.compact(),
+    map_keys=lambda ids, keys: ids.keys(),
+)

@@ -88,7 +88,7 @@ def test_the_as_cuda_benchmark_prints_every_row():
 
 
 def test_the_race_benchmark_prints_every_row():
-    assert len(verdicts_of("races.py", "--steps=50", "--epochs=1")) == 3
+    assert len(verdicts_of("races.py", "--steps=50", "--epochs=1")) == 8
 
 
 def test_the_gpu_benchmark_prints_every_row_over_the_stand_in():

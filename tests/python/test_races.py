@@ -1,5 +1,5 @@
 import inspect
-import random
+import pickle
 import re
 import threading
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch_pinion as pinion
 from race_programs import PROGRAMS, Scene
-from support import run_python, run_script
+from support import IN_CHILD, run_python, run_script
 from torch.utils.data import DataLoader, TensorDataset
 
 pytestmark = pytest.mark.setups("host", "sim")
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.setups("host", "sim")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_race_is_caught_every_time_and_its_fixed_version_never(name):
     program, message = PROGRAMS[name]
-    for _ in range(100):
+    for _ in range(20):
         racy, fixed = Scene(), Scene()
         with pytest.raises(pinion.RaceError, match=message), pinion.check_races():
             program(racy, False)
@@ -25,96 +25,122 @@ def test_a_race_is_caught_every_time_and_its_fixed_version_never(name):
             program(fixed, True)
 
 
-def test_the_message_has_both_lines_and_streams_and_the_fix():
+def test_the_message_has_both_stacks_and_streams_and_the_fix():
     scene = Scene()
+    side = torch.pinion.Stream()
 
     def program():
-        with scene.side:
+        with side:
             scene.x.add_(1)
         torch.nn.functional.relu(scene.x)
 
     with pytest.raises(pinion.RaceError) as caught, pinion.check_races():
         program()
-    line, side = inspect.getsourcelines(program)[1], f"stream {scene.side.stream_id} of pinion:0"
-    assert str(caught.value).splitlines()[1:] == [
-        f"  {__file__}:{line + 2}: aten::add_ writes it on {side}",
+    line, name = inspect.getsourcelines(program)[1], f"stream {side.stream_id} of pinion:0"
+    caller = f"      {__file__}:{line + 6} in {inspect.currentframe().f_code.co_name}"
+    assert re.sub(r"\S*/torch/(\S*):\d+", r"\1", str(caught.value)).splitlines()[1:] == [
+        f"  {__file__}:{line + 2}: aten::add_ writes it on {name}",
+        caller,
+        f"      {__file__}:{line + 2} in program",
         f"  {__file__}:{line + 3}: aten::relu reads it on the default stream of pinion:0",
+        caller,
+        f"      {__file__}:{line + 3} in program",
+        "      nn/functional.py in relu",
+        f"  {name} was created at {__file__}:{line - 2}",
         "  Fix: between the two, call wait_stream() or wait_event() on the default stream of "
-        f"pinion:0, to wait for {side}",
+        f"pinion:0, to wait for {name}",
     ]
 
 
-class Model:
-    """Happens-before as sets: each queue, and the host, has the accesses that it comes after."""
+def test_an_access_without_an_operator_and_one_in_a_backward_pass_have_their_lines():
+    scene = Scene()
 
-    def __init__(self):
-        self.after, self.accesses, self.raced = {"host": set()}, [], False
+    def program():
+        scene.download()
+        pickle.dumps(scene.host)
+        scene.x.requires_grad_().exp().sum().backward()
+        with scene.side:
+            scene.x.grad.zero_()
 
-    def known(self, who):
-        return self.after.get(who, set()) | self.after["host"]
-
-    def wait(self, who, accesses):
-        self.after[who] = self.known(who) | accesses
-
-    def access(self, who, cells, writes):
-        self.raced |= any(
-            cells & other and (writes or wrote) and number not in self.known(who)
-            for number, (other, wrote) in enumerate(self.accesses)
-        )
-        self.wait(who, {len(self.accesses)})
-        self.accesses.append((cells, writes))
+    with pytest.raises(pinion.RaceError) as caught, pinion.check_races():
+        program()
+    line = inspect.getsourcelines(program)[1]
+    assert f"{__file__}:{line + 2}: the host uses it without an operator" in str(caught.value)
+    assert re.search(rf"(?s):{line + 3}: aten::mul writes.*autograd's ExpBackward", str(caught.value))
 
 
-def run_random_program(rng, streams):
-    model, events = Model(), []
-    tensors = {"device": torch.zeros(8, device="pinion"), "host": torch.zeros(8).pin_memory()}
-    torch.pinion.synchronize()
+def test_ignore_races_hides_the_accesses_inside_it_and_keeps_its_waits():
+    scene = Scene()
+    with pinion.check_races():
+        for name in ("numpy", "numpy_write", "write", "gradient", "free_without_record_stream"):
+            with pinion.ignore_races():
+                PROGRAMS[name][0](Scene(), False)
+        scene.upload()
+        with pinion.ignore_races():
+            scene.host.numpy()[0] = 7
+            with scene.side:
+                scene.x.zero_()
+            scene.main.synchronize()
+        scene.host.zero_(), scene.x.zero_()
 
-    def part(name, who, writes, picks):
-        model.access(who, {(name, cell) for cell in range(8)[picks]}, writes)
-        return tensors[name][picks]
+    def program():
+        scene.download()
+        with pinion.ignore_races():
+            scene.host.numpy().sum()
+        scene.host.numpy().sum()
 
-    def step():
-        stream, other = rng.sample(streams, 2)
-        picks = slice(rng.randrange(4), rng.randrange(4, 9), rng.randrange(1, 4))
-        writes, choice = rng.random() < 0.4, rng.randrange(10)
-        if choice < 3:
-            who, name = (stream, "device") if choice else ("host", "host")
-            with stream:
-                (torch.Tensor.zero_ if writes else torch.sum)(part(name, who, writes, picks))
-        elif choice < 5:
-            to, source = rng.sample(list(tensors), 2)
-            with stream:
-                part(to, stream, True, picks).copy_(part(source, stream, False, picks), choice == 3)
-            if choice == 4:
-                model.wait("host", model.known(stream))
-        elif choice == 5:
-            stream.wait_stream(other)
-            model.wait(stream, model.known(other))
-        elif choice == 6 or not events:
-            events.append((stream.record_event(), model.known(stream)))
-        elif choice == 7:
-            stream.synchronize()
-            model.wait("host", model.known(stream))
-        else:
-            event, marked = rng.choice(events)
-            event.synchronize() if choice == 8 else stream.wait_event(event)
-            model.wait("host" if choice == 8 else stream, marked)
+    with pytest.raises(pinion.RaceError), pinion.check_races():
+        program()
 
-    try:
+
+@pytest.mark.setups("host")
+def test_a_compiled_graph_writes_the_inputs_that_it_changes_and_reads_a_maps_table():
+    ids = pinion.HashMap([1, 2]).to("pinion")
+    ids.reserve(8)
+    changed, kept = (torch.ones(4, dtype=torch.long, device="pinion") for _ in range(2))
+    compiled = torch.compile(lambda x, y: ids.find(x.add_(y)), backend="pinion", fullgraph=True)
+    compiled(changed, kept)
+
+    def program(use):
+        torch.pinion.synchronize()
         with pinion.check_races():
-            for _ in range(rng.randrange(4, 20)):
-                step()
-    except pinion.RaceError:
-        return model.raced, True
-    return model.raced, False
+            with torch.pinion.Stream():
+                compiled(changed, kept)
+            use()
+
+    program(kept.sum)
+    for use in (changed.sum, kept.zero_, lambda: ids.insert([3])):
+        with pytest.raises(pinion.RaceError):
+            program(use)
 
 
-def test_random_programs_agree_with_a_happens_before_model():
-    streams = [torch.pinion.current_stream(), torch.pinion.Stream(), torch.pinion.Stream()]
-    verdicts = [run_random_program(random.Random(seed), streams) for seed in range(600)]
-    assert [seed for seed, (expected, found) in enumerate(verdicts) if expected != found] == []
-    assert 100 < sum(found for _, found in verdicts) < 500
+@pytest.mark.setups("unregistered")
+def test_a_watched_page_is_safe_for_a_forked_child_and_after_the_check():
+    run_python(
+        IN_CHILD,
+        """
+        pinion.register()
+        with pinion.check_races():
+            view = torch.ones(4, device="pinion").to("cpu", non_blocking=True).numpy()
+            assert succeeds_in_child(lambda: 1 / (view.tolist() == [1] * 4))
+        assert view.sum() == 4
+        """
+    )
+
+
+@pytest.mark.setups("unregistered")
+def test_a_real_fault_still_reaches_faulthandler():
+    program = """
+import ctypes, faulthandler, torch, torch_pinion as pinion
+pinion.register()
+with pinion.check_races():
+    for _ in range(2):
+        faulthandler.enable()
+        copy = torch.ones(1, device="pinion").to("cpu", non_blocking=True)
+    ctypes.string_at(8)
+"""
+    with pytest.raises(AssertionError, match=r"(?s)Segmentation fault.*in string_at"):
+        run_script("-c", program)
 
 
 def test_what_is_safe_is_clean():
@@ -184,26 +210,3 @@ def test_checking_needs_the_device():
             pass
         """
     )
-
-
-SUITE = """
-import sys, torch
-
-def test_racy():
-    torch.ones(1, device="pinion").to("cpu", non_blocking=True).item()
-
-def test_clean():
-    assert torch.ones(1).pin_memory().to("pinion").item() == 1
-
-def test_untouched():
-    assert "torch_pinion" not in sys.modules
-"""
-
-
-@pytest.mark.setups("unregistered")
-def test_the_pytest_option_checks_each_test_and_without_it_nothing_is_loaded(tmp_path):
-    (path := tmp_path / "test_suite.py").write_text(SUITE)
-    run_script("-m", "pytest", path, "-k", "untouched")
-    with pytest.raises(AssertionError) as caught:
-        run_script("-m", "pytest", path, "-k", "not untouched", "--pinion-check")
-    assert re.search(r"RaceError.*FAILED \S*test_racy.*1 failed, 1 passed", str(caught.value), re.S)

@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -99,11 +100,16 @@ Allocation allocate_on_device(const Device& device, size_t bytes) {
           std::unique_ptr<void, Unmap>(start, {bytes + 1, nullptr, nullptr})};
 }
 
+// Pinned memory starts on a page, as the race checker cannot watch one that it shares with the heap.
+size_t page_size() {
+  return sysconf(_SC_PAGESIZE);
+}
+
 // Implementations pin such a buffer, and recognise its mapped addresses in a copy. Nothing else
 // uses the buffer, so it can stay mapped. Other devices may treat it as any host memory.
 Allocation allocate_pinned(const Device& device, size_t bytes) {
-  check_buffer_size(device, bytes, PINION_ALIGNMENT);
-  const size_t padded = bytes + PINION_ALIGNMENT;
+  check_buffer_size(device, bytes, page_size());
+  const size_t padded = bytes + page_size();
   Owned<cl_mem> buffer = create_buffer(device, CL_MEM_ALLOC_HOST_PTR, padded, nullptr);
   cl_int error = CL_SUCCESS;
   void* start =
@@ -121,7 +127,7 @@ PinionStatus allocate(int32_t index, PinionMemoryKind kind, size_t bytes, void**
     Allocation made = kind == PINION_MEMORY_DEVICE ? allocate_on_device(device, bytes)
                                                    : allocate_pinned(device, bytes);
     auto* start = static_cast<char*>(made.range.get());
-    start += -reinterpret_cast<uintptr_t>(start) % PINION_ALIGNMENT;
+    start += -reinterpret_cast<uintptr_t>(start) % page_size();
     if (kind == PINION_MEMORY_PINNED && device.is_cpu) {
       *flags = lock_pages(start, bytes);  // CPU implementations do not lock the pages
     }

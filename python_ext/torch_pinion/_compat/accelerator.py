@@ -20,6 +20,7 @@ from . import device_type, when_imported
 def install(device_module: ModuleType) -> None:
     _prefer_device_to_cuda(device_module)
     _keep_sparse_parameters()
+    _use_the_cpus_collectives()
     atexit.register(_let_autograd_settle)
     # A lazy module's uninitialised parameters allow only listed methods. Add ours, beside `cuda`.
     move = getattr(Tensor, device_type())
@@ -43,6 +44,21 @@ def _prefer_device_to_cuda(device_module: ModuleType) -> None:
 
     for name in ("torch._utils", "torch.nn.parallel.data_parallel"):
         vars(sys.modules[name])["_get_available_device_type"] = available_device_type
+
+
+def _use_the_cpus_collectives() -> None:
+    """`batch_isend_irecv` asks a group for the device's backend, which is that of the CPU."""
+    if not torch.distributed.is_available():
+        return
+    group_class: Any = torch.distributed.ProcessGroup
+    get_backend = group_class._get_backend
+
+    def get_backend_or_cpus(group: Any, device: torch.device) -> Any:
+        is_ours = device.type == device_type()
+        lacks_one = is_ours and all(each.type != device.type for each in group._device_types)
+        return get_backend(group, torch.device("cpu") if lacks_one else device)
+
+    group_class._get_backend = get_backend_or_cpus
 
 
 def _let_autograd_settle() -> None:
