@@ -29,15 +29,21 @@ def measure_demo(epochs: int, rounds: int) -> None:
 def measure_gpt(width: int, length: int, steps: int, rounds: int) -> None:
     """Four layers and AdamW, on 8 sequences from pinned memory. The host never waits."""
     words, positions = nn.Embedding(1000, width), nn.Embedding(length, width)
-    block = nn.TransformerEncoderLayer(width, 4, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
+    block = nn.TransformerEncoderLayer(
+        width, 4, 4 * width, 0, "gelu", batch_first=True, norm_first=True
+    )
     layers = nn.TransformerEncoder(block, 4, nn.LayerNorm(width), enable_nested_tensor=False)
-    optimizer = torch.optim.AdamW(nn.ModuleList([words, positions, layers]).to("pinion").parameters())
+    optimizer = torch.optim.AdamW(
+        nn.ModuleList([words, positions, layers]).to("pinion").parameters()
+    )
     mask = nn.Transformer.generate_square_subsequent_mask(length, torch.device("pinion"))
     places = torch.arange(length, device="pinion")
 
     def train(turns: range) -> None:
         for _ in turns:
-            tokens = torch.randint(1000, (8, length + 1)).pin_memory().to("pinion", non_blocking=True)
+            tokens = (
+                torch.randint(1000, (8, length + 1)).pin_memory().to("pinion", non_blocking=True)
+            )
             states = layers(words(tokens[:, :-1]) + positions(places), mask, is_causal=True)
             scores = states.flatten(0, 1) @ words.weight.t()
             optimizer.zero_grad()

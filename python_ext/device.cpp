@@ -122,8 +122,9 @@ void bind_device(py::module_& module) {
       .def("cpu_alias", blocking(&cpu_alias), "tensor"_a)
       .def("call_on_cpu",
            blocking([](c10::Device device, const std::vector<at::Tensor>& tensors,
-                       const std::vector<int64_t>& written, bool waits,
-                       const CpuFunction& run) { return call_on_cpu(device, tensors, written, waits, run); }),
+                       const std::vector<int64_t>& written, bool waits, const CpuFunction& run) {
+             return call_on_cpu(device, tensors, written, waits, run);
+           }),
            "device"_a, "tensors"_a, "written"_a, "waits"_a, "function"_a)
       .def("set_sparse_data", blocking(&set_sparse_data), "leaf"_a, "data"_a)
       .def("refresh_leaf_shape", blocking(&compat::refresh_leaf_shape), "leaf"_a);

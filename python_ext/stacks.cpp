@@ -1,6 +1,7 @@
 #include "python_ext/stacks.h"
 
 #include <Python.h>
+#include <c10/util/SmallVector.h>
 #include <frameobject.h>
 
 #include <algorithm>
@@ -35,15 +36,17 @@ struct Frame {
     return text != nullptr ? text : "?";
   }
 };
-using Frames = std::vector<Frame>;  // innermost first
+using Frames = c10::SmallVector<Frame, 48>;  // innermost first
 
 // The GIL guards it. Never destroyed, as threads may outlive main().
 struct Known {
   std::string own;
   std::string torch;
   std::string standard;
+  py::object calls_hooks;  // the code by which pytest calls a test, beyond which nothing matters
+  std::string key;         // only to spare an allocation
   // By the bytes of the frames, which are kept so that no other code gets their addresses.
-  std::unordered_map<std::string, std::pair<races::Site, Frames>> stacks;
+  std::unordered_map<std::string, std::pair<races::Site, std::vector<Frame>>> stacks;
 };
 
 Known& known() {
@@ -86,7 +89,9 @@ py::object caller_of(py::handle frame) {
 
 void add_frames(Frames& frames, py::object frame) {
   for (; frame; frame = caller_of(frame)) {
-    frames.push_back(frame_at(frame));
+    if (frames.emplace_back(frame_at(frame)).code.is(known().calls_hooks)) {
+      return;
+    }
   }
 }
 
@@ -127,7 +132,8 @@ bool is_plumbing(const Frame& frame) {
 }
 
 bool is_programs(const Frame& frame) {
-  const bool is_standard = frame.file().starts_with(known().standard) && !is_in(frame, "-packages/");
+  const bool is_standard =
+      frame.file().starts_with(known().standard) && !is_in(frame, "-packages/");
   return !is_plumbing(frame) && !is_standard && !frame.file().starts_with(known().torch);
 }
 
@@ -152,7 +158,9 @@ races::Site describe(const Frames& frames, const std::string& node) {
 }  // namespace
 
 void set_folders(std::string own, std::string torch, std::string standard) {
-  known() = {std::move(own), std::move(torch), std::move(standard), {}};
+  known().own = std::move(own);
+  known().torch = std::move(torch);
+  known().standard = std::move(standard);
 }
 
 races::Site current_stack() {
@@ -162,21 +170,26 @@ races::Site current_stack() {
   const std::string node = compat::backward_node();
   const Quiet quiet;
   Frames frames;
-  frames.reserve(64);
   add_frames(frames, steal(PyThreadState_GetFrame(PyThreadState_Get())));
   if (compat::in_backward() && std::ranges::none_of(frames, starts_backward)) {
     add_caller_of_backward(frames);
   }
-  std::string key(reinterpret_cast<const char*>(frames.data()), frames.size() * sizeof(Frame));
+  std::string& key = known().key;
+  key.assign(reinterpret_cast<const char*>(frames.data()), frames.size() * sizeof(Frame));
   auto& stacks = known().stacks;
   if (const auto found = stacks.find(key += node); found != stacks.end()) {
     return found->second.first;
   }
-  if (stacks.size() >= kMostStacks) {
-    (void)std::exchange(stacks, {});
+  for (const Frame& frame : frames) {
+    if (is_in(frame, "/pluggy/") && frame.function() == "_multicall") {
+      known().calls_hooks = frame.code;
+    }
   }
   races::Site site = describe(frames, node);
-  stacks.try_emplace(std::move(key), site, std::move(frames));
+  stacks.try_emplace(key, site, std::vector(frames.begin(), frames.end()));
+  if (stacks.size() > kMostStacks) {
+    (void)std::exchange(stacks, {});
+  }
   return site;
 }
 

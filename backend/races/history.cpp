@@ -86,15 +86,12 @@ void History::note_host_memory(const Allocation& allocation, const Region& regio
 }
 
 void History::end_finished_copies(const Site& site) {
-  const auto is_finished = [&](const Copy& copy) { return follows(kHostStream, copy.use); };
-  copies_.verify(is_finished, site);
-  copies_.erase_if(is_finished);
+  copies_.end_if([&](const Copy& copy) { return follows(kHostStream, copy.use); }, site);
 }
 
 void History::allocate(const Allocation& allocation) {
-  if (const auto found = freed_.find(allocation.cache); found != freed_.end()) {
-    block_of(allocation).inherited = found->second;
-  }
+  const auto found = freed_.find(allocation.cache);
+  block_of(allocation).inherited = found != freed_.end() ? found->second : nullptr;
 }
 
 void History::record_stream(const Allocation& allocation, StreamId stream) {
@@ -117,9 +114,7 @@ void History::release(const void* address, const Site& site) {
   }
   const Block& block = entry.mapped();
   if (block.cache.owner == kHostStream) {
-    const auto is_inside = [&](const Copy& copy) { return copy.allocation == address; };
-    copies_.verify(is_inside, site);
-    copies_.erase_if(is_inside);
+    copies_.end_if([&](const Copy& copy) { return copy.allocation == address; }, site);
     return;
   }
   for (const auto& [stream, lane] : block.lanes) {
@@ -159,9 +154,7 @@ void History::check_freed(StreamId owner, uint64_t mark, const Site& site) {
 }
 
 void History::unpin(const Region& region, const Site& site) {
-  const auto is_inside = [&](const Copy& copy) { return copy.region.overlaps(region); };
-  copies_.verify(is_inside, site);
-  copies_.erase_if(is_inside);
+  copies_.end_if([&](const Copy& copy) { return copy.region.overlaps(region); }, site);
   for (auto& [stream, lane] : block_of({}).lanes) {
     lane.erase_if([&](const Footprint& where, const Use&) { return where.overlaps(region); });
   }

@@ -42,6 +42,9 @@ class History {
   Findings& findings() { return findings_; }
   HostCopies& copies() { return copies_; }
 
+  // Whether an allocation starts here. Its address is then all that the other functions need.
+  [[nodiscard]] bool knows(const void* address) const { return blocks_.contains(address); }
+
   void access(const Allocation& allocation, Footprint footprint, const Access& access);
 
   // Which freed block a new one gets depends on timing. So it is taken to have the memory of all.

@@ -8,6 +8,10 @@ namespace {
 
 using page_watch::Hold;
 
+// Each copy is compared with the others, and its watch may split a mapping in three. Linux allows a
+// process 65,530 of those.
+constexpr size_t kMostCopies = 4096;
+
 uint64_t fingerprint_of(const Region& region) {
   const Hold loan(Hold::Kind::kLoan, region.start(), region.end());
   return region.fingerprint();
@@ -25,20 +29,24 @@ Hold watch(const PinnedMemory& memory, const Region& region, bool is_download) {
 
 }  // namespace
 
-void HostCopies::add(const void* allocation, const PinnedMemory& memory, const Region& region, const Use& use) {
+void HostCopies::add(const void* allocation, const PinnedMemory& memory, const Region& region,
+                     const Use& use) {
   const bool is_download = use.access.writes;
-  const auto is_repeated = [&](const Copy& old) {
-    return old.region == region && old.use.access.stream == use.access.stream &&
-           old.use.access.writes == is_download;
-  };
-  verify(is_repeated, use.access.site);
-  Hold hold = watch(memory, region, is_download);
-  erase_if(is_repeated);
+  if (copies_.size() == kMostCopies) {
+    end_if([oldest = &copies_.front()](const Copy& old) { return &old == oldest; },
+           use.access.site);
+  }
+  end_if(
+      [&](const Copy& old) {
+        return old.use.access.stream == use.access.stream && old.use.access.writes == is_download &&
+               old.region == region;
+      },
+      use.access.site);
   copies_.push_back({.allocation = allocation,
                      .region = region,
                      .use = use,
                      .fingerprint = is_download ? 0 : fingerprint_of(region),
-                     .watch = std::move(hold)});
+                     .watch = watch(memory, region, is_download)});
 }
 
 void HostCopies::verify(const Test& test, const Site& site) {
@@ -50,6 +58,11 @@ void HostCopies::verify(const Test& test, const Site& site) {
       }
     }
   }
+}
+
+void HostCopies::end_if(const Test& test, const Site& site) {
+  verify(test, site);
+  erase_if(test);
 }
 
 bool HostCopies::any(const Test& test) const {

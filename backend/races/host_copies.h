@@ -35,10 +35,13 @@ class HostCopies {
   explicit HostCopies(Findings& findings) : findings_(findings) {}
 
   // Call it before the copy runs, and after the earlier ones have.
-  void add(const void* allocation, const PinnedMemory& memory, const Region& region, const Use& use);
+  void add(const void* allocation, const PinnedMemory& memory, const Region& region,
+           const Use& use);
   // Reports the uploads among these whose sources have changed, as seen at `site`.
   void verify(const Test& test, const Site& site);
   void erase_if(const Test& test) { copies_.remove_if(test); }
+  // Does both.
+  void end_if(const Test& test, const Site& site);
 
   [[nodiscard]] bool any(const Test& test) const;
   [[nodiscard]] size_t size() const { return copies_.size(); }

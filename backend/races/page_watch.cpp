@@ -17,8 +17,8 @@ namespace {
 
 using Kind = Hold::Kind;
 
-// Each watch may split a mapping in three, and Linux allows a process 65,530 of those.
-constexpr size_t kMostWatches = 8192;
+// For which there is room from the start, as a loan may be made in any signal's handler.
+constexpr size_t kUsualEntries = 8192;
 // A page may also hold data that the host is free to use. It is then opened for one instruction at
 // a time, and after this many, until rearm().
 constexpr int kMostSteps = 4096;
@@ -69,41 +69,51 @@ bool watches(const Entry& entry, intptr_t start, intptr_t end) {
   return entry.kind != Kind::kLoan && entry.start < end && start < entry.end;
 }
 
-void protect(intptr_t start, intptr_t end, Kind kind) {
-  const int allowed = kind == Kind::kLoan       ? PROT_READ | PROT_WRITE
-                      : kind == Kind::kWatchAll ? PROT_NONE
-                                                : PROT_READ;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it was a pointer.
-  mprotect(reinterpret_cast<void*>(start), end - start, allowed);
-}
+// What the holds on a page add up to.
+struct Protection {
+  bool is_watched = false;
+  Kind strongest = Kind::kWatchWrites;
 
-// Brings the pages of an entry that was added or removed up to date. Pages that nothing watches
-// are left alone, as a loan may be of any memory.
-void update(const Entry& changed) {
+  void add(Kind kind) {
+    is_watched |= kind != Kind::kLoan;
+    strongest = std::max(strongest, kind);
+  }
+
+  [[nodiscard]] int allowed() const {
+    return !is_watched || strongest == Kind::kLoan ? PROT_READ + PROT_WRITE
+           : strongest == Kind::kWatchAll          ? PROT_NONE
+                                                   : PROT_READ;
+  }
+};
+
+// Brings the pages of an entry that is not listed up to date, as it comes or goes. Pages that
+// nothing watches are left alone, so a loan may be of any memory.
+void update(const Entry& changed, bool comes) {
   ++state.changes;
   for (intptr_t at = changed.start, next = 0; at < changed.end; at = next) {
     next = changed.end;
-    bool is_watched = false;
-    Kind strongest = Kind::kWatchWrites;
+    Protection without;
     for (const Entry& entry : state.entries) {
       if (entry.start > at) {
         next = std::min(next, entry.start);
       } else if (entry.end > at) {
         next = std::min(next, entry.end);
-        is_watched |= entry.kind != Kind::kLoan;
-        strongest = std::max(strongest, entry.kind);
+        without.add(entry.kind);
       }
     }
-    if (is_watched || changed.kind != Kind::kLoan) {
-      protect(at, next, is_watched ? strongest : Kind::kLoan);
+    Protection with = without;
+    with.add(changed.kind);
+    if (with.allowed() != without.allowed()) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it was a pointer.
+      mprotect(reinterpret_cast<void*>(at), next - at, (comes ? with : without).allowed());
     }
   }
 }
 
 uint64_t add(Entry entry) {
-  entry.id = ++state.changes;
+  update(entry, true);
+  entry.id = state.changes;
   state.entries.push_back(entry);
-  update(entry);
   return entry.id;
 }
 
@@ -113,10 +123,20 @@ void remove_if(const Test& test) {
     if (const Entry entry = state.entries[i]; test(entry)) {
       state.entries[i] = state.entries.back();
       state.entries.pop_back();
-      update(entry);
+      update(entry, false);
     }
   }
 }
+
+// A forked child watches nothing. The first handlers to be registered are the last to lock, and the
+// others wait for threads that may need this lock.
+[[maybe_unused]] const int watching_forks =
+    pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); },
+                   [] {
+                     remove_if([](const Entry& /*entry*/) { return true; });
+                     the_listener = nullptr;
+                     state.mutex.unlock();
+                   });
 
 // Has the processor raise SIGTRAP after each instruction, if it can.
 bool set_stepping([[maybe_unused]] void* context, [[maybe_unused]] bool steps) {
@@ -227,15 +247,8 @@ intptr_t page_size() {
 }
 
 void start(Listener listener) {
-  [[maybe_unused]] static const int watching_forks = pthread_atfork(
-      [] { state.mutex.lock(); }, [] { state.mutex.unlock(); },
-      [] {
-        remove_if([](const Entry& /*entry*/) { return true; });
-        the_listener = nullptr;
-        state.mutex.unlock();
-      });
   const Lock lock;
-  state.entries.reserve(2 * kMostWatches);  // a loan may be made in any signal's handler
+  state.entries.reserve(kUsualEntries);
   the_listener = listener;
 }
 
@@ -274,9 +287,6 @@ Hold::Hold(Kind kind, intptr_t start, intptr_t end) {
   const Entry entry{0, start / page * page, (end + page - 1) / page * page, kind};
   const Lock lock;
   if (kind != Kind::kLoan) {
-    if (state.entries.size() >= kMostWatches) {
-      return;
-    }
     // Each time, as Python's faulthandler may have replaced it.
     install(SIGSEGV, on_fault, state.earlier_fault);
     install(SIGTRAP, on_trap, state.earlier_trap);

@@ -165,7 +165,8 @@ void redirect_system_calls() {
         if (libraries.empty() && std::exchange(known.loads, info->dlpi_adds) == info->dlpi_adds) {
           return 1;
         }
-        libraries.push_back({info->dlpi_name, info->dlpi_addr, {info->dlpi_phdr, info->dlpi_phnum}});
+        libraries.push_back(
+            {info->dlpi_name, info->dlpi_addr, {info->dlpi_phdr, info->dlpi_phnum}});
         return 0;
       },
       &added);

@@ -262,11 +262,12 @@ void Call::access(const at::TensorBase& tensor, StreamId stream, bool writes,
   if (tensor.numel() == 0 || tensor.storage().data() == nullptr) {
     return;
   }
-  const auto allocation = allocation_of(tensor.storage().data_ptr(), tensor.storage().nbytes());
-  if (!allocation) {
-    return;
-  }
-  if (allocation->pinned) {
+  const c10::DataPtr& data = tensor.storage().data_ptr();
+  std::optional<Allocation> allocation;
+  if (!is_pinion(tensor)) {
+    if (allocation = allocation_of(data, tensor.storage().nbytes()); !allocation) {
+      return;
+    }
     if (stream != kHostStream) {
       races::redirect_system_calls();
     }
@@ -276,17 +277,24 @@ void Call::access(const at::TensorBase& tensor, StreamId stream, bool writes,
   if (site_ == nullptr) {
     site_ = locate();
   }
-  if (!site_->is_tools) {
-    races::Footprint footprint = part ? std::move(*part) : region_of(tensor);
-    with_history([&](History& history) {
-      history.access(*allocation, std::move(footprint), {stream, writes, name_, site_});
-    });
+  if (site_->is_tools) {
+    return;
   }
+  races::Footprint footprint = part ? std::move(*part) : region_of(tensor);
+  with_history([&](History& history) {
+    if (!allocation) {  // asking the pool takes as long as all the rest
+      allocation =
+          history.knows(data.get()) ? Allocation{.address = data.get()} : allocation_of(data);
+    }
+    if (allocation) {
+      history.access(*allocation, std::move(footprint), {stream, writes, name_, site_});
+    }
+  });
 }
 
 StreamId collective_stream(const std::string& group, c10::Device device, std::optional<int> peer) {
-  const std::string name =
-      c10::str("the stream of process group '", group, "'", peer ? c10::str(" and rank ", *peer) : "");
+  const std::string name = c10::str("the stream of process group '", group, "'",
+                                    peer ? c10::str(" and rank ", *peer) : "");
   const std::scoped_lock lock(state.mutex);
   return &state.groups
               .try_emplace({device.index(), name}, StreamInfo{name, "", /*runs_collectives=*/true})

@@ -20,8 +20,8 @@ inline bool active() noexcept {
 void defer(std::string_view cause);
 void tell_deferred();
 
-// For Pinion's own calls, whose steps depend on the driver. While it lives, what this thread does is
-// not reported. `cause` is instead, unless it is empty, as the call does not wait on CUDA.
+// For Pinion's own calls, whose steps depend on the driver. While it lives, what this thread does
+// is not reported. `cause` is instead, unless it is empty, as the call does not wait on CUDA.
 class Declared {
  public:
   explicit Declared(std::string_view cause = {});

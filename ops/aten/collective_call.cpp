@@ -53,7 +53,8 @@ CollectiveCall::CollectiveCall(const c10::FunctionSchema& schema, std::span<c10:
     : device_(resolve_device()),
       number_(++calls_made),
       is_barrier_(schema.name() == "c10d::barrier") {
-  const NamedArguments call{schema, c10::ArrayRef<const c10::IValue>(arguments.data(), arguments.size())};
+  const NamedArguments call{schema,
+                            c10::ArrayRef<const c10::IValue>(arguments.data(), arguments.size())};
   bool only_reads = false;
   if (!call["process_group"].isNone()) {
     group_ = has_two_ranks(schema) ? nullptr : group_of(call).get();
@@ -84,8 +85,9 @@ CollectiveCall::CollectiveCall(const c10::FunctionSchema& schema, std::span<c10:
     report_start(call);
   }
   for_each_tensor([&](const at::Tensor& tensor, bool written) {
-    const at::Tensor own =
-        compat::is_sparse(tensor) ? tensor : at::Tensor(compat::view_storage_like(tensor.storage(), tensor));
+    const at::Tensor own = compat::is_sparse(tensor)
+                               ? tensor
+                               : at::Tensor(compat::view_storage_like(tensor.storage(), tensor));
     return aliases_.alias(own, written ? Access::kUpdate : Access::kRead);
   });
 }

@@ -1,7 +1,7 @@
 // One collective on device tensors, which a CPU backend runs on aliases or staged copies.
 //
-// It is ordered as NCCL's are. It follows the current stream's work, runs on a stream that its group
-// has to itself, and is followed by the streams that wait for it.
+// It is ordered as NCCL's are. It follows the current stream's work, runs on a stream that its
+// group has to itself, and is followed by the streams that wait for it.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -61,8 +61,9 @@ class CollectiveCall : public std::enable_shared_from_this<CollectiveCall> {
 
   c10::Device device_;
   std::vector<Lent> lent_;
-  const void* group_ = nullptr;  // null for a send or a receive, which is not ordered with the others
-  uint64_t number_;              // rises with each call
+  const void* group_ =
+      nullptr;       // null for a send or a receive, which is not ordered with the others
+  uint64_t number_;  // rises with each call
   bool is_barrier_;
   StreamId stream_ = kHostStream;  // the race checker's, if that was active at the start
   c10::intrusive_ptr<c10d::Work> work_;

@@ -122,7 +122,8 @@ at::Scalar item(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "item: the tensor is empty");
   const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
   const Stream& stream = current_stream(self.device());
-  stream.copy_now(PINION_COPY_TO_HOST, host.mutable_data_ptr(), self.const_data_ptr(), host.nbytes());
+  stream.copy_now(PINION_COPY_TO_HOST, host.mutable_data_ptr(), self.const_data_ptr(),
+                  host.nbytes());
   stream.wake();
   return at::native::_local_scalar_dense_cpu(host);
 }

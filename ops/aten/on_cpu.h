@@ -18,10 +18,12 @@ PINION_INTERNAL at::Tensor cpu_alias(const at::Tensor& tensor);
 using CpuFunction = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
 // Calls the function with CPU aliases, and returns its results on `device`. The function's
-// allocations come from that device's pool, so its results are not copied. For the checks, `written`
-// has the positions of the tensors that it changes, and `waits` says whether it would wait on CUDA.
+// allocations come from that device's pool, so its results are not copied. For the checks,
+// `written` has the positions of the tensors that it changes, and `waits` says whether it would
+// wait on CUDA.
 PINION_INTERNAL std::vector<at::Tensor> call_on_cpu(c10::Device device,
                                                     std::span<const at::Tensor> tensors,
-const std::vector<int64_t>& written, bool waits, const CpuFunction& function);
+                                                    const std::vector<int64_t>& written, bool waits,
+                                                    const CpuFunction& function);
 
 }  // namespace pinion

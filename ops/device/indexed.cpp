@@ -158,9 +158,9 @@ Rows rows_of(const Indexed& indexed, const NamedArguments& call, const at::Tenso
   }
   // No profiler, mode or transform is to see these operators.
   const at::DisableRecordFunctionGuard unobserved;
-  const c10::impl::ForceDispatchKeyGuard plain(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-                                               c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                                   c10::autocast_dispatch_keyset);
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   try {
     return rows_at(tensor, indexed.indices(call, tensor));
   } catch (const c10::Error&) {  // the operator is about to refuse its arguments

@@ -79,20 +79,22 @@ Operator classify(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const Role role = role_of(op);
   Operator result{.role = role,
-                  .name = role == Role::kCopy                            ? "a copy"
-                          : role == Role::kExport                        ? "tolist()"
-                          : schema.name() == "aten::_local_scalar_dense" ? "item()"
-                                                           : race_check::kept_for_ever(schema.name()),
+                  .name = role == Role::kCopy     ? "a copy"
+                          : role == Role::kExport ? "tolist()"
+                          : schema.name() == "aten::_local_scalar_dense"
+                              ? "item()"
+                              : race_check::kept_for_ever(schema.name()),
                   .schema = schema,
                   .wait = wait_rule(op),
                   .indexed = indexed_by(schema)};
   // Batch norm's schemas do not say that it updates its statistics.
-  const bool may_update = schema.argumentIndexWithName("momentum") &&
-                          schema.name().find("_no_") == std::string::npos;
+  const bool may_update =
+      schema.argumentIndexWithName("momentum") && schema.name().find("_no_") == std::string::npos;
   for (const c10::Argument& argument : schema.arguments()) {
     const bool is_declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    result.written.push_back(argument.name().starts_with("running_") ? is_declared || may_update
-                                                                     : is_written(schema, argument));
+    result.written.push_back(argument.name().starts_with("running_")
+                                 ? is_declared || may_update
+                                 : is_written(schema, argument));
   }
   return result;
 }

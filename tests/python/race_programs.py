@@ -109,7 +109,9 @@ after(
     ),
     pickling=pickle.dumps,
     safetensors_in_memory=lambda host: safetensors.torch.save({"x": host}),
-    safetensors_file=with_file(lambda host, file: safetensors.torch.save_file({"x": host}, file.name)),
+    safetensors_file=with_file(
+        lambda host, file: safetensors.torch.save_file({"x": host}, file.name)
+    ),
     tofile=with_file(lambda host, file: host.numpy().tofile(file.name)),
     write=with_file(lambda host, file: file.write(host.numpy())),
     writev=with_file(lambda host, file: os.writev(file.fileno(), [b"x", host.numpy()])),
@@ -329,7 +331,9 @@ def allocation_between_a_free_and_the_wait(scene, fix):
     with scene.side:
         scene.x.sum()
     del scene.x
-    torch.ones((1 << 18) + 1 if fix else 4, device="pinion")  # large blocks have segments of their own
+    torch.ones(
+        (1 << 18) + 1 if fix else 4, device="pinion"
+    )  # large blocks have segments of their own
     scene.main.wait_stream(scene.side)
 
 

@@ -250,7 +250,9 @@ def ddp_and_its_wait(folder):
     works = []
     for each in (None, default_hooks.fp16_compress_hook, lambda _, bucket: hook(True, _, bucket)):
         assert races(functools.partial(train, functools.partial(ddp, each))) == ""
-    assert "c10d::allreduce_" in races(lambda: train(lambda: ddp(lambda _, bucket: hook(False, _, bucket))))
+    assert "c10d::allreduce_" in races(
+        lambda: train(lambda: ddp(lambda _, bucket: hook(False, _, bucket)))
+    )
 
 
 @pytest.mark.parametrize("driver", ["host", "sim"])

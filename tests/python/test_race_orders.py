@@ -63,7 +63,9 @@ def can_race(steps):
                 states.append((issued + 1, done, reuse))
                 if step.allocates and reuse is None:
                     name, freed = step.allocates
-                    states += [(issued + 1, done, (name, old)) for old, each in freed if is_met(each)]
+                    states += [
+                        (issued + 1, done, (name, old)) for old, each in freed if is_met(each)
+                    ]
         if any(conflict(*pair, reuse) for pair in itertools.combinations(ready, 2)):
             return True
     return False
@@ -102,7 +104,9 @@ class Program:
     def by_index(self, q, other):
         x, which, writes = self.tensors["x"], self.rng.randrange(4), self.rng.random() < 0.6
         index = self.indices[which]
-        x.index_fill_(0, index, 1) if writes else torch.index_select(x, 0, index, out=self.results[q])
+        x.index_fill_(0, index, 1) if writes else torch.index_select(
+            x, 0, index, out=self.results[q]
+        )
         self.add(q, ("x", self.rows[which], writes))
 
     def on_the_host(self, q, other):

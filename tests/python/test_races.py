@@ -66,7 +66,9 @@ def test_an_access_without_an_operator_and_one_in_a_backward_pass_have_their_lin
         program()
     line = inspect.getsourcelines(program)[1]
     assert f"{__file__}:{line + 2}: the host uses it without an operator" in str(caught.value)
-    assert re.search(rf"(?s):{line + 3}: aten::mul writes.*autograd's ExpBackward", str(caught.value))
+    assert re.search(
+        rf"(?s):{line + 3}: aten::mul writes.*autograd's ExpBackward", str(caught.value)
+    )
 
 
 def test_ignore_races_hides_the_accesses_inside_it_and_keeps_its_waits():
@@ -124,7 +126,7 @@ def test_a_watched_page_is_safe_for_a_forked_child_and_after_the_check():
             view = torch.ones(4, device="pinion").to("cpu", non_blocking=True).numpy()
             assert succeeds_in_child(lambda: 1 / (view.tolist() == [1] * 4))
         assert view.sum() == 4
-        """
+        """,
     )
 
 

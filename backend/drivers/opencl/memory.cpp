@@ -100,7 +100,8 @@ Allocation allocate_on_device(const Device& device, size_t bytes) {
           std::unique_ptr<void, Unmap>(start, {bytes + 1, nullptr, nullptr})};
 }
 
-// Pinned memory starts on a page, as the race checker cannot watch one that it shares with the heap.
+// Pinned memory starts on a page, as the race checker cannot watch one that it shares with the
+// heap.
 size_t page_size() {
   return sysconf(_SC_PAGESIZE);
 }

@@ -31,7 +31,9 @@ def _over_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(*bound.args, **bound.kwargs)
         world: Any = dist.group.WORLD
         if isinstance(group := world if starts else result, dist.ProcessGroup):
-            _is_nccl[group.group_name] = is_nccl if backend else _is_nccl.get(world.group_name, False)
+            _is_nccl[group.group_name] = (
+                is_nccl if backend else _is_nccl.get(world.group_name, False)
+            )
         return result
 
     return call
