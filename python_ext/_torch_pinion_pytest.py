@@ -42,7 +42,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def _register(arguments: dict[str, Any]) -> None:
-    """The variable keeps PINION_DRIVER from registering without the sizes, in child processes too."""
+    """The variable keeps PINION_DRIVER from registering without the sizes, here and in children."""
     setup = json.loads(os.environ.get("PINION_SETUP") or "{}")
     os.environ["PINION_SETUP"] = json.dumps(setup | {"register": arguments})
     try:
@@ -63,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Checker:
-    """One check lasts for all tests, so that a test can race with a fixture that an earlier one made.
+    """One check lasts for all tests, as a test can race with a fixture that an earlier one made.
 
     What a test and its own fixtures did is forgotten when it ends.
     """

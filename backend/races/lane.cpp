@@ -33,8 +33,8 @@ bool add_range(Ranges& ranges, intptr_t start, intptr_t end) {
 void Lane::add(Footprint footprint, Use use, uint64_t finished) {
   latest_ = use.tick;
   const bool writes = use.access.writes;
-  // Pruning comes first, so that an allocation's only indexed access is never searched.
-  if (size() >= std::max(prune_at_, kLeastPruned) && whole_.size() + indexed_.size() > 2) {
+  // A few accesses are not worth it, however many rows they have.
+  if (size() >= prune_at_ && whole_.size() + indexed_.size() >= kLeastPruned) {
     erase_if([&](const Footprint& /*where*/, const Use& old) { return old.tick <= finished; });
     drop_covered_regions();
     drop_repeated_rows();

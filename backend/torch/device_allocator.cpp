@@ -141,6 +141,12 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
       kept > 0 && storage.data() != nullptr) {
     current_stream(storage.device())
         .copy_now(PINION_COPY_ON_DEVICE, data.get(), storage.data(), kept);
+    if (race_check::active()) {
+      race_check::Call call("a resize");
+      call.access(storage.data_ptr(), &current_stream(storage.device()), false,
+                  races::Region(storage.data(), kept));
+      call.access(data, &current_stream(storage.device()), true, races::Region(data.get(), kept));
+    }
   }
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);

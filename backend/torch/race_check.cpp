@@ -88,21 +88,22 @@ StreamInfo info_of(StreamId id) {
   return {.name = name + " of " + device.str(), .origin = state.origins[{stream.device(), number}]};
 }
 
-std::optional<Allocation> allocation_of(const c10::DataPtr& data, size_t bytes = 0) {
-  if (data.device().type() == kDeviceType) {
-    // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
-    auto block = runtime().device(data.device().index()).pool().block_at(data.get());
-    return block ? Allocation{.address = block->address,
-                              .cache = {block->segment.stream, block->segment.small},
-                              .recorded = std::move(block->users)}
-                 : Allocation{.address = data.get()};
-  }
-  if (!data.device().is_cpu() || !pinned_space().contains(data.get())) {
+// Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
+Allocation device_allocation(const c10::DataPtr& data) {
+  auto block = runtime().device(data.device().index()).pool().block_at(data.get());
+  return block ? Allocation{.address = block->address,
+                            .cache = {block->segment.stream, block->segment.small},
+                            .recorded = std::move(block->users)}
+               : Allocation{.address = data.get()};
+}
+
+std::optional<Allocation> pinned_allocation(const c10::Storage& storage) {
+  if (!storage.device().is_cpu() || !pinned_space().contains(storage.data())) {
     return std::nullopt;
   }
-  const auto block = pinned_space().pool().block_at(data.get());
-  const auto start = reinterpret_cast<intptr_t>(block ? block->segment.address : data.get());
-  const auto size = static_cast<intptr_t>(block ? block->segment.size : bytes);
+  const auto block = pinned_space().pool().block_at(storage.data());
+  const auto start = reinterpret_cast<intptr_t>(block ? block->segment.address : storage.data());
+  const auto size = static_cast<intptr_t>(block ? block->segment.size : storage.nbytes());
   return Allocation{.address = block ? block->address : nullptr,
                     .pinned = races::PinnedMemory{start, start + size, block.has_value()}};
 }
@@ -257,39 +258,44 @@ Call::Call(std::string_view name) : name_(name) {
   page_watch::rearm();
 }
 
+bool Call::is_programs() {
+  if (site_ == nullptr) {
+    site_ = locate();
+  }
+  return !site_->is_tools;
+}
+
 void Call::access(const at::TensorBase& tensor, StreamId stream, bool writes,
                   std::optional<races::Footprint> part) {
   if (tensor.numel() == 0 || tensor.storage().data() == nullptr) {
     return;
   }
   const c10::DataPtr& data = tensor.storage().data_ptr();
-  std::optional<Allocation> allocation;
-  if (!is_pinion(tensor)) {
-    if (allocation = allocation_of(data, tensor.storage().nbytes()); !allocation) {
-      return;
-    }
+  if (is_pinion(tensor)) {
+    access(data, stream, writes, part ? std::move(*part) : region_of(tensor));
+  } else if (const auto pinned = pinned_allocation(tensor.storage())) {
     if (stream != kHostStream) {
       races::redirect_system_calls();
     }
     const races::Region all = region_of(tensor);
     loans_.emplace_back(page_watch::Hold::Kind::kLoan, all.start(), all.end());
-  }
-  if (site_ == nullptr) {
-    site_ = locate();
-  }
-  if (site_->is_tools) {
-    return;
-  }
-  races::Footprint footprint = part ? std::move(*part) : region_of(tensor);
-  with_history([&](History& history) {
-    if (!allocation) {  // asking the pool takes as long as all the rest
-      allocation =
-          history.knows(data.get()) ? Allocation{.address = data.get()} : allocation_of(data);
+    if (is_programs()) {
+      with_history([&](History& history) {
+        history.access(*pinned, part ? std::move(*part) : all, {stream, writes, name_, site_});
+      });
     }
-    if (allocation) {
-      history.access(*allocation, std::move(footprint), {stream, writes, name_, site_});
-    }
-  });
+  }
+}
+
+void Call::access(const c10::DataPtr& data, StreamId stream, bool writes, races::Footprint part) {
+  if (is_programs()) {
+    with_history([&](History& history) {
+      // Asking the pool takes as long as all the rest.
+      history.access(
+          history.knows(data.get()) ? Allocation{.address = data.get()} : device_allocation(data),
+          std::move(part), {stream, writes, name_, site_});
+    });
+  }
 }
 
 StreamId collective_stream(const std::string& group, c10::Device device, std::optional<int> peer) {
@@ -348,14 +354,14 @@ bool answer_event_query(const void* event, bool done) {
 }
 
 void allocated(const c10::DataPtr& data) {
-  if (const auto allocation = allocation_of(data); allocation && data.get() != nullptr) {
-    with_history([&](History& history) { history.allocate(*allocation); });
+  if (data.get() != nullptr) {
+    with_history([&](History& history) { history.allocate(device_allocation(data)); });
   }
 }
 
 void stream_recorded(const c10::DataPtr& data, StreamId stream) {
-  if (const auto allocation = allocation_of(data); allocation && data.get() != nullptr) {
-    with_history([&](History& history) { history.record_stream(*allocation, stream); });
+  if (data.get() != nullptr && data.device().type() == kDeviceType) {
+    with_history([&](History& history) { history.record_stream(device_allocation(data), stream); });
   }
 }
 

@@ -87,8 +87,12 @@ class Call {
   // tensor, if that is not all of it.
   void access(const at::TensorBase& tensor, StreamId stream, bool writes,
               std::optional<races::Footprint> part = std::nullopt);
+  // The same for some of the device's memory.
+  void access(const c10::DataPtr& data, StreamId stream, bool writes, races::Footprint part);
 
  private:
+  bool is_programs();
+
   std::string_view name_;
   races::Site site_;
   std::vector<races::page_watch::Hold> loans_;

@@ -160,10 +160,8 @@ void CollectiveCall::finish_all(c10::Device device) {
   finish_if([&](const CollectiveCall& call) { return call.device_ == device; });
 }
 
-void CollectiveCall::finish_earlier() const {
-  finish_if([&](const CollectiveCall& other) {
-    return group_ != nullptr && other.group_ == group_ && other.number_ < number_;
-  });
+bool CollectiveCall::comes_after(const CollectiveCall& other) const {
+  return group_ != nullptr && other.group_ == group_ && other.number_ < number_;
 }
 
 void CollectiveCall::unlist() {
@@ -210,16 +208,19 @@ bool CollectiveCall::wait(std::chrono::milliseconds timeout) {
   if (!wait_for_backend(timeout)) {
     return false;
   }
-  finish_earlier();
+  finish_if([&](const CollectiveCall& other) { return comes_after(other); });
   report_wait(is_barrier_ || timeout != kNoTimeout);
   return true;
 }
 
+// It must not block, as the caller may hold the GIL that another call's callback needs.
 bool CollectiveCall::is_completed() {
-  const bool done = is_finished_ || work_->isCompleted();
+  bool done = is_finished_ || work_->isCompleted();
   if (done && !work_->exception()) {
     finish();
-    finish_earlier();
+    finish_if([&](const CollectiveCall& other) {
+      return comes_after(other) && (done = done && other.work_->isCompleted());
+    });
   }
   return stream_ != kHostStream && race_check::active() ? race_check::answer_event_query(this, done)
                                                         : done;

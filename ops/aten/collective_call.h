@@ -48,11 +48,11 @@ class CollectiveCall : public std::enable_shared_from_this<CollectiveCall> {
     bool is_written;
   };
 
+  [[nodiscard]] bool comes_after(const CollectiveCall& other) const;
   [[nodiscard]] bool conflicts_with(const CollectiveCall& other) const;
   bool wait_for_backend(std::chrono::milliseconds timeout);
   template <class Test>
   static void finish_if(const Test& test);
-  void finish_earlier() const;
   void finish();
   void unlist();
   void complete(c10::ivalue::Future& future, c10::IValue value);

@@ -57,13 +57,19 @@ Indices of_slices(const NamedArguments& call, const at::Tensor& tensor) {
 }
 
 Indices of_elements(const NamedArguments& call, const at::Tensor& tensor) {
-  const at::Tensor index = on_cpu(call.tensor("index"));
-  Indices indices;
+  at::Tensor index = on_cpu(call.tensor("index"));
+  const int64_t indexed = dimension(call, tensor);
+  Indices indices(std::max(index.dim(), indexed + 1));
   for (int64_t d = 0; d < index.dim(); ++d) {
-    at::DimVector shape(index.dim() - d, 1);
-    shape[0] = index.size(d);
-    indices.push_back(d == dimension(call, tensor) ? index : at::arange(shape[0]).view(shape));
+    if (d != indexed && index.stride(d) == 0 && index.size(d) == tensor.size(d)) {
+      index = index.narrow(d, 0, 1);  // it picks whole rows, as a graph's aggregations do
+    } else if (d != indexed) {
+      at::DimVector shape(index.dim() - d, 1);
+      shape[0] = index.size(d);
+      indices[d] = at::arange(shape[0]).view(shape);
+    }
   }
+  indices[indexed] = index;
   return indices;
 }
 

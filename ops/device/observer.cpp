@@ -202,7 +202,8 @@ Wait wait_of(const Operator& op, const NamedArguments& arguments) {
       return {.when = When::kLast};
     }
   }
-  return op.wait != nullptr ? op.wait(arguments) : Wait();
+  const Wait wait = op.wait != nullptr ? op.wait(arguments) : Wait();
+  return wait.when == When::kNever || cuda_takes_another_path() ? Wait() : wait;
 }
 
 // tolist() reads the memory right after two operators. numpy(), which only makes a view, has a

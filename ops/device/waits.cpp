@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "backend/torch/compat.h"
+#include "backend/torch/compat_autograd.h"
 #include "backend/torch/pinned_allocator.h"
 #include "ops/aten/schemas.h"
 
@@ -104,6 +105,10 @@ const std::unordered_map<std::string_view, WaitRule>& wait_rules() {
     add({"aten::histc"}, [](const NamedArguments& call) {
       return first_if(call["min"].toScalar().toDouble() == call["max"].toScalar().toDouble());
     });
+    add({"aten::mode"}, [](const NamedArguments& call) {
+      const at::Tensor self = call.tensor("self");
+      return first_if(self.dim() > 0 && self.size(call["dim"].toInt()) > 2048);
+    });
     add({"aten::isin"}, of_isin);
     add({"aten::searchsorted"},
         [](const NamedArguments& call) { return first_if(on_device(call.tensor("sorter"))); });
@@ -139,6 +144,12 @@ WaitRule wait_rule(const c10::OperatorHandle& op) {
     return [](const NamedArguments& /*call*/) { return last_if(true); };
   }
   return nullptr;
+}
+
+bool cuda_takes_another_path() {
+  const std::string node = compat::backward_node();
+  return node == "MaxBackward1" || node == "MinBackward1" || node == "MedianBackward0" ||
+         node == "NanmedianBackward0";
 }
 
 Wait wait_of_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {

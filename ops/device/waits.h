@@ -28,6 +28,9 @@ WaitRule wait_rule(const c10::OperatorHandle& op);
 // For a copy between the host and the device.
 Wait wait_of_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking);
 
+// Whether this thread is in a backward formula that has a path without waits for CUDA alone.
+bool cuda_takes_another_path();
+
 // The storage of the tensor that this thread's previous kernel has filled with a number, or null.
 inline thread_local const c10::StorageImpl* just_filled = nullptr;
 

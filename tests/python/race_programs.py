@@ -349,6 +349,15 @@ def new_buffer_filled_on_a_side_stream(scene, fix):
 
 
 @racy(STREAMS)
+def read_of_a_grown_tensor(scene, fix):
+    scene.x.resize_(100, 4)
+    if fix:
+        scene.side.wait_stream(scene.main)
+    with scene.side:
+        scene.x[0].sum()
+
+
+@racy(STREAMS)
 def result_of_a_mask(scene, fix):
     scene.y = scene.x[scene.x > 0]  # the host waits for its size, and not for its values
     if fix:
@@ -385,6 +394,7 @@ beside(
     gather_elements=lambda x, rows: x.gather(0, rows.expand(3, 2)),
     scatter=lambda x, rows: x.scatter_(0, rows[None], 3),
     scatter_add=lambda x, rows: x.t().scatter_add_(1, rows[None], two_rows()),
+    scatter_of_whole_rows=lambda x, rows: x.scatter_add_(0, rows[:, None].expand(2, 4), two_rows()),
     take=lambda x, rows: x.take(rows * 4 + 3),
     mask=lambda x, rows: x[torch.arange(4, device="pinion") == rows[0]],
     embedding=lambda x, rows: torch.nn.functional.embedding(rows, x),

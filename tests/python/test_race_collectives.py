@@ -67,23 +67,25 @@ def start_each_collective():
 def each_collective(folder):
     side = torch.pinion.Stream()
 
-    def program(start, early, waiter):
-        out, x = torch.zeros(4, device="pinion"), torch.ones(2, device="pinion")
-        works = start(out, x)
-        early(out, x)
-        with waiter:
-            for work in works:
-                work.wait()
-        out.sum(), x.zero_()
+    def races_with(start, early=lambda out, x: None, waiter=None):
+        def program():
+            out, x = torch.zeros(4, device="pinion"), torch.ones(2, device="pinion")
+            works = start(out, x)
+            early(out, x)
+            with torch.pinion.stream(waiter):
+                for work in works:
+                    work.wait()
+            out.sum(), x.zero_()
+
+        return races(program)
 
     for name, start in start_each_collective().items():
-        run, here = functools.partial(program, start), contextlib.nullcontext()
-        assert not races(lambda: run(lambda out, x: None, here)), name
+        assert not races_with(start), name
         for early in (lambda out, x: out.sum(), lambda out, x: x.zero_()):
-            assert "wait() on the collective's work" in races(lambda: run(early, here)), name
-        assert races(lambda: run(lambda out, x: None, side)), name
-        if "reduce" not in name:
-            assert not races(lambda: run(lambda out, x: x.sum(), here)), name
+            assert "wait() on the collective's work" in races_with(start, early), name
+        assert races_with(start, waiter=side), name
+        is_in_place = name in ("all_reduce", "reduce")
+        assert bool(races_with(start, lambda out, x: x.sum())) == is_in_place, name
 
 
 def ways_to_wait(folder):
@@ -137,7 +139,8 @@ def what_a_collective_follows(folder):
         dist.all_reduce(torch.ones(4, device="pinion"), group=other)
         torch.ones(4, device="pinion")
 
-    assert races(written_on_another_stream) and races(in_two_groups)
+    assert races(written_on_another_stream)
+    assert races(in_two_groups)
     assert not races(dropped_with_its_tensor)
 
 

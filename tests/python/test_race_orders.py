@@ -170,8 +170,9 @@ class Program:
     def run(self):
         uses = [self.compute, self.by_index, self.on_the_host, self.copy, self.collective]
         memory = [self.compute, self.allocate, self.allocate, self.free, self.free]
-        calls = self.rng.choice([uses, memory]) + [self.wait_stream, self.synchronize, self.event]
-        for _ in range(self.rng.randrange(4, 16)):
+        calls = [self.wait_stream, self.synchronize, self.event] * self.rng.randrange(1, 3)
+        calls += self.rng.choice([uses, memory, uses + memory])
+        for _ in range(self.rng.randrange(4, 24)):
             q, other = self.rng.sample(range(len(self.streams)), 2)
             with self.streams[q]:
                 self.rng.choice(calls)(q, other)

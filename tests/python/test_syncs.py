@@ -1,4 +1,4 @@
-"""Hidden waits of the host, and a stream that sleeps. On a GPU, CUDA's own mode checks the lists."""
+"""Hidden waits of the host, and a stream that sleeps. A GPU checks the lists."""
 
 import inspect
 import threading
@@ -55,6 +55,7 @@ NO_WAITS = {
     "one_hot": lambda t: functional.one_hot(t.rows, 4),
     "inv_ex": lambda t: torch.linalg.inv_ex(t.x),
     "embedding": lambda t: functional.embedding(t.rows, t.x.requires_grad_()).sum().backward(),
+    "gradient of a maximum": lambda t: (t.x.requires_grad_().max() + t.x.median()).backward(),
     "loss": lambda t: functional.cross_entropy(t.x[:2], t.rows),
     "sampling": lambda t: t.x.multinomial(1),
     "pinned upload": lambda t: t.pinned.to(t.x.device, torch.half, non_blocking=True),
@@ -73,9 +74,9 @@ def tensors(device="pinion", pin=torch.Tensor.pin_memory):
 @pytest.mark.parametrize("name", WAITS | SLOW_COPIES)
 def test_a_hidden_wait_is_refused_with_its_line_before_it_changes_anything(name):
     call, t = (WAITS | SLOW_COPIES)[name], tensors()
-    with pytest.raises(pinion.SyncError, match=f"py:{call.__code__.co_firstlineno}: called a sync"):
-        with pinion.check_syncs():
-            call(t)
+    message = f"py:{call.__code__.co_firstlineno}: called a sync"
+    with pytest.raises(pinion.SyncError, match=message), pinion.check_syncs():
+        call(t)
     assert_same(vars(t), vars(tensors()))
     call(t)
 
@@ -158,7 +159,7 @@ def test_tables_and_embeddings_wait_where_they_would_on_a_gpu():
         ):
             with pytest.raises(pinion.SyncError):
                 call()
-    assert len(ids) == 1 and bag.keys().tolist() == [1, 2]
+    assert (len(ids), bag.keys().tolist()) == (1, [1, 2])
     bag.weight.grad = torch.ones_like(bag.weight).to_sparse(1)
     with pytest.raises(pinion.SyncError, match="not fused"), pinion.check_syncs():
         plain.step()
@@ -215,7 +216,8 @@ def test_a_sleep_keeps_busy_its_stream_and_those_that_wait_for_it_but_not_the_ho
         assert is_busy == [True, True, True, False] or time.monotonic() - start > 0.2
         with follower:
             wait()
-        assert time.monotonic() - start >= 0.2 and sleeper.query() and event.query()
+        assert time.monotonic() - start >= 0.2
+        assert [sleeper.query(), event.query()] == [True, True]
 
 
 @pytest.mark.setups("host", "sim")

@@ -54,7 +54,7 @@ def reporting(check: _C.RaceCheck, is_end: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignore_races() -> Iterator[None]:
-    """No access inside the `with` block, by any thread, races with another. Its waits still count."""
+    """No thread's access inside the `with` block races with another. Its waits still count."""
     _C.begin_ignoring_races()
     try:
         yield
