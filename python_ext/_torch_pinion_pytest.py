@@ -41,10 +41,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         torch_pinion.as_cuda()
 
 
+def _set_up(name: str, value: dict[str, Any] | None) -> None:
+    """Changes one entry of what a process does when it imports Pinion."""
+    setup = json.loads(os.environ.get("PINION_SETUP") or "{}") | {name: value}
+    os.environ["PINION_SETUP"] = json.dumps(setup)
+
+
 def _register(arguments: dict[str, Any]) -> None:
     """The variable keeps PINION_DRIVER from registering without the sizes, here and in children."""
-    setup = json.loads(os.environ.get("PINION_SETUP") or "{}")
-    os.environ["PINION_SETUP"] = json.dumps(setup | {"register": arguments})
+    _set_up("register", arguments)
     try:
         import torch_pinion
 
@@ -55,9 +60,7 @@ def _register(arguments: dict[str, Any]) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "pinion_ignore_races: --pinion-check lets this test and its fixtures race"
-    )
+    config.addinivalue_line("markers", "pinion_ignore_races: --pinion-check lets this test race")
     if config.getoption("pinion_check"):
         config.pluginmanager.register(_Checker())
 
@@ -70,7 +73,9 @@ class _Checker:
 
     def __init__(self) -> None:
         self.check: Any = None
+        self.log = ""  # of the child processes' races
         self.mark = 0
+        self.ignores = False
 
     def pytest_sessionstart(self) -> None:
         """By now PINION_DRIVER or a conftest.py may have chosen a driver."""
@@ -82,36 +87,54 @@ class _Checker:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Wrapper:
         from torch_pinion import _C
+        from torch_pinion._device.races import new_log
 
-        with contextlib.closing(_C.RaceCheck()) as self.check:
-            return (yield)
+        self.log = new_log()
+        try:
+            with contextlib.closing(_C.RaceCheck()) as self.check:
+                return (yield)
+        finally:
+            _set_up("check_races", None)
+
+    def _ignore(self, ignores: bool) -> None:
+        from torch_pinion import _C
+
+        if ignores != self.ignores:
+            _C.begin_ignoring_races() if ignores else _C.end_ignoring_races()
+        self.ignores = ignores
+        _set_up("check_races", None if ignores else {"log": self.log, "reader": os.getpid()})
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
-        from torch_pinion import _C, ignore_races
+        from torch_pinion import _C
 
         self.mark = _C.mark_accesses()
-        is_marked = item.get_closest_marker("pinion_ignore_races") is not None
+        self._ignore(item.get_closest_marker("pinion_ignore_races") is not None)
         try:
-            with ignore_races() if is_marked else contextlib.nullcontext():
-                return (yield)
+            return (yield)
         finally:
+            self._ignore(False)
             _C.forget_accesses_since(self.mark)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Wrapper:
+        """A fixture that other tests share belongs to none of them."""
         from torch_pinion import _C
 
+        if fixturedef.scope == "function":
+            return (yield)
+        ignores = self.ignores
+        self._ignore(False)
         try:
             return (yield)
         finally:
-            if fixturedef.scope != "function":
-                self.mark = _C.mark_accesses()
+            self.mark = _C.mark_accesses()
+            self._ignore(ignores)
 
     def _reporting(self, is_end: bool) -> Wrapper:
-        from torch_pinion._device.races import reporting
+        from torch_pinion._device.races import reporting, take_logged
 
-        with reporting(self.check, is_end):
+        with reporting(lambda ends: self.check.take(ends) + take_logged(self.log), is_end):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "ops/device/observer.h"
+#include "ops/device/waits.h"
 #include "python_ext/bindings.h"
 #include "python_ext/stacks.h"
 
@@ -11,10 +12,10 @@ namespace {
 
 py::handle on_wait;  // the GIL guards it
 
-void tell_python(const std::string& line, std::string_view cause) {
+void tell_python(const races::Place& place, std::string_view cause) {
   if (Py_IsInitialized() != 0) {
     const py::gil_scoped_acquire gil;
-    on_wait(line, cause);
+    on_wait(place.line, place.stack, cause);
   }
 }
 
@@ -27,6 +28,9 @@ void bind_races(py::module_& module) {
       .def("take", &RaceCheck::take, "is_end"_a)
       .def("close", &RaceCheck::stop);
   module.def("set_folders", &set_folders, "own"_a, "torch"_a, "standard"_a)
+      .def("log_races_to", &race_check::log_to, "path"_a)
+      .def("allow_waits_on_this_thread", &sync_check::allow_on_this_thread)
+      .def("always_waits", &always_waits, "operator"_a)
       .def("begin_ignoring_races", &race_check::begin_ignoring)
       .def("end_ignoring_races", &race_check::end_ignoring)
       .def("mark_accesses", &race_check::mark)

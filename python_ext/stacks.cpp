@@ -119,15 +119,20 @@ bool is_pytests(const Frame& frame) {
   return is_in(frame, "/_pytest/") || is_in(frame, "/pluggy/");
 }
 
-// Importing a test module passes through the assertions' folder too.
-bool prints_for_pytest(const Frame& frame) {
+// Whether pytest is printing a value, or the compiler is tracing. Importing a test module passes
+// through the assertions' folder too.
+bool is_tools(const Frame& frame) {
   return is_in(frame, "/_pytest/_io/") || is_in(frame, "/_pytest/_code/") ||
-         (is_in(frame, "/_pytest/assertion/") && frame.function() != "exec_module");
+         (is_in(frame, "/_pytest/assertion/") && frame.function() != "exec_module") ||
+         is_in(frame, "/torch/_dynamo/convert_frame.py") || frame.function() == "compile_fx_inner";
 }
 
 // What only starts the program or passes calls on.
 bool is_plumbing(const Frame& frame) {
-  return frame.file().starts_with("<frozen") || frame.file().ends_with("/contextlib.py") ||
+  return frame.file().starts_with("<frozen") || frame.file().starts_with("<eval_with_key") ||
+         is_in(frame, "/torchinductor_") || frame.file().ends_with("/contextlib.py") ||
+         frame.file().ends_with("/_contextlib.py") ||
+         (frame.file().starts_with(known().torch) && frame.function().ends_with("_call_impl")) ||
          frame.file().starts_with(known().own);
 }
 
@@ -142,7 +147,7 @@ races::Site describe(const Frames& frames, const std::string& node) {
   races::Place place{.line = own != frames.end() ? own->line()
                              : frames.empty()    ? "a thread without Python code"
                                                  : frames[0].line(),
-                     .is_tools = std::ranges::any_of(frames, prints_for_pytest)};
+                     .is_tools = std::ranges::any_of(frames, is_tools)};
   const auto outermost = std::find_if(own, frames.end(), is_pytests);
   for (auto frame = std::reverse_iterator(outermost); frame != frames.rend(); ++frame) {
     if (!is_plumbing(*frame)) {

@@ -21,7 +21,7 @@ using Kind = Hold::Kind;
 constexpr size_t kUsualEntries = 8192;
 // A page may also hold data that the host is free to use. It is then opened for one instruction at
 // a time, and after this many, until rearm().
-constexpr int kMostSteps = 4096;
+constexpr int kMostSteps = 65536;
 
 struct Entry {
   uint64_t id;

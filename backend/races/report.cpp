@@ -12,10 +12,15 @@ constexpr size_t kMostRaces = 10;
 
 using Kind = Race::Kind;
 
+// A library's race is the same one, by whichever way the program has reached it.
 auto identity(const Race& race) {
+  const auto innermost = [](const Place& place) {
+    return std::string_view(place.stack).substr(place.stack.rfind('\n') + 1);
+  };
   const Place& first = *race.earlier.site;
   const Place& second = *(race.kind == Kind::kFreed ? race.freed_at : race.later.site);
-  return std::tie(race.kind, first.line, first.stack, second.line, second.stack);
+  return std::tuple(race.kind, std::string_view(first.line), innermost(first),
+                    std::string_view(second.line), innermost(second));
 }
 
 std::string headline(const Race& race) {

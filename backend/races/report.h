@@ -16,7 +16,7 @@ namespace pinion::races {
 struct Place {
   std::string line;       // the innermost one that is the program's own
   std::string stack{};    // indented lines, outermost first, each after a newline
-  bool is_tools = false;  // a test runner is printing a value, which is not the program's doing
+  bool is_tools = false;  // a test runner or a compiler is at work, and not the program
 };
 using Site = std::shared_ptr<const Place>;
 
@@ -48,6 +48,7 @@ class Findings {
  public:
   void add(Race race);
   [[nodiscard]] size_t size() const { return races_.size(); }
+  [[nodiscard]] const Race& at(size_t index) const { return races_.at(index); }
   // Removes and returns all but the first `kept`.
   std::vector<Race> take(size_t kept = 0);
 

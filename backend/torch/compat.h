@@ -2,14 +2,17 @@
 #pragma once
 
 #include <ATen/NestedTensorImpl.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_lazy_clone.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceType.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <utility>
 
@@ -130,6 +133,21 @@ inline bool is_wrapper(const at::TensorBase& tensor) {
 // Whether it has one storage with real memory, which operators use directly.
 inline bool is_plain(const at::TensorBase& tensor) {
   return tensor.has_storage() && !is_wrapper(tensor) && !tensor.is_meta();
+}
+
+inline bool has_dispatch_mode() {
+  return c10::impl::dispatch_mode_enabled();
+}
+
+// Whether this thread's operators go through autograd. Those that a kernel calls do not.
+inline bool is_above_autograd() {
+  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+// Whether autograd would give the tensors that an operator saves to the program's hook.
+inline bool may_pack_saved_tensors() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty() &&
+         c10::GradMode::is_enabled() && is_above_autograd();
 }
 
 // Whether it stands for a Python number.

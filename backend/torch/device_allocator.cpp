@@ -101,7 +101,7 @@ c10::DataPtr allocate_on(c10::Device device, size_t bytes) {
   }
   c10::DataPtr data(address, address, free_device_memory, device);
   if (race_check::active()) {
-    race_check::allocated(data);
+    race_check::allocated(data, bytes);
   }
   return data;
 }

@@ -207,7 +207,7 @@ c10::Device resolve_device(c10::DeviceIndex index) {
 
 const Stream& current_stream(c10::Device device) {
   if (sync_check::active()) {
-    sync_check::tell_deferred();
+    sync_check::throw_refusal();
   }
   Device& owner = runtime().device(device.index());
   return owner.stream(current_streams[device.index()]);

@@ -1,6 +1,9 @@
 #include "backend/torch/race_check.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -31,6 +34,7 @@ struct State {
   std::unique_ptr<History> history;
   int checks = 0;
   int ignorers = 0;
+  std::string log;
   std::map<std::pair<int32_t, int64_t>, std::string> origins;    // by device and stream
   std::map<std::pair<int32_t, std::string>, StreamInfo> groups;  // by device and name
   std::set<std::string> names;
@@ -40,12 +44,35 @@ State& state = *new State;
 Locator the_locator{.stack = [] { return std::make_shared<const races::Place>("C++ code"); },
                     .caller = [] { return std::string(); }};
 
+// Needs the lock.
+StreamInfo info_of(StreamId id) {
+  for (const auto& [key, info] : state.groups) {
+    if (&info == id) {
+      return info;
+    }
+  }
+  const auto& stream = *static_cast<const Stream*>(id);
+  const int64_t number = runtime().device(stream.device()).id_of(stream);
+  const c10::Device device(kDeviceType, static_cast<c10::DeviceIndex>(stream.device()));
+  const std::string name = number == Device::kDefaultStream ? "the default stream"
+                           : number <= Device::kSideStreams ? c10::str("stream ", number)
+                                                            : c10::str("internal stream ", number);
+  return {.name = name + " of " + device.str(), .origin = state.origins[{stream.device(), number}]};
+}
+
 // Does nothing if another thread has stopped the check.
 template <class Action>
 void with_history(const Action& action) {
   const std::scoped_lock lock(state.mutex);
-  if (state.history != nullptr) {
-    action(*state.history);
+  if (state.history == nullptr) {
+    return;
+  }
+  const races::Findings& findings = state.history->findings();
+  size_t logged = findings.size();
+  action(*state.history);
+  for (; logged < findings.size() && state.checks == 1 && !state.log.empty(); ++logged) {
+    std::ofstream(state.log, std::ios::app)
+        << c10::str("In process ", getpid(), ": ", describe(findings.at(logged), info_of), "\n\n");
   }
 }
 
@@ -70,22 +97,6 @@ bool has_copies(History& history) {
 // Reports what the host has written to any upload's source so far.
 void verify_uploads(History& history, const Site& site) {
   history.copies().verify([](const auto& /*copy*/) { return true; }, site);
-}
-
-// Needs the lock.
-StreamInfo info_of(StreamId id) {
-  for (const auto& [key, info] : state.groups) {
-    if (&info == id) {
-      return info;
-    }
-  }
-  const auto& stream = *static_cast<const Stream*>(id);
-  const int64_t number = runtime().device(stream.device()).id_of(stream);
-  const c10::Device device(kDeviceType, static_cast<c10::DeviceIndex>(stream.device()));
-  const std::string name = number == Device::kDefaultStream ? "the default stream"
-                           : number <= Device::kSideStreams ? c10::str("stream ", number)
-                                                            : c10::str("internal stream ", number);
-  return {.name = name + " of " + device.str(), .origin = state.origins[{stream.device(), number}]};
 }
 
 // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
@@ -210,6 +221,11 @@ void stop() {
     state.history = nullptr;
     page_watch::stop();
   }
+}
+
+void log_to(const std::string& path) {
+  const std::scoped_lock lock(state.mutex);
+  state.log = path;
 }
 
 void begin_ignoring() {
@@ -353,9 +369,15 @@ bool answer_event_query(const void* event, bool done) {
   return done;
 }
 
-void allocated(const c10::DataPtr& data) {
-  if (data.get() != nullptr) {
-    with_history([&](History& history) { history.allocate(device_allocation(data)); });
+void allocated(const c10::DataPtr& data, size_t bytes) {
+  if (bytes == 0) {
+    return;
+  }
+  const Allocation allocation = device_allocation(data);
+  with_history([&](History& history) { history.allocate(allocation); });
+  if (writer_of_new_memory != nullptr) {
+    writer_of_new_memory->access(data, allocation.cache.owner, true,
+                                 races::Region(data.get(), bytes));
   }
 }
 

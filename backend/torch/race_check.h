@@ -40,6 +40,10 @@ Progress start();
 std::vector<std::string> take(Progress& since, bool is_end);
 void stop();
 
+// From now on, each race that no inner check is to report is appended to this file at once, so that
+// another process learns of it however this one ends.
+PINION_INTERNAL void log_to(const std::string& path);
+
 // These nest too. In between, no thread's accesses are checked or remembered.
 PINION_INTERNAL void begin_ignoring();
 PINION_INTERNAL void end_ignoring();
@@ -98,6 +102,9 @@ class Call {
   std::vector<races::page_watch::Hold> loans_;
 };
 
+// While it is set, the memory that this thread allocates counts as written by that call.
+inline thread_local Call* writer_of_new_memory = nullptr;
+
 // A stream of the model alone, on which a process group runs its collectives, or with `peer`, its
 // sends and receives. It is valid for the life of the process.
 StreamId collective_stream(const std::string& group, c10::Device device, std::optional<int> peer);
@@ -114,7 +121,7 @@ bool answer_stream_query(StreamId stream, bool done);
 bool answer_event_query(const void* event, bool done);
 void device_awaited(c10::Device device);
 
-void allocated(const c10::DataPtr& data);
+void allocated(const c10::DataPtr& data, size_t bytes);
 void stream_recorded(const c10::DataPtr& data, StreamId stream);
 // Call these before the memory is freed or unpinned.
 void freed(const void* address) noexcept;

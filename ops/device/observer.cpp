@@ -2,15 +2,13 @@
 // waiting only where CUDA's kernels make it.
 #include "ops/device/observer.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string_view>
-#include <unordered_map>
 #include <utility>
 
 #include "backend/torch/compat.h"
@@ -19,9 +17,7 @@
 #include "backend/torch/pinned_allocator.h"
 #include "backend/torch/process_state.h"
 #include "ops/aten/boxed_tensors.h"
-#include "ops/aten/routing.h"
-#include "ops/device/indexed.h"
-#include "ops/device/waits.h"
+#include "ops/device/observed_operator.h"
 
 namespace pinion {
 namespace {
@@ -30,88 +26,7 @@ using race_check::Call;
 using race_check::Unobserved;
 using When = Wait::When;
 
-struct Operator {
-  enum class Role : uint8_t {
-    kNone,          // touches no data, or only through other operators
-    kKernel,        // the operators that it calls are not observed
-    kSparseKernel,  // kKernel for sparse tensors, and kNone for dense ones
-    kCopy,
-    kCollective,  // its kernel reports the accesses on the device
-    kExport,      // the last operator that tolist() and numpy() call
-  };
-  Role role = Role::kNone;
-  std::string_view name{};
-  c10::FunctionSchema schema{"", "", {}, {}};
-  std::vector<bool> written{};  // by argument
-  WaitRule wait = nullptr;
-  const Indexed* indexed = nullptr;
-};
-using Role = Operator::Role;
-
-Role role_of(const c10::OperatorHandle& op) {
-  const c10::FunctionSchema& schema = op.schema();
-  const std::string& name = schema.name();
-  if (name == "aten::copy_" || name == "aten::resolve_neg") {
-    return name == "aten::copy_" ? Role::kCopy : Role::kExport;
-  }
-  if (name.starts_with("c10d::")) {
-    return Role::kCollective;
-  }
-  const bool has_sparse_kernel = (op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU) ||
-                                  op.hasKernelForDispatchKey(c10::DispatchKey::SparseCsrCPU)) &&
-                                 !is_sparse_bookkeeping(op.operator_name());
-  const bool has_kernel = op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
-                          op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) ||
-                          (name.starts_with("pinion::") && name != "pinion::hash_copy");
-  const bool is_view = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  });
-  if (!(has_kernel || has_sparse_kernel) || is_view || op.hasTag(at::Tag::inplace_view) ||
-      name.starts_with("aten::empty") || name == "aten::record_stream" ||
-      name == "aten::is_set_to" || name == "aten::_copy_from" ||
-      name == "aten::_has_compatible_shallow_copy_type") {
-    return Role::kNone;
-  }
-  return has_kernel ? Role::kKernel : Role::kSparseKernel;
-}
-
-Operator classify(const c10::OperatorHandle& op) {
-  const c10::FunctionSchema& schema = op.schema();
-  const Role role = role_of(op);
-  Operator result{.role = role,
-                  .name = role == Role::kCopy     ? "a copy"
-                          : role == Role::kExport ? "tolist()"
-                          : schema.name() == "aten::_local_scalar_dense"
-                              ? "item()"
-                              : race_check::kept_for_ever(schema.name()),
-                  .schema = schema,
-                  .wait = wait_rule(op),
-                  .indexed = indexed_by(schema)};
-  // Batch norm's schemas do not say that it updates its statistics.
-  const bool may_update =
-      schema.argumentIndexWithName("momentum") && schema.name().find("_no_") == std::string::npos;
-  for (const c10::Argument& argument : schema.arguments()) {
-    const bool is_declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    result.written.push_back(argument.name().starts_with("running_")
-                                 ? is_declared || may_update
-                                 : is_written(schema, argument));
-  }
-  return result;
-}
-
-// The reference lasts as long as the thread.
-const Operator& operator_of(const at::RecordFunction& function) {
-  thread_local std::unordered_map<std::string, Operator> known;
-  thread_local std::string key;
-  key.assign(function.name()).append(".").append(function.overload_name());
-  auto found = known.find(key);
-  if (found == known.end()) {
-    const auto name = function.operator_name();
-    const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-    found = known.emplace(key, op ? classify(*op) : Operator()).first;
-  }
-  return found->second;
-}
+using Role = ObservedOperator::Role;
 
 bool is_plain_sparse(const c10::IValue& value) {
   return value.isTensor() && compat::is_sparse(value.toTensor()) &&
@@ -142,13 +57,53 @@ const Stream* stream_of(const at::Tensor& tensor) {
 }
 
 // One call of a kernel.
-struct Running : at::ObserverContext {
-  Running(const Operator& observed, const Stream* first) : op(observed), stream(first) {}
-
-  const Operator& op;
+struct Running {
+  const ObservedOperator& op;
   const Stream* stream;  // of the first tensor on the device, if there is one
-  Wait wait;
-  std::optional<Call> call;  // while races are checked
+  Wait wait{};
+  std::optional<Call> call{};  // while races are checked
+  int exceptions = std::uncaught_exceptions();
+  // Autograd may run the program's hooks for saved tensors, just before and after the kernel.
+  bool has_hooks = false;
+};
+
+// What this thread is in the middle of.
+struct Inside {
+  int kernels = 0;
+  bool has_hooks = false;
+  Call* writer = nullptr;
+  std::exception_ptr refusal{};
+};
+
+thread_local bool in_kernel_with_hooks = false;
+
+Inside exchange(const Inside& next) {
+  return {.kernels = std::exchange(Unobserved::depth, next.kernels),
+          .has_hooks = std::exchange(in_kernel_with_hooks, next.has_hooks),
+          .writer = std::exchange(race_check::writer_of_new_memory, next.writer),
+          .refusal = sync_check::exchange_refusal(next.refusal)};
+}
+
+// Puts the thread back where it was, also if the observer throws.
+class Context : public at::ObserverContext {
+ public:
+  explicit Context(Inside outer) : outer_(std::move(outer)) {}
+  ~Context() override { leave(); }
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  void leave() {
+    if (!std::exchange(has_left_, true)) {
+      exchange(outer_);
+      running.reset();
+    }
+  }
+
+  std::optional<Running> running;  // missing for a hook's operator that is not a kernel
+
+ private:
+  Inside outer_;
+  bool has_left_ = false;
 };
 
 void report_copy(Call& call, const at::Tensor& to, const at::Tensor& from) {
@@ -166,7 +121,7 @@ void report_copy(Call& call, const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
-void report_arguments(Call& call, const Operator& op, const Stream* stream,
+void report_arguments(Call& call, const ObservedOperator& op, const Stream* stream,
                       const NamedArguments& arguments) {
   const auto& declared = op.schema.arguments();
   for (size_t i = 0; i < std::min(arguments.values.size(), declared.size()); ++i) {
@@ -189,7 +144,7 @@ void report_arguments(Call& call, const Operator& op, const Stream* stream,
   }
 }
 
-Wait wait_of(const Operator& op, const NamedArguments& arguments) {
+Wait wait_of(const ObservedOperator& op, const NamedArguments& arguments) {
   const auto& inputs = arguments.values;
   if (op.role == Role::kCopy) {
     const at::Tensor& to = inputs[0].toTensor();
@@ -208,7 +163,7 @@ Wait wait_of(const Operator& op, const NamedArguments& arguments) {
 
 // tolist() reads the memory right after two operators. numpy(), which only makes a view, has a
 // third before them.
-void observe_export(const Operator& op, const at::RecordFunction& function) {
+void observe_export(const ObservedOperator& op, const at::RecordFunction& function) {
   thread_local int since_move = 0;
   since_move = op.name == "aten::to" ? 0 : std::min(since_move + 1, 3);
   if (op.role == Role::kExport && since_move > 2 && race_check::active()) {
@@ -219,78 +174,109 @@ void observe_export(const Operator& op, const at::RecordFunction& function) {
   }
 }
 
-std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function) {
-  if (Unobserved::depth > 0 || in_forked_child()) {
-    return nullptr;
-  }
-  const Operator& op = operator_of(function);
+// Nothing unless the call is a kernel's.
+std::optional<Running> kernel_of(const at::RecordFunction& function) {
+  const ObservedOperator& op = operator_of(function);
   observe_export(op, function);
   if (op.role == Role::kNone || op.role == Role::kExport) {
-    return nullptr;
+    return std::nullopt;
   }
-  const NamedArguments arguments{op.schema, function.inputs()};
-  bool plain = true;  // wrappers and subclasses call the operator again on their inner tensors
+  // Modes, wrappers and subclasses call the operator again, on the inner tensors.
+  bool plain = !compat::has_dispatch_mode();
+  bool has_gradient = false;
   const Stream* stream = nullptr;
-  for (const c10::IValue& input : arguments.values) {
+  for (const c10::IValue& input : function.inputs()) {
     visit_tensors(input, [&](const at::Tensor& tensor) {
       plain &= compat::is_plain(tensor);
+      has_gradient |= tensor.requires_grad();
       stream = stream == nullptr && plain ? stream_of(tensor) : stream;
     });
   }
   // A sparse copy is skipped, as the dense copies of its parts are observed.
-  const bool sparse = std::ranges::any_of(arguments.values, holds_sparse);
+  const bool sparse = std::ranges::any_of(function.inputs(), holds_sparse);
   if (!plain || op.role == (sparse ? Role::kCopy : Role::kSparseKernel)) {
+    return std::nullopt;
+  }
+  return Running{
+      .op = op, .stream = stream, .has_hooks = has_gradient && compat::may_pack_saved_tensors()};
+}
+
+// Returns what the check of hidden waits has thrown. Then nothing is reported of the call.
+std::exception_ptr report_start(Running& running, const NamedArguments& arguments) {
+  const ObservedOperator& op = running.op;
+  const Stream* stream = running.stream;
+  if (op.role == Role::kCollective && stream != nullptr) {
     return nullptr;
   }
-  auto running = std::make_unique<Running>(op, stream);
-  const bool reports_itself = op.role == Role::kCollective && stream != nullptr;
-  if (stream != nullptr && !reports_itself) {
-    running->wait = wait_of(op, arguments);
+  running.wait = stream != nullptr ? wait_of(op, arguments) : Wait();
+  const bool fills = op.name == "aten::fill_" && !holds_sparse(arguments.values[0]);
+  just_filled = fills ? arguments.values[0].toTensor().storage().unsafeGetStorageImpl() : nullptr;
+  try {
+    if (running.wait.when != When::kNever) {
+      sync_check::tell(running.wait.cause.empty() ? op.name : running.wait.cause);
+    }
+  } catch (...) {
+    return std::current_exception();
   }
-  if (race_check::active() && !reports_itself) {
-    if (running->wait.when == When::kFirst) {
+  if (race_check::active()) {
+    if (running.wait.when == When::kFirst) {
       race_check::stream_awaited(kHostStream, stream);
     }
-    Call& call = running->call.emplace(op.name);
+    Call& call = running.call.emplace(op.name);
     op.role == Role::kCopy
         ? report_copy(call, arguments.values[0].toTensor(), arguments.values[1].toTensor())
         : report_arguments(call, op, stream, arguments);
   }
-  just_filled = op.name == "aten::fill_" && !sparse
-                    ? arguments.values[0].toTensor().storage().unsafeGetStorageImpl()
-                    : nullptr;
-  if (running->wait.when != When::kNever) {
-    sync_check::defer(running->wait.cause.empty() ? op.name : running->wait.cause);
-  }
-  ++Unobserved::depth;
-  return running;
+  return nullptr;
 }
 
-void after(const at::RecordFunction& function, at::ObserverContext* context) {
-  if (context == nullptr) {
-    return;
-  }
-  --Unobserved::depth;
-  sync_check::defer({});
-  auto& running = static_cast<Running&>(*context);
-  if (!running.call || !race_check::active()) {
-    return;
-  }
-  const Operator& op = running.op;
+void report_end(Running& running, Call& call, const at::RecordFunction& function) {
+  const ObservedOperator& op = running.op;
   // An indexed write returns its argument, of which it has written only the rows.
-  const bool has_new_results =
-      op.role != Role::kCopy && !(op.indexed != nullptr && op.name.ends_with('_'));
+  const bool has_new_results = op.role != Role::kCopy && !running.has_hooks &&
+                               !(op.indexed != nullptr && op.name.ends_with('_'));
   for (size_t i = 0; has_new_results && i < function.outputs().size(); ++i) {
     visit_tensors(function.outputs()[i], [&](const at::Tensor& tensor) {
       if (is_pinion(tensor) && compat::is_plain(tensor)) {
-        running.call->access(tensor, stream_of(tensor), true);
+        call.access(tensor, stream_of(tensor), true);
       }
     });
   }
   if (running.wait.when == When::kLast) {
     race_check::stream_awaited(kHostStream, running.stream);
   }
-  running.call.reset();
+}
+
+std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& function) {
+  const bool in_hook = in_kernel_with_hooks && compat::is_above_autograd();
+  if ((Unobserved::depth > 0 && !in_hook) || in_forked_child()) {
+    return nullptr;
+  }
+  std::optional<Running> kernel = kernel_of(function);
+  if (!kernel) {
+    return in_hook ? std::make_unique<Context>(exchange({})) : nullptr;
+  }
+  auto context = std::make_unique<Context>(exchange({.kernels = 1}));
+  Running& running = context->running.emplace(std::move(*kernel));
+  const std::exception_ptr refusal = report_start(running, {running.op.schema, function.inputs()});
+  // A hook gets the results before this observer does, so they count as written when allocated.
+  exchange({.kernels = 1,
+            .has_hooks = running.has_hooks,
+            .writer = running.has_hooks && running.call ? &*running.call : nullptr,
+            .refusal = refusal});
+  return context;
+}
+
+void after(const at::RecordFunction& function, at::ObserverContext* context) {
+  if (context == nullptr) {
+    return;
+  }
+  auto& own = static_cast<Context&>(*context);
+  if (own.running && own.running->call && race_check::active() &&
+      own.running->exceptions == std::uncaught_exceptions()) {
+    report_end(*own.running, *own.running->call, function);
+  }
+  own.leave();
 }
 
 // Adds a user of the observer, or with -1 removes one.

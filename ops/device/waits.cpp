@@ -27,6 +27,14 @@ Wait last_if(bool waits) {
   return {.when = waits ? When::kLast : When::kNever};
 }
 
+Wait always_first(const NamedArguments& /*call*/) {
+  return first_if(true);
+}
+
+Wait always_last(const NamedArguments& /*call*/) {
+  return last_if(true);
+}
+
 // PyTorch makes `x[mask] = number` a masked_fill_ on CUDA. For other devices, older versions put
 // the number in a tensor there first.
 bool fills_by_mask(const NamedArguments& call, size_t indices) {
@@ -88,15 +96,15 @@ const std::unordered_map<std::string_view, WaitRule>& wait_rules() {
     add({"aten::_local_scalar_dense", "aten::equal", "aten::_linalg_svd", "aten::_linalg_eigh",
          "aten::linalg_eig", "aten::_linalg_eigvals", "aten::linalg_eigvals", "aten::linalg_lstsq",
          "aten::cholesky", "aten::cholesky_inverse", "aten::_nested_tensor_from_mask_left_aligned",
-         "pinion::hash_build"},
-        [](const NamedArguments& /*call*/) { return last_if(true); });
+         "aten::_linalg_check_errors", "pinion::hash_build"},
+        always_last);
     add({"aten::nonzero", "aten::masked_select", "aten::_unique", "aten::_unique2",
          "aten::unique_consecutive", "aten::unique_dim", "aten::unique_dim_consecutive",
          "aten::bincount", "aten::_ctc_loss", "aten::_ctc_loss_backward", "aten::linalg_matrix_exp",
          "aten::_to_sparse", "aten::_to_sparse_csr", "aten::_to_sparse_csc", "aten::_coalesce",
          "aten::_nested_tensor_from_mask", "aten::_fake_quantize_learnable_per_tensor_affine",
          "aten::fake_quantize_per_channel_affine_cachemask", "pinion::hash_insert"},
-        [](const NamedArguments& /*call*/) { return first_if(true); });
+        always_first);
     add({"aten::index", "aten::_index_put_impl"}, of_indexing);
     add({"aten::masked_fill", "aten::index_fill"},
         [](const NamedArguments& call) { return first_if(on_device(call.tensor("value"))); });
@@ -141,9 +149,15 @@ WaitRule wait_rule(const c10::OperatorHandle& op) {
     return found->second;
   }
   if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)) {
-    return [](const NamedArguments& /*call*/) { return last_if(true); };
+    return always_last;
   }
   return nullptr;
+}
+
+bool always_waits(std::string_view name) {
+  const auto found = wait_rules().find(name);
+  return found != wait_rules().end() &&
+         (found->second == always_first || found->second == always_last);
 }
 
 bool cuda_takes_another_path() {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "backend/runtime/internal_api.h"
 #include "ops/aten/named_arguments.h"
 
 namespace pinion {
@@ -25,6 +26,8 @@ using WaitRule = Wait (*)(const NamedArguments& arguments);
 
 // For calls with a tensor on the device. Null if no such call waits.
 WaitRule wait_rule(const c10::OperatorHandle& op);
+// Whether all such calls do, by a name like "aten::nonzero".
+PINION_INTERNAL bool always_waits(std::string_view name);
 // For a copy between the host and the device.
 Wait wait_of_copy(const at::Tensor& to, const at::Tensor& from, bool non_blocking);
 

@@ -112,7 +112,7 @@ class Lookups {
     for (const Lookup& lookup : lookups) {
       const auto& [table, weight, ids, bags, mode, name] = lookup.feature;
       if (is_pinion(weight) && (lookup.learns || request_ != nullptr)) {
-        return "an embedding's search for new ids";
+        return "an embedding's call in training mode";
       }
       if (bags && bags->offsets && is_pinion(*bags->offsets)) {
         return "an embedding's check of offsets that are on the device";

@@ -15,8 +15,10 @@ import torch
 from . import _C
 from ._device import installed
 from ._device import register as registration
+from ._device.races import new_log, take_logged
 
-# JSON: the arguments of `register`, and whether to stand in for `cuda` and to check for races.
+# JSON: the arguments of `register`, and whether to stand in for `cuda`. To check for races, it
+# names the file in which child processes log them, and the process that reads it.
 SETUP = "PINION_SETUP"
 
 _lock = threading.Lock()
@@ -74,20 +76,26 @@ def as_cuda() -> None:
 
 
 def follow_environment() -> None:
-    if not (setup := _setup()):
-        registration.register_from_environment()
-        return
+    setup = _setup()
+    if setup.get("check_races"):
+        registration.on_registered.append(lambda: _start_check(**setup["check_races"]))
     if setup.get("as_cuda"):
         as_cuda()
-    else:
+    elif "register" in setup:
         registration.register(**setup["register"])
-    if setup.get("check_races"):
-        atexit.register(_end_check, _C.RaceCheck())
+    else:
+        registration.register_from_environment()
 
 
-def _end_check(check: _C.RaceCheck) -> None:
+def _start_check(log: str, reader: int) -> None:
+    if os.getpid() != reader:
+        _C.log_races_to(log)
+    atexit.register(_end_check, _C.RaceCheck(), log, reader)
+
+
+def _end_check(check: _C.RaceCheck, log: str, reader: int) -> None:
     with contextlib.closing(check):
-        races = check.take(is_end=False)
+        races = check.take(is_end=False) + (take_logged(log) if os.getpid() == reader else [])
     if races:
         print("torch_pinion.RaceError:", "\n\n".join(races), file=sys.stderr)
         # A Python exit hook cannot set the status. This C hook does, after Python closes its files.
@@ -123,7 +131,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
     sizes = {"devices": args.devices, "device_memory_limit": args.memory}
     if any(size is not None and size < 1 for size in sizes.values()):
         parser.error("--devices and --memory must be at least 1")
-    setup = {"register": {"driver": driver, **sizes}}
-    setup |= {"as_cuda": args.as_cuda, "check_races": args.check_races}
+    setup = {"register": {"driver": driver, **sizes}, "as_cuda": args.as_cuda}
+    if args.check_races:
+        setup["check_races"] = {"log": new_log(), "reader": os.getpid()}
     environment = os.environ | {SETUP: json.dumps(setup), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     os.execve(sys.executable, [sys.executable, *["-m"] * args.is_module, *program], environment)

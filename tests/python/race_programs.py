@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch_pinion as pinion
+from torch.utils._python_dispatch import TorchDispatchMode
 
 UPLOAD = "an upload from it may be running"
 DOWNLOAD = "a download to it may be running"
@@ -355,6 +356,33 @@ def read_of_a_grown_tensor(scene, fix):
         scene.side.wait_stream(scene.main)
     with scene.side:
         scene.x[0].sum()
+
+
+@racy(STREAMS)
+def offloading_a_result_in_a_hook_for_saved_tensors(scene, fix):
+    def pack(tensor):
+        if fix:
+            scene.side.wait_stream(scene.main)
+        with scene.side:
+            return tensor.to("cpu", non_blocking=True)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, print):
+        scene.y = scene.x.requires_grad_().exp()
+
+
+@racy(STREAMS)
+def work_of_a_dispatch_mode(scene, fix):
+    class Summing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            scene.y = op(*args)
+            if fix:
+                scene.side.wait_stream(scene.main)
+            with scene.side:
+                scene.y.sum()
+            return scene.y
+
+    with Summing():
+        scene.x.exp()
 
 
 @racy(STREAMS)

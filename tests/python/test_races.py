@@ -116,6 +116,31 @@ def test_a_compiled_graph_writes_the_inputs_that_it_changes_and_reads_a_maps_tab
             program(use)
 
 
+def test_compiled_streams_waits_and_copies_give_the_verdicts_of_eager_ones():
+    scene = Scene()
+
+    def on_the_side(x, waits):
+        with scene.side:
+            x.add_(1)
+        if waits:
+            torch.accelerator.current_stream().wait_stream(scene.side)
+        return x * 2
+
+    def synchronized(x, waits):
+        copy = (x + 1).to("cpu", non_blocking=True)
+        if waits:
+            torch.accelerator.synchronize()
+        return copy
+
+    for function, total in ((on_the_side, 64), (synchronized, 32)):
+        compiled = torch.compile(function, backend="pinion", fullgraph=True)
+        with pinion.check_races():
+            assert compiled(torch.ones(4, 4).to("pinion"), True).sum().item() == total
+        with pytest.raises(pinion.RaceError), pinion.check_races():
+            compiled(scene.x, False).sum()
+        torch.pinion.synchronize()
+
+
 @pytest.mark.setups("unregistered")
 def test_a_watched_page_is_safe_for_a_forked_child_and_after_the_check():
     run_python(

@@ -7,8 +7,20 @@ from support import run_script
 
 pytestmark = pytest.mark.setups("unregistered")
 
-SUITE = """
-import sys, pytest, torch
+CHILD = """
+import os, torch, torch_pinion
+torch_pinion.register()
+torch.ones(1, device="pinion").to("cpu", non_blocking=True).item()
+os._exit(0)
+"""
+
+SUITE = (
+    """
+import subprocess, sys, pytest, torch
+
+CHILD = """
+    + repr(CHILD)
+    + """
 
 def upload():
     host = torch.ones(9).pin_memory()
@@ -78,9 +90,23 @@ def test_failed_assertion():
 def test_after_the_report():
     pass
 
+@pytest.fixture(scope="module")
+def downloading():
+    return torch.ones(9, device="pinion").to("cpu", non_blocking=True)
+
 @pytest.mark.pinion_ignore_races
-def test_marked(racy):
+def test_marked(racy, downloading):
+    downloading.sum()
+
+def test_after_the_marked(downloading):
+    downloading.sum()
+
+def test_skipped_too_late():
     test_racy()
+    pytest.skip()
+
+def test_child_that_never_exits_in_order():
+    subprocess.run([sys.executable, "-c", CHILD])
 
 def test_untouched():
     assert "torch_pinion" not in sys.modules
@@ -90,6 +116,7 @@ def test_sizes():
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 21, device="cuda")
 """
+)
 
 
 @pytest.fixture
@@ -109,9 +136,12 @@ def test_a_race_fails_its_own_test_or_fixture_and_no_other(suite):
     assert sorted(found) == [
         ("ERROR", "in_a_fixture", "torch_pinion.RaceError"),
         ("ERROR", "in_a_teardown", "torch_pinion.RaceError"),
+        ("FAILED", "after_the_marked", "torch_pinion.RaceError"),
+        ("FAILED", "child_that_never_exits_in_order", "torch_pinion.RaceError"),
         ("FAILED", "failed_assertion", "assert"),
         ("FAILED", "racy", "torch_pinion.RaceError"),
         ("FAILED", "second_user_of_a_fixture", "torch_pinion.RaceError"),
+        ("FAILED", "skipped_too_late", "torch_pinion.RaceError"),
         ("FAILED", "with_a_fixture", "torch_pinion.RaceError"),
     ]
 
@@ -131,3 +161,11 @@ def test_the_run_command_sets_the_size_too(tmp_path):
     (path := tmp_path / "size.py").write_text("import torch; print(torch.pinion.mem_get_info()[1])")
     result = run_script("-m", "torch_pinion", "run", "--memory", str(1 << 22), path)
     assert int(result.stdout) == 1 << 22
+
+
+def test_the_run_command_fails_if_a_child_races_however_that_ends(tmp_path):
+    parent = f"import subprocess, sys, torch; subprocess.run([sys.executable, '-c', {CHILD!r}])"
+    (path := tmp_path / "parent.py").write_text(parent)
+    with pytest.raises(AssertionError, match=r"RaceError: In process \d+: The host uses"):
+        run_script("-m", "torch_pinion", "run", "--check-races", path, TMPDIR=str(tmp_path))
+    assert not [*tmp_path.glob("pinion-races*")]

@@ -11,6 +11,12 @@ import torch_pinion as pinion
 from support import assert_same, run_python
 from torch.nn import functional
 
+
+def save_on_cpu(x, pin_memory):
+    with torch.autograd.graph.save_on_cpu(pin_memory, x.device.type):
+        return x.detach().requires_grad_().exp()
+
+
 WAITS = {
     "item": lambda t: t.x[0, 0].item(),
     "condition": lambda t: bool(t.x.any()),
@@ -35,6 +41,7 @@ WAITS = {
     "to_sparse": lambda t: t.x.to_sparse(),
     "blocking download": lambda t: t.pinned.copy_(t.x),
     "blocking upload": lambda t: t.x.copy_(t.pinned),
+    "saving on the cpu": lambda t: save_on_cpu(t.x, pin_memory=False),
     "constant": lambda t: torch.tensor([1.0], device=t.x.device),
 }
 
@@ -57,6 +64,7 @@ NO_WAITS = {
     "embedding": lambda t: functional.embedding(t.rows, t.x.requires_grad_()).sum().backward(),
     "gradient of a maximum": lambda t: (t.x.requires_grad_().max() + t.x.median()).backward(),
     "loss": lambda t: functional.cross_entropy(t.x[:2], t.rows),
+    "saving in pinned memory": lambda t: save_on_cpu(t.x, pin_memory=True).sum().backward(),
     "sampling": lambda t: t.x.multinomial(1),
     "pinned upload": lambda t: t.pinned.to(t.x.device, torch.half, non_blocking=True),
     "pinned download": lambda t: t.x.to("cpu", non_blocking=True),
@@ -74,7 +82,7 @@ def tensors(device="pinion", pin=torch.Tensor.pin_memory):
 @pytest.mark.parametrize("name", WAITS | SLOW_COPIES)
 def test_a_hidden_wait_is_refused_with_its_line_before_it_changes_anything(name):
     call, t = (WAITS | SLOW_COPIES)[name], tensors()
-    message = f"py:{call.__code__.co_firstlineno}: called a sync"
+    message = f"(?s)called a sync.*py:{call.__code__.co_firstlineno} in <lambda>"
     with pytest.raises(pinion.SyncError, match=message), pinion.check_syncs():
         call(t)
     assert_same(vars(t), vars(tensors()))
@@ -140,6 +148,26 @@ def test_a_wait_in_a_backward_pass_or_another_thread_is_refused_too():
     assert len(errors) == 1
 
 
+def test_a_wait_that_was_refused_orders_nothing():
+    t = tensors()
+
+    def program(call):
+        t.pinned.copy_(t.x, non_blocking=True)
+        with pytest.raises(pinion.SyncError), pinion.check_syncs():
+            call(t)
+        t.pinned.sum()
+
+    for name in ("item", "nonzero", "tolist"):
+        with pytest.raises(pinion.RaceError), pinion.check_races():
+            program(WAITS[name])
+
+
+def test_a_prefetchers_own_thread_may_wait():
+    with pinion.check_syncs():
+        (batch,) = pinion.data.Prefetcher([torch.ones(4, 4).pin_memory()[:, :2]], "pinion")
+    assert batch.sum().item() == 8
+
+
 def test_tables_and_embeddings_wait_where_they_would_on_a_gpu():
     t = tensors()
     table, ids = pinion.HashTensor([1, 2, 3, 4], t.x), pinion.HashMap([1]).to("pinion")
@@ -169,12 +197,11 @@ def test_tables_and_embeddings_wait_where_they_would_on_a_gpu():
 def test_a_compiled_graph_waits_if_one_of_its_operators_would():
     t = tensors()
     clean = torch.compile(lambda x, rows: x[rows] + 1, backend="pinion", fullgraph=True)
-    waiting = torch.compile(lambda x, rows: (x + 1).cpu() * 2, backend="pinion", fullgraph=True)
-    clean(t.x, t.rows), waiting(t.x, t.rows)
     with pinion.check_syncs():
         clean(t.x, t.rows)
-        with pytest.raises(pinion.SyncError):
-            waiting(t.x, t.rows)
+        for waiting in (lambda x: (x + 1).cpu() * 2, lambda x: torch.linalg.inv(x)):
+            with pytest.raises(pinion.SyncError):
+                torch.compile(waiting, backend="pinion", fullgraph=True)(t.x)
 
 
 @pytest.mark.setups("unregistered")
@@ -196,6 +223,8 @@ def test_it_serves_cudas_debug_mode():
         torch.cuda.set_sync_debug_mode(2)
         with pytest.raises(RuntimeError, match="synchronizing"):
             x.item()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            x.clone().requires_grad_().exp().backward()
         torch.cuda.set_sync_debug_mode("default")
         assert x.item() == 1 and torch.cuda._sleep(1) is None
         """

@@ -1,4 +1,4 @@
-"""Autocast, `GradScaler` and forked random state."""
+"""Autocast, `GradScaler`, saved tensors and forked random state."""
 
 import functools
 from collections.abc import Callable
@@ -40,4 +40,5 @@ def install() -> None:
         lambda _: lambda dtype: torch.set_autocast_dtype(NAME, dtype),
         torch,
     )
+    wrap("__init__", translating_defaults, torch.autograd.graph.save_on_cpu)
     wrap("fork_rng", translating_defaults, torch.random)

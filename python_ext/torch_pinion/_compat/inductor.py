@@ -1,12 +1,13 @@
 """The part of `_compat` that needs the compiler, which takes seconds to import."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._functorch import config as aot_config
 from torch._inductor import inductor_prims, list_mode_options
 from torch._inductor.codegen.common import DeviceOpOverrides, register_device_op_overrides
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 
+from .. import _C
 from . import device_type, leaves, replace_tensors
 
 compile_part: Callable[..., Any] = compile_fx_inner
@@ -116,15 +118,54 @@ def is_written(placeholder: fx.Node) -> bool:
     )
 
 
-def is_blocking_copy(node: fx.Node) -> bool:
+def is_copy(node: fx.Node) -> bool:
     aten = torch.ops.aten
     copies = torch.ops.prims.device_put, aten._to_copy, aten.copy, aten.copy_
-    non_blocking = node.kwargs.get("non_blocking") or any(each is True for each in node.args)
-    return getattr(node.target, "overloadpacket", None) in copies and not non_blocking
+    return getattr(node.target, "overloadpacket", None) in copies
+
+
+def is_non_blocking(copy: fx.Node) -> bool:
+    return bool(copy.kwargs.get("non_blocking")) or any(each is True for each in copy.args)
 
 
 def depends_on_data(node: fx.Node) -> bool:
-    """Whether its result is a number, or has a size, that only the tensors' contents tell."""
+    """Whether the host needs to know something of its tensors' contents."""
+    op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+    if isinstance(op, torch._ops.OpOverload) and _C.always_waits(op._schema.name):
+        return True
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     is_told = node.kwargs.get("output_size") is not None
     return not is_told and not tags.isdisjoint(getattr(node.target, "tags", ()))
+
+
+def _stream_of(node: fx.Node) -> int | None:
+    """Dynamo leaves no trace of a `with` block on a stream but this number on the nodes in it."""
+    return cast(int | None, node.meta.get("custom", {}).get("stream"))
+
+
+def uses_streams(node: fx.Node) -> bool:
+    """For a node of Dynamo's graph, before AOTAutograd has dropped or wrapped such calls."""
+    return (
+        _stream_of(node) is not None
+        or str(node.target).startswith("streams.")
+        or node.target is torch.accelerator.synchronize
+        or (
+            node.op == "call_method"
+            and isinstance(
+                node.all_input_nodes[0].meta.get("example_value"), torch.Stream | torch.Event
+            )
+        )
+    )
+
+
+def run_on_streams(graph: fx.GraphModule) -> Callable[..., Any]:
+    """Runs each of the graph's operators by itself, on the stream that the program gave it."""
+
+    class OnStreams(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            if (index := _stream_of(node)) is None:
+                return super().run_node(node)
+            with cast(torch.Stream, get_external_object_by_index(index)):
+                return super().run_node(node)
+
+    return lambda *args: OnStreams(graph).run(*args)

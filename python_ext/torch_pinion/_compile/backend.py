@@ -23,6 +23,8 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Any:
     """The backend. `mode` and `options` are Inductor's."""
+    if any(inductor.uses_streams(node) for part in _graphs(graph) for node in part.nodes):
+        return inductor.run_on_streams(graph)
     if not all(_C.cpu_addressable(index) for index in range(_C.device_count())):
         return inductor.compile_unfused(graph, inputs)
     return inductor.compile_with(_compile_part, graph, inputs, mode, options)
@@ -45,7 +47,9 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
         return cast(Boxed, inductor.compile_part(module, inputs, **settings))
     seeds = [node for node in module.graph.nodes if inductor.draws_seeds(node)]
     # Any other random operator would draw from the CPU's generator.
-    if len(devices) > 1 or any(inductor.is_random(n) and n not in seeds for n in nodes):
+    draws = any(inductor.is_random(node) and node not in seeds for node in nodes)
+    overlaps = any(_copies_with_host(node) and inductor.is_non_blocking(node) for node in nodes)
+    if len(devices) > 1 or draws or overlaps:
         return inductor.boxed(lambda args: fx.Interpreter(module).boxed_run(args))
 
     (device,) = devices
@@ -80,14 +84,23 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     return inductor.boxed(run)
 
 
+def _tensors(nodes: list[fx.Node]) -> list[Tensor]:
+    return [value for value in _compat.leaves(_values(nodes)) if isinstance(value, Tensor)]
+
+
+def _copies_with_host(node: fx.Node) -> bool:
+    sides = {_is_ours(tensor) for tensor in _tensors([node, *node.all_input_nodes])}
+    return inductor.is_copy(node) and len(sides) == 2
+
+
 def _waits(node: fx.Node) -> bool:
     """Whether the host would wait for the node on CUDA, for a value, a size or a copy."""
-    tensors = [v for v in _compat.leaves(_values(node.all_input_nodes)) if isinstance(v, Tensor)]
-    if inductor.is_blocking_copy(node):
-        return len({_is_ours(each) for each in [*tensors, node.meta["val"]]}) == 2
+    tensors = _tensors(node.all_input_nodes)
     if node.target is torch.ops.aten.index.Tensor:
         return any(_is_ours(each) and each.dtype == torch.bool for each in tensors[1:])
-    return any(map(_is_ours, tensors)) and inductor.depends_on_data(node)
+    return _copies_with_host(node) or (
+        any(map(_is_ours, tensors)) and inductor.depends_on_data(node)
+    )
 
 
 def _graphs(module: fx.GraphModule) -> list[fx.Graph]:

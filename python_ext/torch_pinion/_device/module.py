@@ -208,7 +208,7 @@ def synchronize(device: _Device = None) -> None:
 def _sleep(cycles: int) -> None:
     """Keeps the current stream busy, and not the host, for a nanosecond for each cycle."""
     stream = current_stream()
-    _C.sleep_stream(stream.device_index, stream.stream_id, min(max(cycles, 0), 2**56))
+    _C.sleep_stream(stream.device_index, stream.stream_id, min(max(int(cycles), 0), 2**56))
 
 
 # Memory

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import secrets
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -28,28 +31,40 @@ def check_races() -> Iterator[None]:
 
     If the block raises too, `RaceError` replaces that exception, as the race may have caused it.
     """
-    with contextlib.closing(_C.RaceCheck()) as check, reporting(check):
+    with contextlib.closing(_C.RaceCheck()) as check, reporting(check.take):
         yield
 
 
 @contextlib.contextmanager
-def reporting(check: _C.RaceCheck, is_end: bool = True) -> Iterator[None]:
-    """Raises the races that a running check has found by the end of the block.
-
-    With `is_end`, freed memory must be safe to reuse by then.
-    """
+def reporting(take: Callable[[bool], list[str]], is_end: bool = True) -> Iterator[None]:
+    """Raises the races that `take` gives at the end of the block, as `RaceCheck.take` does."""
     try:
         yield
-    except Exception as error:
-        if races := check.take(is_end=False):
-            raise RaceError("\n\n".join(races)) from error
-        raise
-    except BaseException:  # Ctrl-C must still stop the program
-        for race in check.take(is_end=False):
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):  # these must still stop the program
+        for race in take(False):
             warnings.warn(race, RuntimeWarning, stacklevel=3)
         raise
-    if races := check.take(is_end):
+    except BaseException as error:
+        if races := take(False):
+            raise RaceError("\n\n".join(races)) from error
+        raise
+    if races := take(is_end):
         raise RaceError("\n\n".join(races))
+
+
+def new_log() -> str:
+    """The path of a file for the races of child processes. The first race creates it."""
+    return os.path.join(tempfile.gettempdir(), f"pinion-races-{secrets.token_hex(16)}")
+
+
+def take_logged(log: str) -> list[str]:
+    try:
+        os.rename(log, taken := Path(f"{log}-taken"))
+    except FileNotFoundError:
+        return []
+    races = taken.read_text(errors="replace").strip()
+    taken.unlink()
+    return [races]
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _OPTIONS = ("devices", "device_memory_limit", "pinned_memory_limit", "strict_loc
 
 _lock = threading.Lock()
 arguments: dict[str, Any] = {}  # so that another process can call `register` the same way
+on_registered: list[Callable[[], None]] = []
 
 
 def register(
@@ -80,6 +82,8 @@ def register(
             arguments.update({each: getattr(options, each) for each in _OPTIONS})
             if _C.runs_on_cuda():  # or torch.cuda would neither report nor release its memory
                 torch.cuda.init()
+            for action in on_registered:
+                action()
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
 

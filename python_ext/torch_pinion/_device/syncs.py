@@ -4,6 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from .. import _C
 
@@ -13,6 +14,8 @@ _lock = threading.Lock()  # held to change the next two
 _checks = 0
 _mode = 0
 
+_warned: dict[str, Any] = {}  # by file, as `warnings` keeps it for each module
+
 
 class SyncError(RuntimeError):
     """A call that would make the host wait for the device."""
@@ -20,12 +23,16 @@ class SyncError(RuntimeError):
     __module__ = "torch_pinion"
 
 
-def _on_wait(line: str, cause: str) -> None:
+def _on_wait(line: str, stack: str, cause: str) -> None:
     # It has PyTorch's own words, which tests that are written for a GPU look for.
-    message = f"{line}: called a synchronizing CUDA operation: {cause} makes the host wait"
+    message = f"called a synchronizing CUDA operation: {cause} makes the host wait"
     if _checks > 0 or _MODES[_mode] == "error":
-        raise SyncError(message)
-    warnings.warn(message, stacklevel=2)
+        raise SyncError(f"{line}: {message}{stack}")
+    file, _, number = line.rpartition(":")
+    innermost = stack.rpartition("\n")[2].strip()
+    message += "" if innermost.startswith(line) else f" ({innermost})"
+    place = (file, int(number)) if file else (line, 0)
+    warnings.warn_explicit(message, UserWarning, *place, registry=_warned.setdefault(file, {}))
 
 
 def _change(more_checks: int = 0, mode: int | None = None) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
+from .. import _C
+
 T = TypeVar("T")
 Settings = Callable[[], AbstractContextManager[Any]]
 
@@ -86,6 +88,7 @@ class Ahead(Generic[T]):
     def _produce(self, settings: Settings) -> None:
         end: BaseException | None = None
         try:
+            _C.allow_waits_on_this_thread()
             with settings():
                 while self._claim_slot():
                     self._put(next(self._source))
