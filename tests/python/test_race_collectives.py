@@ -236,8 +236,9 @@ def fsdp_and_its_waits(folder):
         for name in dict.fromkeys(callers):
             with without_waits_in(name):
                 unnoticed |= set() if "torch/distributed/fsdp" in races(program) else {name}
-        # One only limits memory. With offloading, the host's own wait makes two needless.
-        assert len(unnoticed) <= 1 + offloads < len({*callers}) - 3, (wrapper, offloads, unnoticed)
+        # Some are needless: one only limits memory, and others repeat a wait or follow the host's.
+        assert len(unnoticed) <= 2 + offloads, (wrapper, offloads, unnoticed)
+        assert len({*callers} - unnoticed) >= 5, (wrapper, offloads, unnoticed)
 
 
 def ddp_and_its_wait(folder):

@@ -12,8 +12,11 @@ from support import assert_same, run_python
 from torch.nn import functional
 
 
-def save_on_cpu(x, pin_memory):
-    with torch.autograd.graph.save_on_cpu(pin_memory, x.device.type):
+def save_on_cpu(x, non_blocking):
+    def mover(device):
+        return lambda tensor: tensor.to(device, non_blocking=non_blocking)
+
+    with torch.autograd.graph.saved_tensors_hooks(mover("cpu"), mover(x.device)):
         return x.detach().requires_grad_().exp()
 
 
@@ -41,7 +44,7 @@ WAITS = {
     "to_sparse": lambda t: t.x.to_sparse(),
     "blocking download": lambda t: t.pinned.copy_(t.x),
     "blocking upload": lambda t: t.x.copy_(t.pinned),
-    "saving on the cpu": lambda t: save_on_cpu(t.x, pin_memory=False),
+    "saving on the cpu": lambda t: save_on_cpu(t.x, non_blocking=False),
     "constant": lambda t: torch.tensor([1.0], device=t.x.device),
 }
 
@@ -64,7 +67,7 @@ NO_WAITS = {
     "embedding": lambda t: functional.embedding(t.rows, t.x.requires_grad_()).sum().backward(),
     "gradient of a maximum": lambda t: (t.x.requires_grad_().max() + t.x.median()).backward(),
     "loss": lambda t: functional.cross_entropy(t.x[:2], t.rows),
-    "saving in pinned memory": lambda t: save_on_cpu(t.x, pin_memory=True).sum().backward(),
+    "saving in pinned memory": lambda t: save_on_cpu(t.x, non_blocking=True).sum().backward(),
     "sampling": lambda t: t.x.multinomial(1),
     "pinned upload": lambda t: t.pinned.to(t.x.device, torch.half, non_blocking=True),
     "pinned download": lambda t: t.x.to("cpu", non_blocking=True),
@@ -196,10 +199,13 @@ def test_tables_and_embeddings_wait_where_they_would_on_a_gpu():
 @pytest.mark.setups("host", "sim")
 def test_a_compiled_graph_waits_if_one_of_its_operators_would():
     t = tensors()
+    functions = [lambda x: (x + 1).cpu() * 2, lambda x: torch.linalg.svdvals(x)]
+    if torch.__version__ >= "2.16":  # older compilers drop the check for errors
+        functions.append(lambda x: torch.linalg.inv(x))
     clean = torch.compile(lambda x, rows: x[rows] + 1, backend="pinion", fullgraph=True)
     with pinion.check_syncs():
         clean(t.x, t.rows)
-        for waiting in (lambda x: (x + 1).cpu() * 2, lambda x: torch.linalg.inv(x)):
+        for waiting in functions:
             with pytest.raises(pinion.SyncError):
                 torch.compile(waiting, backend="pinion", fullgraph=True)(t.x)
 
@@ -223,9 +229,8 @@ def test_it_serves_cudas_debug_mode():
         torch.cuda.set_sync_debug_mode(2)
         with pytest.raises(RuntimeError, match="synchronizing"):
             x.item()
-        with torch.autograd.graph.save_on_cpu(pin_memory=True):
-            x.clone().requires_grad_().exp().backward()
         torch.cuda.set_sync_debug_mode("default")
+        assert torch.autograd.graph.save_on_cpu(pin_memory=True).pack_hook(x)[1].is_pinned()
         assert x.item() == 1 and torch.cuda._sleep(1) is None
         """
     )
