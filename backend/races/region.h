@@ -47,6 +47,7 @@ class Region {
 // What one access touches: a region, or for an indexed access, copies of one row.
 class Footprint {
  public:
+  // NOLINTNEXTLINE(misc-explicit-constructor): a region is a footprint.
   Footprint(Region whole) : row_(std::move(whole)) {}
   // The offsets are in bytes, and may repeat. There is at least one.
   Footprint(Region row, std::vector<int64_t> offsets);

@@ -260,7 +260,7 @@ races::Region region_of(const at::TensorBase& tensor) {
     return {tensor.const_data_ptr(), tensor.nbytes()};
   }
   return {tensor.const_data_ptr(),
-          static_cast<size_t>(tensor.itemsize()),
+          tensor.itemsize(),
           {tensor.sizes().data(), tensor.sizes().size()},
           {tensor.strides().data(), tensor.strides().size()}};
 }

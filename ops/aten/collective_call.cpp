@@ -1,6 +1,7 @@
 #include "ops/aten/collective_call.h"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <algorithm>
@@ -169,8 +170,9 @@ void CollectiveCall::unlist() {
   std::erase_if(unfinished().calls, [&](const auto& call) { return call.get() == this; });
 }
 
+// It stays listed until the results are on the device, so that no other thread goes on before that.
 void CollectiveCall::finish() {
-  unlist();
+  const auto at_the_end = c10::make_scope_exit([&] { unlist(); });
   const race_check::Unobserved unobserved;
   const std::scoped_lock lock(mutex_);
   if (!is_finished_) {
@@ -219,7 +221,8 @@ bool CollectiveCall::is_completed() {
   if (done && !work_->exception()) {
     finish();
     finish_if([&](const CollectiveCall& other) {
-      return comes_after(other) && (done = done && other.work_->isCompleted());
+      done &= !comes_after(other) || other.work_->isCompleted();
+      return done && comes_after(other);
     });
   }
   return stream_ != kHostStream && race_check::active() ? race_check::answer_event_query(this, done)
@@ -236,11 +239,11 @@ c10::intrusive_ptr<Future> CollectiveCall::future() {
   inner->addCallback([call = shared_from_this(), outer](Future& done) {
     const bool was_in_callback = std::exchange(in_callback, true);
     try {
-      call->unlist();
       c10::IValue value = done.value();  // throws if the call failed
       call->finish();
       call->complete(*outer, call->on_device(std::move(value)));
     } catch (const std::exception&) {
+      call->unlist();
       outer->setErrorIfNeeded(std::current_exception());
     }
     in_callback = was_in_callback;

@@ -14,16 +14,14 @@
 namespace pinion {
 namespace {
 
-using Role = ObservedOperator::Role;
-
-Role role_of(const c10::OperatorHandle& op) {
+OperatorRole role_of(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   if (name == "aten::copy_" || name == "aten::resolve_neg") {
-    return name == "aten::copy_" ? Role::kCopy : Role::kExport;
+    return name == "aten::copy_" ? OperatorRole::kCopy : OperatorRole::kExport;
   }
   if (name.starts_with("c10d::")) {
-    return Role::kCollective;
+    return OperatorRole::kCollective;
   }
   const bool has_sparse_kernel = (op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU) ||
                                   op.hasKernelForDispatchKey(c10::DispatchKey::SparseCsrCPU)) &&
@@ -38,17 +36,17 @@ Role role_of(const c10::OperatorHandle& op) {
       name.starts_with("aten::empty") || name == "aten::record_stream" ||
       name == "aten::is_set_to" || name == "aten::_copy_from" ||
       name == "aten::_has_compatible_shallow_copy_type") {
-    return Role::kNone;
+    return OperatorRole::kNone;
   }
-  return has_kernel ? Role::kKernel : Role::kSparseKernel;
+  return has_kernel ? OperatorRole::kKernel : OperatorRole::kSparseKernel;
 }
 
 ObservedOperator classify(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const Role role = role_of(op);
+  const OperatorRole role = role_of(op);
   ObservedOperator result{.role = role,
-                          .name = role == Role::kCopy     ? "a copy"
-                                  : role == Role::kExport ? "tolist()"
+                          .name = role == OperatorRole::kCopy     ? "a copy"
+                                  : role == OperatorRole::kExport ? "tolist()"
                                   : schema.name() == "aten::_local_scalar_dense"
                                       ? "item()"
                                       : race_check::kept_for_ever(schema.name()),

@@ -13,16 +13,17 @@
 
 namespace pinion {
 
+enum class OperatorRole : uint8_t {
+  kNone,          // touches no data, or only through other operators
+  kKernel,        // the operators that it calls are not observed
+  kSparseKernel,  // kKernel for sparse tensors, and kNone for dense ones
+  kCopy,
+  kCollective,  // its kernel reports the accesses on the device
+  kExport,      // the last operator that tolist() and numpy() call
+};
+
 struct ObservedOperator {
-  enum class Role : uint8_t {
-    kNone,          // touches no data, or only through other operators
-    kKernel,        // the operators that it calls are not observed
-    kSparseKernel,  // kKernel for sparse tensors, and kNone for dense ones
-    kCopy,
-    kCollective,  // its kernel reports the accesses on the device
-    kExport,      // the last operator that tolist() and numpy() call
-  };
-  Role role = Role::kNone;
+  OperatorRole role = OperatorRole::kNone;
   std::string_view name{};
   c10::FunctionSchema schema{"", "", {}, {}};
   std::vector<bool> written{};  // by argument

@@ -26,8 +26,6 @@ using race_check::Call;
 using race_check::Unobserved;
 using When = Wait::When;
 
-using Role = ObservedOperator::Role;
-
 bool is_plain_sparse(const c10::IValue& value) {
   return value.isTensor() && compat::is_sparse(value.toTensor()) &&
          !compat::is_wrapper(value.toTensor());
@@ -146,7 +144,7 @@ void report_arguments(Call& call, const ObservedOperator& op, const Stream* stre
 
 Wait wait_of(const ObservedOperator& op, const NamedArguments& arguments) {
   const auto& inputs = arguments.values;
-  if (op.role == Role::kCopy) {
+  if (op.role == OperatorRole::kCopy) {
     const at::Tensor& to = inputs[0].toTensor();
     const at::Tensor& from = inputs[1].toTensor();
     return to.is_cpu() || from.is_cpu() ? wait_of_copy(to, from, inputs[2].toBool()) : Wait();
@@ -166,7 +164,7 @@ Wait wait_of(const ObservedOperator& op, const NamedArguments& arguments) {
 void observe_export(const ObservedOperator& op, const at::RecordFunction& function) {
   thread_local int since_move = 0;
   since_move = op.name == "aten::to" ? 0 : std::min(since_move + 1, 3);
-  if (op.role == Role::kExport && since_move > 2 && race_check::active()) {
+  if (op.role == OperatorRole::kExport && since_move > 2 && race_check::active()) {
     if (const at::Tensor& tensor = function.inputs()[0].toTensor();
         tensor.is_cpu() && compat::is_plain(tensor)) {
       Call(op.name).access(tensor, kHostStream, false);
@@ -178,7 +176,7 @@ void observe_export(const ObservedOperator& op, const at::RecordFunction& functi
 std::optional<Running> kernel_of(const at::RecordFunction& function) {
   const ObservedOperator& op = operator_of(function);
   observe_export(op, function);
-  if (op.role == Role::kNone || op.role == Role::kExport) {
+  if (op.role == OperatorRole::kNone || op.role == OperatorRole::kExport) {
     return std::nullopt;
   }
   // Modes, wrappers and subclasses call the operator again, on the inner tensors.
@@ -194,7 +192,7 @@ std::optional<Running> kernel_of(const at::RecordFunction& function) {
   }
   // A sparse copy is skipped, as the dense copies of its parts are observed.
   const bool sparse = std::ranges::any_of(function.inputs(), holds_sparse);
-  if (!plain || op.role == (sparse ? Role::kCopy : Role::kSparseKernel)) {
+  if (!plain || op.role == (sparse ? OperatorRole::kCopy : OperatorRole::kSparseKernel)) {
     return std::nullopt;
   }
   return Running{
@@ -205,7 +203,7 @@ std::optional<Running> kernel_of(const at::RecordFunction& function) {
 std::exception_ptr report_start(Running& running, const NamedArguments& arguments) {
   const ObservedOperator& op = running.op;
   const Stream* stream = running.stream;
-  if (op.role == Role::kCollective && stream != nullptr) {
+  if (op.role == OperatorRole::kCollective && stream != nullptr) {
     return nullptr;
   }
   running.wait = stream != nullptr ? wait_of(op, arguments) : Wait();
@@ -223,7 +221,7 @@ std::exception_ptr report_start(Running& running, const NamedArguments& argument
       race_check::stream_awaited(kHostStream, stream);
     }
     Call& call = running.call.emplace(op.name);
-    op.role == Role::kCopy
+    op.role == OperatorRole::kCopy
         ? report_copy(call, arguments.values[0].toTensor(), arguments.values[1].toTensor())
         : report_arguments(call, op, stream, arguments);
   }
@@ -233,7 +231,7 @@ std::exception_ptr report_start(Running& running, const NamedArguments& argument
 void report_end(Running& running, Call& call, const at::RecordFunction& function) {
   const ObservedOperator& op = running.op;
   // An indexed write returns its argument, of which it has written only the rows.
-  const bool has_new_results = op.role != Role::kCopy && !running.has_hooks &&
+  const bool has_new_results = op.role != OperatorRole::kCopy && !running.has_hooks &&
                                !(op.indexed != nullptr && op.name.ends_with('_'));
   for (size_t i = 0; has_new_results && i < function.outputs().size(); ++i) {
     visit_tensors(function.outputs()[i], [&](const at::Tensor& tensor) {
@@ -291,7 +289,8 @@ void add_users(int count) {
                                          .needsOutputs(true)
                                          .scopes({at::RecordScope::FUNCTION}));
   }
-  if ((users += count) == 0) {
+  users += count;
+  if (users == 0) {
     at::removeCallback(callback);
   }
 }

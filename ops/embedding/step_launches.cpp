@@ -1,6 +1,9 @@
 // Launches optimizer steps, as kernels.h describes.
 #include <c10/util/flat_hash_map.h>
 
+#include "backend/torch/compat.h"
+#include "backend/torch/guard.h"
+#include "backend/torch/race_check.h"
 #include "backend/torch/threads.h"
 #include "ops/aten/rows.h"
 #include "ops/embedding/launches.h"
@@ -114,6 +117,12 @@ void step_on_host(const RowStep& step) {
   }
   for (const auto& [tensor, result] : results) {
     step.rows.defined() ? write_rows(tensor, step.rows, result) : void(tensor.copy_(result));
+  }
+  // A kernel would still be writing them all, whatever these copies have waited for.
+  for (const auto& [tensor, result] : results) {
+    if (race_check::active() && is_pinion(tensor)) {
+      race_check::Call("embedding step").access(tensor, &current_stream(tensor.device()), true);
+    }
   }
 }
 

@@ -74,6 +74,7 @@ def test_each_public_call_works_as_a_processs_first(tmp_path):
             "set_rng_state": lambda call: call(torch.get_rng_state()),
             "set_rng_state_all": lambda call: call([torch.get_rng_state()]),
             "set_stream": lambda call: call(torch.pinion.Stream()),
+            "set_sync_debug_mode": lambda call: call("warn"),
             "stream": lambda call: enter(call(torch.pinion.Stream())),
         }
         for name, use in calls.items():
