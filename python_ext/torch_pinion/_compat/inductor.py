@@ -145,16 +145,12 @@ def _stream_of(node: fx.Node) -> int | None:
 
 def uses_streams(node: fx.Node) -> bool:
     """For a node of Dynamo's graph, before AOTAutograd has dropped or wrapped such calls."""
+    values = [each.meta.get("example_value") for each in node.all_input_nodes]
     return (
         _stream_of(node) is not None
         or str(node.target).startswith("streams.")
         or node.target is torch.accelerator.synchronize
-        or (
-            node.op == "call_method"
-            and isinstance(
-                node.all_input_nodes[0].meta.get("example_value"), torch.Stream | torch.Event
-            )
-        )
+        or any(isinstance(value, torch.Stream | torch.Event) for value in values)
     )
 
 
