@@ -95,8 +95,10 @@ bool has_copies(History& history) {
 }
 
 // Reports what the host has written to any upload's source so far.
-void verify_uploads(History& history, const Site& site) {
-  history.copies().verify([](const auto& /*copy*/) { return true; }, site);
+void verify_uploads() {
+  with_site_if(has_copies, [](History& history, const Site& site) {
+    history.copies().verify([](const auto& /*copy*/) { return true; }, site);
+  });
 }
 
 // Memory outside the pool belongs to CUDA's allocator, which orders its reuse by itself.
@@ -148,11 +150,10 @@ void add_ignorers(int count) {
   if (in_forked_child()) {
     return;
   }
-  const Site site = locate();
+  verify_uploads();
   const std::scoped_lock lock(state.mutex);
   state.ignorers += count;
   if (state.history != nullptr) {
-    verify_uploads(*state.history, site);
     state.history->findings().muted = state.ignorers > 0;
     page_watch::rearm();
   }
@@ -198,8 +199,8 @@ std::vector<std::string> take(Progress& since, bool is_end) {
       owners.push_back(&current_stream({kDeviceType, index}));
     }
   }
+  verify_uploads();
   with_history([&, site = locate()](History& history) {
-    verify_uploads(history, site);
     for (const StreamId owner : owners) {
       history.check_freed(owner, since.mark, site);
     }

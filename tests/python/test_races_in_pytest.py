@@ -169,3 +169,12 @@ def test_the_run_command_fails_if_a_child_races_however_that_ends(tmp_path):
     with pytest.raises(AssertionError, match=r"RaceError: In process \d+: The host uses"):
         run_script("-m", "torch_pinion", "run", "--check-races", path, TMPDIR=str(tmp_path))
     assert not [*tmp_path.glob("pinion-races*")]
+
+
+def test_so_does_a_race_that_shows_only_as_the_child_ends(tmp_path):
+    child = "import torch, torch_pinion as p; x = p.pin_(torch.ones(4)); array = x.numpy()\n"
+    child += "x.to('pinion', non_blocking=True); array += 1"
+    parent = f"import subprocess, sys, torch; subprocess.run([sys.executable, '-c', {child!r}])"
+    (path := tmp_path / "parent.py").write_text(parent)
+    with pytest.raises(AssertionError, match=r"In process \d+: Pinned memory changed"):
+        run_script("-m", "torch_pinion", "run", "--check-races", path)
