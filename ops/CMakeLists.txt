@@ -14,7 +14,7 @@ add_ops_group(device
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
   device/indexed.cpp device/observed_operator.cpp device/observer.cpp device/register.cpp
-  device/waits.cpp  memory/launch_context.cpp memory/packed_copies.cpp memory/pinning.cpp)
+  device/waits.cpp memory/launch_context.cpp memory/packed_copies.cpp memory/pinning.cpp)
 add_ops_group(operators
   aten/driver/arguments.cpp aten/driver/compute.cpp aten/driver/guards.cpp aten/driver/launch.cpp
   aten/driver/layer_shapes.cpp aten/driver/operators.cpp aten/driver/overload_group.cpp

@@ -31,8 +31,6 @@ class Lane {
 
   // Null if the lane is empty.
   [[nodiscard]] const Use* last() const;
-  // No use has a later tick.
-  [[nodiscard]] uint64_t latest() const { return latest_; }
   // How many regions and rows it holds.
   [[nodiscard]] size_t size() const { return whole_.size() + rows_; }
 
@@ -44,7 +42,7 @@ class Lane {
   std::vector<std::pair<Footprint, Use>> indexed_;  // oldest first
   size_t rows_ = 0;                                 // at least the number in indexed_
   size_t prune_at_ = 0;
-  uint64_t latest_ = 0;
+  uint64_t latest_ = 0;  // no use has a later tick
 };
 
 }  // namespace pinion::races

@@ -11,6 +11,11 @@
 
 namespace pinion {
 
+// An optional tensor that is left out may be None, or undefined.
+inline at::Tensor tensor_in(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor() : at::Tensor();
+}
+
 // A list of tensors, of optional tensors, or of lists of tensors.
 inline bool is_tensor_list(const c10::IValue& value) {
   if (!value.isList()) {

@@ -57,9 +57,11 @@ void copy_bytes_with_host(const at::Tensor& from, const at::Tensor& to, bool non
   void* target = to.mutable_data_ptr();
   // A race check watches the pages of pinned memory, so no copy may run on after this call.
   const bool is_checked = race_check::active();
-  const auto first = reinterpret_cast<intptr_t>(on_host.const_data_ptr());
-  const races::page_watch::Hold loan(races::page_watch::Hold::Kind::kLoan, first,
-                                     first + static_cast<intptr_t>(to.nbytes()));
+  races::page_watch::Hold loan;
+  if (is_checked) {
+    const races::Region bytes = race_check::region_of(on_host);
+    loan = {races::page_watch::Hold::Kind::kLoan, bytes.start(), bytes.end()};
+  }
   if (non_blocking && pinned_space().record_use(on_host.const_data_ptr(), to.nbytes(), stream) &&
       record_use(on_device, stream)) {
     stream.copy(kind, target, from.const_data_ptr(), to.nbytes());

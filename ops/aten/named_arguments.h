@@ -7,6 +7,8 @@
 
 #include <string_view>
 
+#include "ops/aten/boxed_tensors.h"
+
 namespace pinion {
 
 struct NamedArguments {
@@ -21,10 +23,7 @@ struct NamedArguments {
   }
 
   // Undefined if it is not a tensor.
-  [[nodiscard]] at::Tensor tensor(std::string_view name) const {
-    const c10::IValue& value = (*this)[name];
-    return value.isTensor() ? value.toTensor() : at::Tensor();
-  }
+  [[nodiscard]] at::Tensor tensor(std::string_view name) const { return tensor_in((*this)[name]); }
 
   [[nodiscard]] bool is_true(std::string_view name) const {
     const c10::IValue& value = (*this)[name];

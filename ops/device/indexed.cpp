@@ -39,7 +39,7 @@ int64_t dimension(const NamedArguments& call, const at::Tensor& tensor) {
 Indices of_subscript(const NamedArguments& call, const at::Tensor& /*tensor*/) {
   Indices indices;
   for (const c10::IValue& element : call["indices"].toListRef()) {
-    if (!element.isTensor() || !element.toTensor().defined()) {
+    if (!tensor_in(element).defined()) {
       indices.emplace_back();
     } else if (const at::Tensor index = on_cpu(element.toTensor()); is_mask(index)) {
       std::ranges::copy(index.nonzero().unbind(1), std::back_inserter(indices));

@@ -150,8 +150,8 @@ Wait wait_of(const ObservedOperator& op, const NamedArguments& arguments) {
     return to.is_cpu() || from.is_cpu() ? wait_of_copy(to, from, inputs[2].toBool()) : Wait();
   }
   for (size_t i = 0; i < std::min(inputs.size(), op.written.size()); ++i) {
-    if (op.written[i] && inputs[i].isTensor() && inputs[i].toTensor().defined() &&
-        inputs[i].toTensor().is_cpu()) {  // which counts as a blocking download
+    const at::Tensor out = op.written[i] ? tensor_in(inputs[i]) : at::Tensor();
+    if (out.defined() && out.is_cpu()) {  // which counts as a blocking download
       return {.when = When::kLast};
     }
   }

@@ -47,10 +47,10 @@ Wait of_indexing(const NamedArguments& call) {
   size_t count = 0;
   bool has_mask = false;
   for (const c10::IValue& element : call["indices"].toListRef()) {
-    if (!element.isTensor() || !element.toTensor().defined()) {
+    const at::Tensor index = tensor_in(element);
+    if (!index.defined()) {
       continue;
     }
-    const at::Tensor& index = element.toTensor();
     if (index.is_cpu() && !is_mask(index) && index.numel() > 0) {
       return {When::kFirst, "an index that is on the CPU"};
     }

@@ -39,7 +39,7 @@ class Lookups {
       lookups.push_back({std::move(feature)});
     }
     for_each(&Lookups::measure);
-    const sync_check::Declared declared(cause_of_wait());
+    const sync_check::Declared declared(sync_check::active() ? cause_of_wait() : "");
     lock();
     find();
     allocate();

@@ -190,10 +190,11 @@ void StepJob::attach(Arrival arrival) const {
 }
 
 void step(const std::vector<StepJob>& jobs) {
-  const bool waits = std::ranges::any_of(jobs, [](const StepJob& job) {
-    const at::Tensor& gradient = job.gradient ? *job.gradient : job.weight.grad();
-    return is_pinion(job.weight) && gradient.defined() && gradient.is_sparse();
-  });
+  const bool waits = sync_check::active() && std::ranges::any_of(jobs, [](const StepJob& job) {
+                       const at::Tensor& gradient =
+                           job.gradient ? *job.gradient : job.weight.grad();
+                       return is_pinion(job.weight) && gradient.defined() && gradient.is_sparse();
+                     });
   const sync_check::Declared declared(waits ? "a sparse step that is not fused" : "");
   std::vector<std::shared_ptr<UseLock::ReadGuard>> guards;
   for (const StepJob& job : jobs) {

@@ -10,6 +10,8 @@
 #include <span>
 #include <string_view>
 
+#include "ops/aten/boxed_tensors.h"
+
 namespace pinion {
 
 using Values = std::span<const c10::IValue>;
@@ -41,10 +43,5 @@ void add_layer_shapes(ShapeRules& rules);
 
 // The rule that asks an operator's kernel for the `meta` device.
 ShapeRule meta_rule(const c10::OperatorHandle& op);
-
-// An optional tensor that is left out may be None, or undefined.
-inline at::Tensor tensor_in(const c10::IValue& value) {
-  return value.isTensor() ? value.toTensor() : at::Tensor();
-}
 
 }  // namespace pinion
