@@ -537,9 +537,12 @@ def _mend_builder(scope: Any, builder: Any) -> None:
 
 def _hide_from_dynamo(dynamo: ModuleType) -> None:
     """A launch breaks the graph, since Inductor cannot put a Triton kernel into CPU code."""
-    runtime = triton.runtime
-    for cls in (runtime.Autotuner, runtime.Heuristics, *_function_classes()):
-        wrap("run", dynamo.disable, cls)
+
+    def hide(package: ModuleType) -> None:
+        for cls in (package.runtime.Autotuner, package.runtime.Heuristics, *_function_classes()):
+            wrap("run", dynamo.disable, cls)
+
+    _compat.when_imported("triton", hide)
 
 
 def _function_classes() -> tuple[Any, Any]:
@@ -556,7 +559,6 @@ def _patch(package: ModuleType) -> None:
     tuner = triton.runtime.Autotuner
     tuner._bench = lambda *_, **__: [0.0, 0.0, 0.0]
     tuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
-    _compat.when_imported("torch._dynamo", _hide_from_dynamo)
 
 
 def _keep_triton_ops_whole(trace: ModuleType) -> None:
@@ -566,4 +568,6 @@ def _keep_triton_ops_whole(trace: ModuleType) -> None:
 
 def install() -> None:
     _compat.when_imported("triton", _patch)
+    # Dynamo imports Triton before it is complete itself, so `_patch` cannot use it.
+    _compat.when_imported("torch._dynamo", _hide_from_dynamo)
     _compat.when_imported("torch.export._trace", _keep_triton_ops_whole)
