@@ -111,6 +111,16 @@ Block* BlockMap::find_live(const void* address) {
   return block.state == Block::State::kLive && byte < block.address + block.size ? &block : nullptr;
 }
 
+std::vector<Block> BlockMap::all() {
+  join_recent();
+  std::vector<Block> copies;
+  copies.reserve(blocks_.size());
+  for (const auto& [address, block] : blocks_) {
+    copies.push_back(block);
+  }
+  return copies;
+}
+
 std::vector<Segment> BlockMap::idle_segments() {
   join_recent();
   std::vector<Segment> segments;

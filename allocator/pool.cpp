@@ -68,6 +68,11 @@ void* Pool::allocate(size_t bytes, StreamId stream) {
   });
 }
 
+std::vector<Block> Pool::blocks() {
+  const std::scoped_lock lock(mutex_);
+  return blocks_.all();
+}
+
 void Pool::charge(size_t requested, size_t reserved) {
   with_retries(reserved, {}, [&] {
     const std::scoped_lock lock(mutex_);

@@ -64,8 +64,8 @@ target_link_libraries(pinion_runtime
 add_dependencies(pinion_runtime ${drivers})
 
 add_library(pinion_races STATIC
-  races/history.cpp races/host_copies.cpp races/lane.cpp races/page_watch.cpp races/region.cpp
-  races/report.cpp races/system_calls.cpp)
+  races/history.cpp races/host_copies.cpp races/imports.cpp races/lane.cpp races/page_watch.cpp
+  races/region.cpp races/report.cpp races/system_calls.cpp)
 target_link_libraries(pinion_races PUBLIC pinion_allocator PRIVATE ${CMAKE_DL_LIBS})
 
 pinion_hide_symbols(

@@ -9,8 +9,8 @@ endfunction()
 
 add_ops_group(device
   aten/aliases.cpp aten/attention.cpp aten/autocast.cpp aten/collective_call.cpp
-  aten/collectives.cpp aten/copy.cpp aten/factories.cpp
-  aten/fallback.cpp aten/fallback_counts.cpp aten/fill.cpp aten/on_cpu.cpp aten/recurrent.cpp
+  aten/collectives.cpp aten/copy.cpp aten/cuda_rules.cpp aten/factories.cpp aten/fallback.cpp
+  aten/fallback_counts.cpp aten/fill.cpp aten/nccl.cpp aten/on_cpu.cpp aten/recurrent.cpp
   aten/routing.cpp aten/row_ops.cpp aten/staging.cpp aten/storage_ops.cpp aten/strided_copy.cpp
   aten/views.cpp
   device/indexed.cpp device/observed_operator.cpp device/observer.cpp device/register.cpp

@@ -121,6 +121,7 @@ void bind_memory(py::module_& module);
 void bind_objects(py::module_& module);
 void bind_races(py::module_& module);
 void bind_serving(py::module_& module);
+void bind_stand_in(py::module_& module);
 void bind_tables(py::module_& module);
 
 }  // namespace pinion::python

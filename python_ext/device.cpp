@@ -1,6 +1,5 @@
 // Registration, and the registered device.
 #include <pinion/options.h>
-#include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <set>
 #include <string>
@@ -21,6 +20,7 @@
 #include "ops/aten/parts/parts.h"
 #include "ops/device/register.h"
 #include "python_ext/bindings.h"
+#include "python_ext/boxed.h"
 
 namespace pinion::python {
 namespace {
@@ -43,15 +43,6 @@ uintptr_t extension_address(const std::string& name) {
   return reinterpret_cast<uintptr_t>(runtime().driver().api().get_extension(name.c_str()));
 }
 
-// A tensor that stands for a Python number becomes that number again.
-py::object to_python(const c10::Argument& argument, const c10::IValue& value) {
-  c10::TypePtr type = argument.real_type();
-  type = type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
-  return type->kind() == c10::TypeKind::ScalarTypeType && value.isInt()
-             ? py::cast(value.toScalarType())
-             : torch::jit::toPyObject(value);
-}
-
 // `decompose(name, args, kwargs)` returns the results, or none.
 void use_decompositions(std::set<std::string> names, const py::function& decompose) {
   const py::handle kept = decompose.inc_ref();  // for as long as operators may run
@@ -61,16 +52,7 @@ void use_decompositions(std::set<std::string> names, const py::function& decompo
       return results;
     }
     const py::gil_scoped_acquire gil;
-    py::list args;
-    py::dict kwargs;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const c10::Argument& argument = op.schema().arguments()[i];
-      if (argument.kwarg_only()) {
-        kwargs[argument.name().c_str()] = to_python(argument, inputs[i]);
-      } else {
-        args.append(to_python(argument, inputs[i]));
-      }
-    }
+    const auto [args, kwargs] = to_python(op.schema(), inputs);
     for (const py::handle result : kept(c10::toString(op.operator_name()), args, kwargs)) {
       results.push_back(result.cast<MaybeTensor>().value_or(at::Tensor()));
     }

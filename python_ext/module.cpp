@@ -75,4 +75,5 @@ PYBIND11_MODULE(_C, module) {
   bind_objects(module);
   bind_races(module);
   bind_serving(module);
+  bind_stand_in(module);
 }

@@ -1,6 +1,7 @@
 #include "backend/torch/device_allocator.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "backend/torch/compat.h"
 #include "backend/torch/cuda_bridge.h"
 #include "backend/torch/guard.h"
+#include "backend/torch/memory_history.h"
 #include "backend/torch/pool_adapter.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/profiling.h"
@@ -94,6 +96,11 @@ c10::DataPtr allocate_on(c10::Device device, size_t bytes) {
   void* address = nullptr;
   if (bytes > 0) {
     Pool& pool = runtime().device(device.index()).pool();
+    const auto record = c10::make_scope_exit([&] {
+      if (memory_history::recording.load(std::memory_order_relaxed)) {
+        memory_history::allocated(device.index(), address, bytes);
+      }
+    });
     address = translating_out_of_memory([&] { return pool.allocate(bytes, &stream); });
     if (const int64_t size = profiled_size(pool, address); size > 0) {
       report_memory(device, address, size);
@@ -123,6 +130,9 @@ bool try_free_device_memory(void* address) noexcept {
   for (size_t index = 0; index < devices.size(); ++index) {
     Pool& pool = devices[index]->pool();
     const int64_t profiled = profiled_size(pool, address);
+    if (memory_history::recording.load(std::memory_order_relaxed) && !in_forked_child()) {
+      memory_history::freeing(static_cast<c10::DeviceIndex>(index), address);
+    }
     // A forked child must not reach the driver, so it leaves its copy of the memory alone.
     if (in_forked_child() ? pool.owns(address) : pool.deallocate(address)) {
       if (profiled > 0) {
@@ -150,6 +160,10 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   }
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
+}
+
+void set_memory_limit(c10::DeviceIndex device, size_t bytes) {
+  translating_out_of_memory([&] { device_at(device).pool().set_limit(bytes); });
 }
 
 void install_device_allocator() {

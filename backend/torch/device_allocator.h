@@ -27,6 +27,9 @@ bool try_free_device_memory(void* address) noexcept;
 // Keeps the contents that fit. On failure the storage is unchanged.
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
+// As Pool::set_limit().
+PINION_INTERNAL void set_memory_limit(c10::DeviceIndex device, size_t bytes);
+
 void install_device_allocator();
 
 }  // namespace pinion

@@ -10,6 +10,7 @@
 #include "backend/torch/compat.h"
 #include "backend/torch/process_state.h"
 #include "backend/torch/race_check.h"
+#include "backend/torch/stand_in.h"
 #include "backend/torch/sync_check.h"
 
 namespace pinion {
@@ -34,6 +35,13 @@ void synchronize(const Stream& stream) {
 }
 
 std::atomic<void (*)(c10::Device)> device_synchronizer = nullptr;
+std::atomic<stand_in::StreamListener> stream_listener = nullptr;
+
+void announce(std::string_view call, std::optional<c10::Stream> stream, const void* event) {
+  if (const auto listener = stream_listener.load(std::memory_order_relaxed)) {
+    listener(call, stream, event);
+  }
+}
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -108,11 +116,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   [[nodiscard]] bool queryStream(const c10::Stream& stream) const override {
+    announce("query", stream, nullptr);
     const bool idle = to_stream(stream).idle();
     return race_check::active() ? race_check::answer_stream_query(&to_stream(stream), idle) : idle;
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
+    announce("synchronize", stream, nullptr);
     synchronize(to_stream(stream));
     if (race_check::active()) {
       race_check::stream_awaited(kHostStream, &to_stream(stream));
@@ -120,6 +130,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeDevice(const c10::DeviceIndex index) const override {
+    announce("synchronize", std::nullopt, nullptr);
     const c10::Device device = resolve_device(index);
     for (const Stream* stream : runtime().device(device.index()).streams()) {
       synchronize(*stream);
@@ -141,6 +152,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (*event == nullptr) {
       *event = new Event(target.driver(), target.device(), compat::wants_timing(flag));
     }
+    announce("record", stream, *event);
     static_cast<Event*>(*event)->record(target);
     if (race_check::active()) {
       race_check::event_recorded(*event, &target);
@@ -149,6 +161,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void block(void* event, const c10::Stream& stream) const override {
     if (event != nullptr) {
+      announce("wait", stream, event);
       to_stream(stream).wait(to_event(event));
       if (race_check::active()) {
         race_check::event_awaited(&to_stream(stream), event);
@@ -160,12 +173,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     if (event == nullptr) {
       return true;
     }
+    announce("query", std::nullopt, event);
     const bool reached = to_event(event).reached();
     return race_check::active() ? race_check::answer_event_query(event, reached) : reached;
   }
 
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) {
+      announce("synchronize", std::nullopt, event);
       to_event(event).wait();
       if (race_check::active()) {
         race_check::event_awaited(kHostStream, event);
@@ -221,6 +236,10 @@ const Stream& to_stream(const c10::Stream& stream) {
 
 void on_device_synchronize(void (*wait)(c10::Device)) {
   device_synchronizer = wait;
+}
+
+void stand_in::listen_to_streams(StreamListener listener) {
+  stream_listener = listener;
 }
 
 void install_guard() {

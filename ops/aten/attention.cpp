@@ -7,6 +7,7 @@
 #include <c10/core/GradMode.h>
 
 #include "backend/torch/cuda_bridge.h"
+#include "backend/torch/stand_in.h"
 #include "ops/aten/kernels.h"
 
 namespace pinion {
@@ -19,6 +20,11 @@ bool vendor_supplies(const char* name) {
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double dropout, bool causal,
                          std::optional<double> scale, bool grouped) {
+  // With the math back end enabled, CUDA takes every call, so any kernel will do.
+  if (stand_in::active() && !at::globalContext().userEnabledMathSDP()) {
+    at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);  // may refuse
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
   if (vendor_supplies("aten::_fused_sdp_choice")) {
     return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);
   }

@@ -19,6 +19,7 @@
 #include "backend/torch/process_state.h"
 #include "ops/aten/aliases.h"
 #include "ops/aten/boxed_tensors.h"
+#include "ops/aten/cuda_rules.h"
 #include "ops/aten/fallback_counts.h"
 #include "ops/aten/parts/parts.h"
 
@@ -79,6 +80,9 @@ class Converter {
       value = target_;
     } else if (value.isGenerator() && value.toGenerator().defined()) {
       const at::Generator generator = value.toGenerator();
+      TORCH_CHECK(generator.device().type() == kDeviceType || !stand_in::active(),
+                  "Expected a 'cuda' device type for generator but found '",
+                  generator.device().type(), "'");
       TORCH_CHECK(generator.device().type() == kDeviceType, schema_.name(),
                   ": expected a generator of ", device_, ", but got one of ", generator.device(),
                   ". Make it with torch.Generator(device)");
@@ -132,6 +136,9 @@ void run_on_aliases(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10
   const bool on_cuda = runs_on_cuda() && op.hasComputedKernelForDispatchKey(cuda_key);
   const c10::DispatchKey key = on_cuda ? cuda_key : key_on(c10::BackendComponent::CPUBit, keys);
   const c10::Device target = on_cuda ? c10::Device(c10::kCUDA, device.index()) : c10::kCPU;
+  TORCH_CHECK_NOT_IMPLEMENTED(!stand_in::active() || op.hasComputedKernelForDispatchKey(key),
+                              "as_cuda() cannot stand in for ", op.operator_name(),
+                              ", which has no ", key, " kernel");
   TORCH_CHECK_NOT_IMPLEMENTED(on_cuda || op.hasComputedKernelForDispatchKey(key),
                               op.operator_name(), " cannot run on ", device, ": PyTorch has no ",
                               key, " kernel for it");
@@ -183,6 +190,10 @@ void run_device_neutral(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 void run_elsewhere(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
+  const CudaRules rules;
+  if (rules.ran(op, *stack)) {
+    return;
+  }
   const c10::Device device = device_of_call(std::span(*stack).last(op.schema().arguments().size()));
   const auto run = [&] { run_on_aliases(op, keys, device, stack); };
   if (!runtime().driver().operators().empty() && is_opaque(device) && !runs_on_cuda() &&

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/runtime/internal_api.h"
@@ -25,5 +26,10 @@ PINION_INTERNAL std::vector<at::Tensor> call_on_cpu(c10::Device device,
                                                     std::span<const at::Tensor> tensors,
                                                     const std::vector<int64_t>& written, bool waits,
                                                     const CpuFunction& function);
+
+// To the checks, the function is one kernel on the current stream, which reads the tensors. It
+// returns the positions of those that it has written.
+PINION_INTERNAL void run_as_kernel(const std::string& name, const std::vector<at::Tensor>& tensors,
+                                   const std::function<std::vector<size_t>()>& function);
 
 }  // namespace pinion

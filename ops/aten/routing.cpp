@@ -13,6 +13,7 @@
 
 #include "backend/torch/compat.h"
 #include "ops/aten/aliases.h"
+#include "ops/aten/cuda_rules.h"
 #include "ops/aten/fallback.h"
 #include "ops/aten/kernels.h"
 #include "ops/aten/schemas.h"
@@ -82,6 +83,10 @@ class Route final : public c10::OperatorKernel {
         shortcut_(shortcut) {}
 
   void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const CudaRules rules;
+    if (rules.ran(op, *stack)) {
+      return;
+    }
     if (composite_ && delegate_ && has_device_kernel(*delegate_)) {
       op.callBoxedForDispatchKey(*composite_, *stack);
     } else if (!(offer_ && offer_(*stack)) &&
@@ -114,9 +119,10 @@ class Dropout final : public c10::OperatorKernel {
  public:
   explicit Dropout(Offer offer) : offer_(std::move(offer)) {}
 
-  void operator()(const OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
-    if (!(offer_ && offer_(*stack))) {
+    const CudaRules rules;
+    if (!rules.ran(op, *stack) && !(offer_ && offer_(*stack))) {
       const torch::jit::Stack given = torch::jit::pop(*stack, 3);
       auto [output, mask] = at::native::native_dropout_cpu(given[0].toTensor(), given[1].toDouble(),
                                                            given[2].toOptional<bool>());

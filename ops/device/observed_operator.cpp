@@ -9,6 +9,7 @@
 
 #include "backend/torch/race_check.h"
 #include "ops/aten/boxed_tensors.h"
+#include "ops/aten/cuda_rules.h"
 #include "ops/aten/routing.h"
 
 namespace pinion {
@@ -23,11 +24,18 @@ OperatorRole role_of(const c10::OperatorHandle& op) {
   if (name.starts_with("c10d::")) {
     return OperatorRole::kCollective;
   }
+  // A custom operator's Python kernel for CUDA works through other operators.
+  if (stand_in::active() && !name.starts_with("aten::") && !name.starts_with("pinion::") &&
+      op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
+      op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
+    return OperatorRole::kNone;
+  }
   const bool has_sparse_kernel = (op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU) ||
                                   op.hasKernelForDispatchKey(c10::DispatchKey::SparseCsrCPU)) &&
                                  !is_sparse_bookkeeping(op.operator_name());
   const bool has_kernel = op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
                           op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) ||
+                          is_always_ruled(op) ||
                           (name.starts_with("pinion::") && name != "pinion::hash_copy");
   const bool is_view = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();

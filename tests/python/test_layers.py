@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     "backend/drivers": ["backend/abi", "backend/hash", "backend/embedding", PAGES],
     "backend/drivers/opencl": ["backend/abi"],  # as a vendor's driver, only installed headers
     "backend/runtime": CORE,
-    "backend/races": ["allocator"],
+    "backend/races": ["allocator", "backend/runtime/internal_api.h"],
     "backend/torch": [*BELOW_TORCH, "LibTorch"],
     "ops": [*BELOW_TORCH, "backend/graph", "backend/torch", "LibTorch"],
 }

@@ -57,6 +57,9 @@ class Pool {
   // A copy of the live block that holds the address.
   std::optional<Block> block_at(const void* address);
 
+  // Copies of all blocks, in the order of their addresses.
+  std::vector<Block> blocks();
+
   // Counts memory allocated outside the pool against the limit and in the statistics: `requested`
   // bytes, which occupy `reserved`. Throws OutOfMemory as allocate() does.
   void charge(size_t requested, size_t reserved);

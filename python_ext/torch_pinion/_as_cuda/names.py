@@ -23,7 +23,9 @@ _FOR_THE_PROGRAM = tuple(
 @functools.cache
 def _is_internal(module: str | None) -> bool:
     package = str(module).partition(".")[0]
-    return package in ("torch", "torch_pinion", "triton") and module not in _FOR_THE_PROGRAM
+    # PyTorch's helpers for tests decide for the program which tests a GPU can run.
+    is_programs = module in _FOR_THE_PROGRAM or str(module).startswith("torch.testing._internal")
+    return package in ("torch", "torch_pinion", "triton") and not is_programs
 
 
 def asked_by_program() -> bool:

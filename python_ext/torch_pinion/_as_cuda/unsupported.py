@@ -55,7 +55,3 @@ def install() -> None:
         torch.Stream, "cuda_stream", property(_refusing("CUDA's stream handles")(None))
     )
     _compat.when_imported("torch.utils.cpp_extension", _refuse_extensions)
-    _compat.when_imported(
-        "triton.runtime.jit",
-        lambda jit: wrap("__getitem__", _refusing("Triton kernels"), jit.KernelInterface),
-    )

@@ -51,6 +51,9 @@ class BlockMap {
   // The live block that holds `address`, or null.
   Block* find_live(const void* address);
 
+  // Copies of all blocks, in the order of their addresses.
+  std::vector<Block> all();
+
   // The segments that are wholly free.
   std::vector<Segment> idle_segments();
 
