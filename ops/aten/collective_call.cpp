@@ -50,6 +50,15 @@ bool has_two_ranks(const c10::FunctionSchema& schema) {
 
 }  // namespace
 
+std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
+  std::vector<at::Tensor> tensors;
+  all_tensors({&value, 1}, [&](const at::Tensor& tensor) {
+    tensors.push_back(tensor);
+    return true;
+  });
+  return tensors;
+}
+
 CollectiveCall::CollectiveCall(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments)
     : device_(resolve_device()),
       number_(++calls_made),
@@ -128,6 +137,11 @@ void CollectiveCall::report_start(const NamedArguments& call) {
   race_check::event_recorded(this, stream_);
 }
 
+void CollectiveCall::set_results(std::vector<at::Tensor> aliases, Copies copies) {
+  results_ = std::move(aliases);
+  copies_ = std::move(copies);
+}
+
 void CollectiveCall::start(c10::intrusive_ptr<c10d::Work> work) {
   work_ = std::move(work);
   if (!work_) {
@@ -176,6 +190,10 @@ void CollectiveCall::finish() {
   const race_check::Unobserved unobserved;
   const std::scoped_lock lock(mutex_);
   if (!is_finished_) {
+    for (const auto& [tensor, buffer, divisor] : std::exchange(copies_, {})) {
+      const OwnOperators own;
+      tensor.copy_(divisor == 1 ? buffer : buffer.div_(divisor, "trunc"));
+    }
     aliases_.write_back();
     is_finished_ = true;
   }
@@ -234,14 +252,16 @@ bool CollectiveCall::is_completed() {
 c10::intrusive_ptr<Future> CollectiveCall::future() {
   const auto inner = work_->getFuture();
   const bool is_checked = stream_ != kHostStream;
-  auto outer = c10::make_intrusive<Future>(
-      inner->elementType(), is_checked ? std::vector{device_} : std::vector<c10::Device>());
+  auto outer =
+      c10::make_intrusive<Future>(results_ ? c10::ListType::ofTensors() : inner->elementType(),
+                                  is_checked ? std::vector{device_} : std::vector<c10::Device>());
   inner->addCallback([call = shared_from_this(), outer](Future& done) {
     const bool was_in_callback = std::exchange(in_callback, true);
     try {
       c10::IValue value = done.value();  // throws if the call failed
       call->finish();
-      call->complete(*outer, call->on_device(std::move(value)));
+      call->complete(*outer, call->on_device(call->results_ ? c10::IValue(*call->results_)
+                                                            : std::move(value)));
     } catch (const std::exception&) {
       call->unlist();
       outer->setErrorIfNeeded(std::current_exception());
@@ -249,6 +269,10 @@ c10::intrusive_ptr<Future> CollectiveCall::future() {
     in_callback = was_in_callback;
   });
   return outer;
+}
+
+std::vector<at::Tensor> CollectiveCall::result() {
+  return on_device(results_ ? *results_ : work_->result()).toTensorVector();
 }
 
 void CollectiveCall::complete(Future& future, c10::IValue value) {

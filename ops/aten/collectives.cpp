@@ -10,6 +10,7 @@
 #include "backend/torch/guard.h"
 #include "ops/aten/collective_call.h"
 #include "ops/aten/kernels.h"
+#include "ops/aten/nccl.h"
 
 namespace pinion {
 namespace {
@@ -29,10 +30,7 @@ class DeviceWork final : public c10d::Work {
   void blockCurrentStream() override { wait(kNoTimeout); }
   bool isCompleted() override { return call_->is_completed(); }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return call_->future(); }
-
-  std::vector<at::Tensor> result() override {
-    return call_->on_device(inner().result()).toTensorVector();
-  }
+  std::vector<at::Tensor> result() override { return call_->result(); }
 
   [[nodiscard]] bool isSuccess() const override { return !inner().exception(); }
   [[nodiscard]] std::exception_ptr exception() const override { return inner().exception(); }
@@ -46,17 +44,57 @@ class DeviceWork final : public c10d::Work {
   std::shared_ptr<CollectiveCall> call_;
 };
 
+// Gloo would take a tensor's first elements in memory, whatever its strides are.
+void make_contiguous(CollectiveCall& call, const c10::FunctionSchema& schema,
+                     std::span<c10::IValue> arguments) {
+  std::vector<at::Tensor> outputs = tensors_in(arguments[0]);
+  CollectiveCall::Copies copies;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    replace_tensors(arguments[i], [&](const at::Tensor& alias) {
+      if (alias.layout() != at::kStrided || alias.is_contiguous()) {
+        return alias;
+      }
+      const OwnOperators own;
+      at::Tensor buffer = alias.contiguous();
+      if (is_written(schema, schema.arguments()[i])) {
+        copies.push_back({alias, buffer});
+      }
+      return buffer;
+    });
+  }
+  if (!copies.empty()) {
+    call.set_results(std::move(outputs), std::move(copies));
+  }
+}
+
 void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t first = stack->size() - op.schema().arguments().size();
-  const auto call = std::make_shared<CollectiveCall>(op.schema(), std::span(*stack).subspan(first));
-  {
+  const std::span arguments = std::span(*stack).subspan(first);
+  const NamedArguments named{op.schema(),
+                             c10::ArrayRef<const c10::IValue>(arguments.data(), arguments.size())};
+  const bool is_nccl = nccl::runs(named);
+  if (is_nccl) {
+    nccl::check(named);
+  }
+  const auto call = std::make_shared<CollectiveCall>(op.schema(), arguments);
+  // An operator returns its work, and some their first argument before that.
+  const c10::IValue outputs = arguments[0];
+  if (is_nccl) {
+    const OwnOperators own;
+    CollectiveCall::Copies copies;
+    const auto work = nccl::start(named, copies);
+    call->set_results(tensors_in(outputs), std::move(copies));
+    stack->resize(first + op.schema().returns().size());
+    stack->back() = work;
+  } else {
+    make_contiguous(*call, op.schema(), arguments);
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   }
   bool pending = false;
   for (c10::IValue& result : std::span(*stack).subspan(first)) {
     if (!result.isCustomClass()) {
-      result = call->on_device(std::move(result));
+      result = call->on_device(outputs);
     } else if (auto work = result.toCustomClass<c10d::Work>()) {
       call->start(std::move(work));
       result = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<DeviceWork>(call));

@@ -167,6 +167,17 @@ def functional_collectives(folder):
     assert not races(lambda: assert_same(functional.all_reduce(x, "sum", group) + 1, x * 3))
 
 
+def strided_tensors(folder):
+    def program():
+        matrix = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="pinion") * (dist.get_rank() + 1)
+        dist.broadcast(matrix[:, 0], 0)
+        (column,) = dist.all_reduce(matrix[:, 1], async_op=True).get_future().wait()
+        assert column.data_ptr() == matrix[:, 1].data_ptr()
+        assert matrix.tolist() == [[1, 6], [3, 12]]
+
+    assert races(program) == ""
+
+
 def layers():
     return nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)])
 
@@ -262,7 +273,7 @@ def ddp_and_its_wait(folder):
 @pytest.mark.parametrize("driver", ["host", "sim"])
 def test_collectives_are_ordered_as_nccls_are(driver, tmp_path):
     checks = each_collective, ways_to_wait, what_a_collective_follows, functional_collectives
-    run_ranks(2, tmp_path, driver, *checks)
+    run_ranks(2, tmp_path, driver, *checks, strided_tensors)
 
 
 @pytest.mark.parametrize("driver", ["host", "sim"])
@@ -287,5 +298,26 @@ def test_the_host_waits_for_the_stream_in_nccls_barrier_and_not_in_gloos():
         read_after_barrier(None), read_after_barrier(dist.new_group())
         with pytest.raises(pinion.RaceError):
             read_after_barrier(dist.new_group(backend="gloo"))
+        """
+    )
+
+
+def test_an_nccl_group_carries_shards_and_names_what_it_cannot_stand_in_for():
+    run_python(
+        """
+        import os, torch.distributed as dist
+        os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+        pinion.as_cuda()
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        ids = torch.tensor([5, 9, 5], device="cuda")
+        with pinion.check_races():
+            shard = pinion.distributed.ShardedHashEmbedding(2, device="cuda")
+            shard(ids).sum().backward()
+            assert shard.weight.grad.sum().item() == 6
+
+        with pytest.raises(RuntimeError, match="cannot stand in for a send to the same rank"):
+            dist.isend(ids, 0)
+        with pytest.raises(RuntimeError, match="cannot stand in for _coalescing_manager"):
+            dist._coalescing_manager(device=ids.device).__enter__()
         """
     )
