@@ -149,6 +149,14 @@ def _refuse_operator(op: Any, *_: Any, **__: Any) -> None:
     )
 
 
+@rule("_scaled_mm", "_scaled_mm_v2")
+def _refuse_float8_products(*_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or 8.9, "
+        "or ROCm MI300+"
+    )
+
+
 @rule("linalg_lstsq")
 def _refuse_cpu_solvers(*_: Any, driver: str | None = None, **__: Any) -> Any:
     if driver is not None and driver.lower() != "gels":

@@ -146,7 +146,7 @@ def _public_transform(op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _store(result.to(narrow), kwargs.get("out"))
 
 
-# Operators without a CPU kernel
+# Operators and options that the CPU lacks
 
 
 @rule(*(f"{x}.dtype{out}" for x in ("mm", "bmm", "addmm", "baddbmm") for out in ("", "_out")))
@@ -162,6 +162,27 @@ def _product_in_dtype(op: Any, *args: Any, out: Tensor | None = None, **factors:
     if out is not None and out.dtype != dtype:
         raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
     return _store(op.overloadpacket.default(*(x.to(dtype) for x in args[:-1]), **factors), out)
+
+
+@rule("linalg_lu_factor_ex", "linalg_lu")
+def _factor_without_pivoting(
+    op: Any, input: Tensor, pivot: bool, check_errors: bool = False, **outs: Tensor
+) -> Any:
+    if pivot:
+        return NotImplemented
+    lu, rank = input.mT.clone(memory_format=torch.contiguous_format).mT, min(input.shape[-2:])
+    info = input.new_zeros(input.shape[:-2], dtype=torch.int32)
+    for i in range(rank):
+        divisor, column = lu[..., i : i + 1, i : i + 1], lu[..., i + 1 :, i : i + 1]
+        info.masked_fill_((lu[..., i, i] == 0) & (info == 0), i + 1)
+        column /= divisor.masked_fill(divisor == 0, 1)
+        lu[..., i + 1 :, i + 1 :] -= column * lu[..., i : i + 1, i + 1 :]
+    if check_errors:
+        torch.ops.aten._linalg_check_errors(info, "torch.linalg.lu_factor_ex", is_matrix=False)
+    pivots = torch.arange(1, rank + 1, dtype=info.dtype, device=info.device).repeat(*info.shape, 1)
+    is_packed = "factor" in op.name()
+    results = (lu, pivots, info) if is_packed else torch.lu_unpack(lu, pivots, unpack_pivots=False)
+    return tuple(map(_store, results, outs.values() or [None] * 3))
 
 
 @rule("_fused_dropout.default")

@@ -283,6 +283,24 @@ def test_a_product_of_halves_can_be_kept_in_float32():
         torch.mm(x, x, out_dtype=torch.float64)
 
 
+def test_a_matrix_is_factored_without_pivoting():
+    matrix = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
+    packed, pivots = torch.linalg.lu_factor(matrix, pivot=False)
+    assert (packed.tolist(), pivots.tolist()) == ([[1, 2], [3, -2]], [1, 2])
+    permutation, lower, upper = torch.linalg.lu(matrix, pivot=False)
+    assert permutation.numel() == 0
+    assert (lower.tolist(), upper.tolist()) == ([[1, 0], [3, 1]], [[1, 2], [0, -2]])
+    assert torch.linalg.lu_factor_ex(ones(2, 2), pivot=False).info.item() == 2
+
+
+def test_a_product_in_float8_needs_a_newer_gpu():
+    if torch.cuda.get_device_capability() >= (8, 9):
+        pytest.skip("this GPU has it")
+    x = ones(16, 16).to(torch.float8_e4m3fn)
+    with raises("only supported on CUDA devices with compute capability >= 9.0 or 8.9"):
+        torch._scaled_mm(x, x.T, ones(), ones())
+
+
 def test_fused_dropout_takes_the_share_to_keep():
     output, mask = torch._fused_dropout(ones(2000), 0.8)
     assert 1400 < mask.sum() < 1800
