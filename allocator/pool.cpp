@@ -79,9 +79,11 @@ void Pool::charge(size_t requested, size_t reserved) {
     if (reserved > free_capacity()) {
       return false;
     }
-    stats_.requested_bytes.add(requested);
-    for (Gauge* gauge : {&stats_.allocated_bytes, &stats_.active_bytes, &stats_.reserved_bytes}) {
-      gauge->add(reserved);
+    for (PoolStats* stats : counting(false)) {
+      stats->requested_bytes.add(requested);
+      for (Gauge* gauge : {&stats->allocated_bytes, &stats->active_bytes, &stats->reserved_bytes}) {
+        gauge->add(reserved);
+      }
     }
     return true;
   });
@@ -89,9 +91,11 @@ void Pool::charge(size_t requested, size_t reserved) {
 
 void Pool::refund(size_t requested, size_t reserved) noexcept {
   const std::scoped_lock lock(mutex_);
-  stats_.requested_bytes.remove(requested);
-  for (Gauge* gauge : {&stats_.allocated_bytes, &stats_.active_bytes, &stats_.reserved_bytes}) {
-    gauge->remove(reserved);
+  for (PoolStats* stats : counting(false)) {
+    stats->requested_bytes.remove(requested);
+    for (Gauge* gauge : {&stats->allocated_bytes, &stats->active_bytes, &stats->reserved_bytes}) {
+      gauge->remove(reserved);
+    }
   }
 }
 
@@ -146,11 +150,13 @@ void* Pool::take_locked(size_t bytes, size_t size, StreamId stream) {
     return nullptr;
   }
   block->requested = bytes;
-  stats_.allocations.add(1);
-  stats_.active_blocks.add(1);
-  stats_.requested_bytes.add(bytes);
-  stats_.allocated_bytes.add(size);
-  stats_.active_bytes.add(size);
+  for (PoolStats* stats : counting(block->segment.small)) {
+    stats->allocations.add(1);
+    stats->active_blocks.add(1);
+    stats->requested_bytes.add(bytes);
+    stats->allocated_bytes.add(size);
+    stats->active_bytes.add(size);
+  }
   return block->address;
 }
 
@@ -185,8 +191,10 @@ void* Pool::grow(size_t bytes, size_t size, StreamId stream, std::string& refusa
                .size = segment_size,
                .stream = stream,
                .small = is_small(size)});
-  stats_.segments.add(1);
-  stats_.reserved_bytes.add(segment_size);
+  for (PoolStats* stats : counting(is_small(size))) {
+    stats->segments.add(1);
+    stats->reserved_bytes.add(segment_size);
+  }
   return take_locked(bytes, size, stream);
 }
 
@@ -209,9 +217,11 @@ bool Pool::deallocate(void* address) noexcept {
   if (block == nullptr || block->address != address) {
     return false;
   }
-  stats_.allocations.remove(1);
-  stats_.requested_bytes.remove(block->requested);
-  stats_.allocated_bytes.remove(block->size);
+  for (PoolStats* stats : counting(block->segment.small)) {
+    stats->allocations.remove(1);
+    stats->requested_bytes.remove(block->requested);
+    stats->allocated_bytes.remove(block->size);
+  }
   block->state = Block::State::kPending;
   std::erase_if(block->users, [&](StreamId stream) { return !must_wait(*block, stream); });
   if (block->users.empty()) {
@@ -258,8 +268,10 @@ void Pool::reclaim() {
 }
 
 void Pool::make_idle(Block& block) {
-  stats_.active_blocks.remove(1);
-  stats_.active_bytes.remove(block.size);
+  for (PoolStats* stats : counting(block.segment.small)) {
+    stats->active_blocks.remove(1);
+    stats->active_bytes.remove(block.size);
+  }
   blocks_.give_back(block);
 }
 
@@ -357,8 +369,10 @@ void Pool::release(std::vector<Leaving> leaving) {
       }
       source_.deallocate(segment.address, segment.size);
       const std::scoped_lock lock(mutex_);
-      stats_.segments.remove(1);
-      stats_.reserved_bytes.remove(segment.size);
+      for (PoolStats* stats : counting(segment.small)) {
+        stats->segments.remove(1);
+        stats->reserved_bytes.remove(segment.size);
+      }
     }
   } catch (...) {
     const std::scoped_lock lock(mutex_);
@@ -374,14 +388,23 @@ PoolStats Pool::stats() {
   return stats_;
 }
 
+std::array<PoolStats, 3> Pool::stats_by_size() {
+  const std::scoped_lock lock(mutex_);
+  return {stats_, small_stats_, large_stats_};
+}
+
 void Pool::reset_peaks() {
   const std::scoped_lock lock(mutex_);
-  stats_.reset_peaks();
+  for (PoolStats* stats : {&stats_, &small_stats_, &large_stats_}) {
+    stats->reset_peaks();
+  }
 }
 
 void Pool::reset_totals() {
   const std::scoped_lock lock(mutex_);
-  stats_.reset_totals();
+  for (PoolStats* stats : {&stats_, &small_stats_, &large_stats_}) {
+    stats->reset_totals();
+  }
 }
 
 }  // namespace pinion

@@ -1,7 +1,7 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(_C MODULE WITH_SOABI
-  arrow.cpp builtin_types.cpp device.cpp embeddings.cpp graphs.cpp memory.cpp module.cpp objects.cpp
+  arrow.cpp device.cpp embeddings.cpp graphs.cpp memory.cpp module.cpp objects.cpp
   races.cpp serving.cpp stacks.cpp stand_in.cpp tables.cpp)
 # Most of this is pybind11's templates, which gain nothing from a longer optimisation.
 target_compile_options(_C PRIVATE "$<$<CONFIG:Release>:-O2>")

@@ -113,7 +113,6 @@ enum class Tag : uint8_t {
 };
 
 void bind_arrow(py::module_& module);
-void bind_builtin_types(py::module_& module);
 void bind_device(py::module_& module);
 void bind_embeddings(py::module_& module);
 void bind_graphs(py::module_& module);

@@ -67,7 +67,6 @@ PYBIND11_MODULE(_C, module) {
   pinion::set_wait_wrapper(wait_without_gil);
   bind_tables(module);  // first, as the signatures of the others name its classes
   bind_arrow(module);
-  bind_builtin_types(module);
   bind_device(module);
   bind_embeddings(module);
   bind_graphs(module);

@@ -4,15 +4,16 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "backend/races/imports.h"
+#include "backend/torch/compat.h"
 #include "backend/torch/device_allocator.h"
 #include "backend/torch/memory_history.h"
-#include "ops/aten/cuda_rules.h"
 #include "ops/aten/on_cpu.h"
+#include "ops/aten/routing.h"
 #include "python_ext/bindings.h"
 #include "python_ext/boxed.h"
 
@@ -24,7 +25,7 @@ py::handle on_stream_call;
 py::handle reword;
 
 // `apply(name, position, args, kwargs)` returns the results, or NotImplemented.
-void use_rules(const std::map<std::string, std::vector<Trigger>>& triggers,
+void use_rules(const Triggers& triggers,
                const py::function& apply) {
   stand_in_for_cuda(triggers, [kept = apply.inc_ref()](const c10::OperatorHandle& op,
                                                        size_t position, torch::jit::Stack& stack) {
@@ -53,7 +54,7 @@ void tell_of_stream(std::string_view call, std::optional<c10::Stream> stream, co
   on_stream_call(call, stream, reinterpret_cast<uintptr_t>(event));
 }
 
-// The interpreter's own function may not be called by name here, as that name is redirected.
+// It replaces PyErr_SetString().
 void raise_reworded(PyObject* type, const char* message) {
   PyErr_Clear();
   const auto text = py::reinterpret_steal<py::object>(PyUnicode_FromString(message));
@@ -73,6 +74,33 @@ void reword_errors(const py::function& function) {
   }
 }
 
+// It replaces the constructor of c10::Device from a name.
+void parse_device(c10::Device* place, const std::string& name) {
+  const c10::Device parsed(name);
+  std::construct_at(place, parsed.is_cuda() ? c10::Device(kDeviceType, parsed.index()) : parsed);
+}
+
+// PyTorch's Python functions all parse a device's name with that constructor. Wrapping each of them
+// would change their identities, by which TorchScript and tensor subclasses know them.
+void read_cuda_as_the_device() {
+  races::redirect_import(
+      reinterpret_cast<const void*>(&torch::translate_exception_to_python),
+      "_ZN3c106DeviceC1ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+      reinterpret_cast<void*>(&parse_device));
+}
+
+// For torch.device and its like, which are written in C and so cannot be changed from Python.
+void set_type_attribute(const py::type& python_type, const char* name, const py::object& value) {
+  auto* type = reinterpret_cast<PyTypeObject*>(python_type.ptr());
+  const auto immutable = type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE;
+  type->tp_flags ^= immutable;
+  const int status = PyObject_SetAttrString(python_type.ptr(), name, value.ptr());
+  type->tp_flags |= immutable;
+  if (status != 0) {
+    throw py::error_already_set();
+  }
+}
+
 }  // namespace
 
 void bind_stand_in(py::module_& module) {
@@ -85,8 +113,10 @@ void bind_stand_in(py::module_& module) {
               field("stream", &Entry::stream), field("time_us", &Entry::time_us),
               field("stack", &Entry::stack));
   module.def("stand_in_for_cuda", &use_rules, "triggers"_a, "apply"_a)
+      .def("read_cuda_as_the_device", &read_cuda_as_the_device)
+      .def("set_type_attribute", &set_type_attribute)
       .def("reword_errors", &reword_errors, "function"_a)
-      .def("run_as_kernel", blocking(&run_as_kernel), "name"_a, "tensors"_a, "function"_a)
+      .def("run_as_kernel", blocking(&run_as_kernel), "name"_a, "tensors"_a, "writes"_a, "function"_a)
       .def("record_memory_history", &memory_history::configure, "is_on"_a, "stacks"_a,
            "most_events"_a, "clear"_a)
       .def("memory_events", &memory_history::events, "device"_a)

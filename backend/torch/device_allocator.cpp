@@ -59,16 +59,18 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const PoolStats pool = device_at(index).pool().stats();
-    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    const auto by_size = device_at(index).pool().stats_by_size();  // in PyTorch's order
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocation[kAll] = to_stat(pool.allocations);
-    stats.active[kAll] = to_stat(pool.active_blocks);
-    stats.segment[kAll] = to_stat(pool.segments);
-    stats.requested_bytes[kAll] = to_stat(pool.requested_bytes);
-    stats.allocated_bytes[kAll] = to_stat(pool.allocated_bytes);
-    stats.active_bytes[kAll] = to_stat(pool.active_bytes);
-    stats.reserved_bytes[kAll] = to_stat(pool.reserved_bytes);
+    for (size_t i = 0; i < by_size.size(); ++i) {
+      stats.allocation[i] = to_stat(by_size[i].allocations);
+      stats.active[i] = to_stat(by_size[i].active_blocks);
+      stats.segment[i] = to_stat(by_size[i].segments);
+      stats.requested_bytes[i] = to_stat(by_size[i].requested_bytes);
+      stats.allocated_bytes[i] = to_stat(by_size[i].allocated_bytes);
+      stats.active_bytes[i] = to_stat(by_size[i].active_bytes);
+      stats.reserved_bytes[i] = to_stat(by_size[i].reserved_bytes);
+    }
+    const PoolStats& pool = by_size[0];
     stats.num_alloc_retries = static_cast<int64_t>(pool.retries);
     stats.num_ooms = static_cast<int64_t>(pool.failures);
     stats.num_device_alloc = static_cast<int64_t>(pool.segments.added);

@@ -38,8 +38,7 @@ bool meets(const Trigger& trigger, std::span<const c10::IValue> arguments) {
 
 }  // namespace
 
-void stand_in_for_cuda(const std::map<std::string, std::vector<Trigger>>& triggers,
-                       RuleRunner run) {
+void set_cuda_rules(const Triggers& triggers, RuleRunner run) {
   auto* book = new RuleBook{.triggers = {}, .run = std::move(run)};
   for (const c10::OperatorHandle& op : aten_operators()) {
     if (const auto found = triggers.find(c10::toString(op.operator_name()));

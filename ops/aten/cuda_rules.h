@@ -7,9 +7,9 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "backend/runtime/internal_api.h"
 #include "backend/torch/stand_in.h"
 
 namespace pinion {
@@ -24,9 +24,10 @@ struct Trigger {
 // Runs the operator's rule at that position. Returns whether the stack then holds the results.
 using RuleRunner = std::function<bool(const c10::OperatorHandle&, size_t, torch::jit::Stack&)>;
 
-// Call it once. `triggers` is by the name of an overload.
-PINION_INTERNAL void stand_in_for_cuda(const std::map<std::string, std::vector<Trigger>>& triggers,
-                                       RuleRunner run);
+using Triggers = std::map<std::string, std::vector<Trigger>>;  // by the name of an overload
+
+// Call it once. It makes stand_in::active() true.
+void set_cuda_rules(const Triggers& triggers, RuleRunner run);
 
 // Whether a rule sees each of the operator's calls, and so may be its only kernel.
 bool is_always_ruled(const c10::OperatorHandle& op);

@@ -68,22 +68,17 @@ std::vector<at::Tensor> call_on_cpu(c10::Device device, std::span<const at::Tens
   return values;
 }
 
-void run_as_kernel(const std::string& name, const std::vector<at::Tensor>& tensors,
-                   const std::function<std::vector<size_t>()>& function) {
+void run_as_kernel(const std::string& name, const std::vector<at::Tensor>& tensors, bool writes,
+                   const std::function<void()>& function) {
   std::optional<race_check::Call> call;
-  const Stream* stream = &current_stream(resolve_device());
   if (race_check::active()) {
     call.emplace(race_check::kept_for_ever(name));
     for (const at::Tensor& tensor : tensors) {
-      call->access(tensor, stream, false);
+      call->access(tensor, &current_stream(resolve_device()), writes);
     }
   }
   const race_check::Unobserved unobserved;
-  for (const size_t position : function()) {
-    if (call) {
-      call->access(tensors.at(position), stream, true);
-    }
-  }
+  function();
 }
 
 }  // namespace pinion

@@ -27,9 +27,8 @@ PINION_INTERNAL std::vector<at::Tensor> call_on_cpu(c10::Device device,
                                                     const std::vector<int64_t>& written, bool waits,
                                                     const CpuFunction& function);
 
-// To the checks, the function is one kernel on the current stream, which reads the tensors. It
-// returns the positions of those that it has written.
+// To the checks, the function is one kernel on the current stream, which uses only the tensors.
 PINION_INTERNAL void run_as_kernel(const std::string& name, const std::vector<at::Tensor>& tensors,
-                                   const std::function<std::vector<size_t>()>& function);
+                                   bool writes, const std::function<void()>& function);
 
 }  // namespace pinion

@@ -13,7 +13,6 @@
 
 #include "backend/torch/compat.h"
 #include "ops/aten/aliases.h"
-#include "ops/aten/cuda_rules.h"
 #include "ops/aten/fallback.h"
 #include "ops/aten/kernels.h"
 #include "ops/aten/schemas.h"
@@ -222,6 +221,17 @@ void register_fallback(const Offers& offers, const Shortcuts& shortcuts) {
                kNestedBookkeeping);
   make_library("_", DispatchKey::QuantizedPrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<&refuse>());
+}
+
+void stand_in_for_cuda(const Triggers& triggers, RuleRunner run) {
+  set_cuda_rules(triggers, std::move(run));
+  torch::Library& aten = make_library("aten", DispatchKey::PrivateUse1);
+  for (const OperatorHandle& op : aten_operators()) {
+    if (is_always_ruled(op) && explicit_composite(op) && !has_device_kernel(op)) {
+      aten.impl(c10::toString(op.operator_name()).c_str(),
+                torch::CppFunction::makeFromBoxedFunction<&run_elsewhere>());
+    }
+  }
 }
 
 }  // namespace pinion

@@ -8,6 +8,8 @@
 #include <span>
 #include <string>
 
+#include "backend/runtime/internal_api.h"
+#include "ops/aten/cuda_rules.h"
 #include "ops/aten/driver/operators.h"
 
 namespace pinion {
@@ -26,5 +28,8 @@ void register_fallback(const Offers& offers, const Shortcuts& shortcuts);
 
 // Whether the operator's sparse kernel only arranges dense tensors, or calls operators on them.
 bool is_sparse_bookkeeping(const c10::OperatorName& name);
+
+// Call it once, after register_fallback().
+PINION_INTERNAL void stand_in_for_cuda(const Triggers& triggers, RuleRunner run);
 
 }  // namespace pinion

@@ -5,6 +5,7 @@
 #include <pinion/memory_source.h>
 #include <pinion/pool_stats.h>
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -72,6 +73,8 @@ class Pool {
   // Throws OutOfMemory, and keeps the old limit, if more than that is live.
   void set_limit(size_t limit);
   PoolStats stats();
+  // Of all blocks, of the small ones, and of the large ones.
+  std::array<PoolStats, 3> stats_by_size();
   void reset_peaks();
   void reset_totals();
 
@@ -107,6 +110,9 @@ class Pool {
   std::shared_ptr<Fence> fence_for(const Segment& segment);
   bool must_wait(Block& block, StreamId stream) noexcept;
   void reclaim();
+  std::array<PoolStats*, 2> counting(bool small) {
+    return {&stats_, small ? &small_stats_ : &large_stats_};
+  }
   void make_idle(Block& block);
 
   const std::string name_;
@@ -120,6 +126,8 @@ class Pool {
   size_t promised_ = 0;            // being fetched from the source, and counted against the limit
   std::exception_ptr unreported_;  // error in deallocate(), to be thrown later
   PoolStats stats_;
+  PoolStats small_stats_;
+  PoolStats large_stats_;
 };
 
 }  // namespace pinion

@@ -8,13 +8,13 @@ and its libraries: PyTorch itself must stay on its code paths for a PrivateUse1 
 import importlib
 import os
 
-from . import compiler, cuda_module, devices, distributed, rules, training, unsupported
+from . import compiler, cuda_module, devices, distributed, messages, rules, training, unsupported
 
 _LATER = "refusals widened nondeterminism attention_choice attention_kernels recurrent sync_batch_norm triton_kernels custom_ops"
 
 
 def install() -> None:
-    for part in (devices, cuda_module, training, distributed, compiler, unsupported):
+    for part in (devices, cuda_module, training, distributed, compiler, messages, unsupported):
         part.install()
     for name in _LATER.split():
         if os.path.exists(f"{__path__[0]}/{name}.py"):

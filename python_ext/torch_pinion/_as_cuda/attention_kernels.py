@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .attention_choice import IS_RECENT
+from .names import refuse
 from .rules import rule
 
 # The operators have several names for one argument.
@@ -36,7 +37,7 @@ def _check(condition: bool, message: str) -> None:
 
 
 def _refuse(op: Any, what: str) -> NoReturn:
-    raise RuntimeError(f"as_cuda() cannot stand in for {op.name()} with {what}")
+    refuse(f"{op.name()} with {what}")
 
 
 @dataclass
@@ -361,6 +362,21 @@ def _cudnn(call: _Call) -> tuple[Any, ...]:
     seed, offset = (query.new_full((), each, dtype=torch.long) for each in (attention.seed, 0))
     statistics = logsumexp[..., None] if call.compute_log_sumexp else None
     return out, statistics, None, None, query.size(2), key.size(2), seed, offset, None
+
+
+@_kernel(
+    "_scaled_dot_product_fused_attention_overrideable",
+    "_scaled_dot_product_fused_attention_overrideable_backward",
+)
+def _any_fused(call: _Call) -> tuple[Any, ...]:
+    """For a call that a fused kernel takes on CUDA, but not on the CPU."""
+    attention = _Attention(call, None, 0 if call.is_causal else None, from_end=False)
+    if call.grad_out is not None:
+        *gradients, bias = attention.backward(call.logsumexp)
+        return *gradients, None if bias is None or call.bias is None else bias.sum_to_size(call.bias.shape)
+    seed = call.query.new_full((), attention.seed, dtype=torch.long)
+    lengths = call.query.size(2), call.key.size(2)
+    return *attention.forward(-math.inf), None, None, *lengths, seed, seed.clone(), None
 
 
 @rule(

@@ -7,9 +7,10 @@ from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch._ops import OpOverload
 
 from .. import _compat
-from . import cuda_module, devices, names, training
+from . import cuda_module, custom_ops, devices, names, rules, training
 from .names import wrap
 
 # These return the same values for the life of the process, so Dynamo may fold them.
@@ -69,10 +70,22 @@ def _skip_stand_ins(dynamo: ModuleType) -> None:
                     dynamo.eval_frame.skip_code(code)
 
 
+def _has_cuda_behaviour(node: torch.fx.Node) -> bool:
+    """Whether the node may meet a rule, or has a kernel of the user's for `cuda`."""
+    values = _compat.leaves([each.meta.get("val") for each in node.all_input_nodes])
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    # An operator that changes its arguments is itself the first argument of a node.
+    names = [op.name() for op in (node.target, *node.args[:1]) if isinstance(op, OpOverload)]
+    return any(rules.may_apply(name, tensors) or custom_ops.is_mirrored(name) for name in names)
+
+
 def _prepare(dynamo: ModuleType) -> None:
     def break_graph(*_: Any, **__: Any) -> NoReturn:
         raise dynamo.exc.Unsupported("as_cuda() cannot compile a torch.cuda.device block")
 
+    from .._compile import backend
+
+    backend.needs_the_device.append(_has_cuda_behaviour)
     _fold_facts(dynamo)
     _skip_stand_ins(dynamo)
     dynamo.variables.CUDADeviceVariable.create = staticmethod(break_graph)

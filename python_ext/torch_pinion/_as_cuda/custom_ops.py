@@ -75,6 +75,10 @@ def _is_users(op: str, key: str) -> bool:
     )
 
 
+def is_mirrored(op: str) -> bool:
+    return op in _mirrors and "PrivateUse1" in _registered(op)
+
+
 def _unmirror(op: str) -> None:
     if (library := _mirrors.pop(op, None)) is not None:
         library.reset()
@@ -187,7 +191,12 @@ def _getting_the_devices(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_kernel
 
 
+def _keeping_cuda(original: Callable[[str], str]) -> Callable[[str], str]:
+    return lambda device_type: "CUDA" if device_type == "cuda" else original(device_type)
+
+
 def install() -> None:
+    wrap("_dispatch_key_for_device", _keeping_cuda, torch._C)
     _mirror_earlier_kernels()
     wrap("impl", _mirroring, Library)
     wrap("_cast", _casting_on_the_device, custom_ops, torch.library)

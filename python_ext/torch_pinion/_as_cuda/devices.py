@@ -1,20 +1,16 @@
 """Device objects, tensors and storages."""
 
 import functools
-import inspect
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _device
 
 from .. import _C
-from .names import NAME, asked_by_program, translate, translated, translating, true_type, wrap
-
-# Functions that take a `device` and are not ATen operators.
-_FACTORIES = ("tensor", "as_tensor", "asarray", "from_dlpack", "get_device_module")
-_METHODS = ("to", "new", "new_tensor", "pin_memory", "is_pinned")
+from .names import NAME, asked_by_program, translate, translating, true_type, wrap
 
 
 class _Cuda(str):
@@ -37,18 +33,16 @@ _CUDA = _Cuda("cuda")
 
 
 def install() -> None:
-    _device._device_constructors()  # caches the functions that a default device must recognise
+    _C.read_cuda_as_the_device()
+    _translate_earlier_devices()
+    wrap("get_device_module", translating, torch)
     _patch_device_objects()
-    _patch_functions()
     _patch_tensors()
     # Files name the device `cuda`, as they would on a GPU. A lower number goes first.
     torch.serialization.register_package(15, _location_of, _restore)
 
 
 def _patch_device_objects() -> None:
-    for cls in (torch.device, torch.Generator, torch.Stream, torch.Event, torch.UntypedStorage):
-        _C.rewrite_constructor_arguments(cls, translated)
-
     def type_of(device: torch.device) -> str:
         name = true_type(device)
         if name != NAME or not asked_by_program():
@@ -58,41 +52,30 @@ def _patch_device_objects() -> None:
     def as_text(original: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
         return lambda device: original(device).replace(NAME, "cuda" if asked_by_program() else NAME)
 
+    def formatted(device: torch.device, spec: str) -> str:
+        """PyTorch formats a device for its messages, and for the code that it generates."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        is_code = caller.startswith(("torch._inductor", "torch.fx", "torch._dynamo.guards"))
+        return format(str(device).replace(NAME, NAME if is_code else "cuda"), spec)
+
     def reduce(device: torch.device) -> Any:
         name = "cuda" if true_type(device) == NAME else true_type(device)
         return torch.device, (name,) if device.index is None else (name, device.index)
 
     _C.set_type_attribute(torch.device, "type", property(type_of))
     _C.set_type_attribute(torch.device, "__reduce__", reduce)
+    _C.set_type_attribute(torch.device, "__format__", formatted)
     for name in ("__str__", "__repr__"):
         _C.set_type_attribute(torch.device, name, as_text(vars(torch.device)[name]))
 
 
-def _with_device(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "device" in kwargs:
-            kwargs["device"] = translate(kwargs["device"])
-        return function(*args, **kwargs)
-
-    return call
-
-
-def _patch_functions() -> None:
-    schemas = (each for each in torch._C._jit_get_all_schemas() if each.name.startswith("aten::"))
-    names = {
-        each.name[6:] for each in schemas if any(arg.name == "device" for arg in each.arguments)
-    }
-    for name in names:
-        if name.startswith("fft_"):
-            wrap(name[4:], _with_device, torch.fft)
-        elif name.startswith("new_"):
-            wrap(name, _with_device, Tensor)
-        elif not name.startswith("_") and inspect.isbuiltin(vars(torch).get(name)):
-            wrap(name, _with_device, torch)
-    for name in _FACTORIES:
-        wrap(name, translating, torch)
-    wrap("_parse_to", translating, torch._C._nn)
+def _translate_earlier_devices() -> None:
+    """A program may have made a `cuda` device before it called as_cuda()."""
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and name.partition(".")[0] != "torch":
+            variables = object.__getattribute__(module, "__dict__")  # a lazy module stays so
+            early = {key: value for key, value in variables.items() if type(value) is torch.device}
+            variables.update({key: translate(value) for key, value in early.items()})
 
 
 def _patch_tensors() -> None:
@@ -113,15 +96,14 @@ def _patch_tensors() -> None:
         name = true_type(value.device)
         return name == "cuda" or (name == NAME and asked_by_program())
 
-    for name in _METHODS:
-        wrap(name, translating, Tensor)
     wrap("type", _with_legacy_types, Tensor)
+    wrap("set_default_tensor_type", _with_default_device, torch)
     wrap("cuda", lambda original: functools.wraps(original)(cuda), Tensor)
     wrap("cuda", lambda _: getattr(torch.UntypedStorage, NAME), torch.UntypedStorage)
     for cls in (Tensor, torch.UntypedStorage):
         cls.is_cuda = property(is_cuda)  # type: ignore[assignment]
-    # A lazy module's uninitialised parameters allow only listed methods, so list the patched `to`.
-    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(Tensor.to)
+    # A lazy module's uninitialised parameters allow only listed methods.
+    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(Tensor.cuda)
     for name in list(vars(torch.cuda)):
         if name.endswith("Tensor") and hasattr(torch, name) and name != "Tensor":
             setattr(
@@ -161,6 +143,23 @@ def _with_legacy_types(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(tensor, dtype, non_blocking, **options)
 
     return convert
+
+
+def _with_default_device(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    on_device = False
+
+    @functools.wraps(original)
+    def choose(kind: Any) -> None:
+        nonlocal on_device
+        if isinstance(kind, str) and kind.startswith("torch.cuda."):
+            kind = getattr(torch.cuda, kind.rpartition(".")[2])
+        is_ours = isinstance(kind, _LegacyType)
+        original(getattr(torch, kind.__name__) if is_ours else kind)
+        if is_ours or on_device:
+            torch.set_default_device(NAME if is_ours else None)
+        on_device = is_ours
+
+    return choose
 
 
 def _location_of(storage: Any) -> str | None:

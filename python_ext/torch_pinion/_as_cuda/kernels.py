@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _C
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+from .capture import capture_on
+from .recording import bytes_of
 
 
 def launch(name: str, tensors: list[Tensor], run: Callable[[list[Tensor]], None]) -> None:
@@ -17,31 +16,40 @@ def launch(name: str, tensors: list[Tensor], run: Callable[[list[Tensor]], None]
 
     A graph that is being captured calls it again at each replay.
     """
+    if capture := capture_on():
+        with _disable_current_modes():
+            capture.record(name, lambda *each: _run(name, list(each), run), tensors, {}, tensors)
+    else:
+        _run(name, tensors, run)
 
-    def on_copies() -> list[int]:
-        storages = {each.untyped_storage()._cdata: each.untyped_storage() for each in tensors}
-        before = {key: _bytes_of(each).to("cpu", copy=True) for key, each in storages.items()}
-        after = {key: each.clone() for key, each in before.items()}
 
-        def views(copies: dict[int, Tensor]) -> list[Tensor]:
-            return [
-                torch.empty(0, dtype=each.dtype, device="cpu").set_(
-                    copies[each.untyped_storage()._cdata].untyped_storage(),
-                    each.storage_offset(),
-                    each.shape,
-                    each.stride(),
-                )
-                for each in tensors
-            ]
+def _run(name: str, tensors: list[Tensor], run: Callable[[list[Tensor]], None]) -> None:
+    storages = [each.untyped_storage() for each in tensors]
+    before: dict[UntypedStorage, Tensor] = {}
+    after: dict[UntypedStorage, Tensor] = {}
 
+    def views(copies: dict[UntypedStorage, Tensor]) -> list[Tensor]:
+        return [
+            torch.empty(0, dtype=each.dtype, device="cpu").set_(
+                copies[storage].untyped_storage(), each.storage_offset(), each.shape, each.stride()
+            )
+            for each, storage in zip(tensors, storages, strict=True)
+        ]
+
+    def compute() -> None:
+        before.update({each: bytes_of(each).to("cpu", copy=True) for each in set(storages)})
+        after.update({storage: each.clone() for storage, each in before.items()})
         run(views(after))
-        for key, storage in storages.items():
-            if not torch.equal(before[key], after[key]):
-                _bytes_of(storage).copy_(after[key])
-        pairs = zip(map(_contents, views(before)), map(_contents, views(after)), strict=True)
-        return [position for position, pair in enumerate(pairs) if not torch.equal(*pair)]
 
-    _C.run_as_kernel(name, tensors, on_copies)
+    def write_back() -> None:
+        for storage, contents in after.items():
+            if not torch.equal(before[storage], contents):
+                bytes_of(storage).copy_(contents)
+
+    _C.run_as_kernel(name, tensors, False, compute)
+    versions = zip(tensors, views(before), views(after), strict=True)
+    changed = [each for each, old, new in versions if not _contents(old).equal(_contents(new))]
+    _C.run_as_kernel(name, changed, True, write_back)
 
 
 def _contents(tensor: Tensor) -> Tensor:

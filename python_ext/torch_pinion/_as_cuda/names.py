@@ -4,9 +4,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 import torch
+from torch.jit import _builtins
 
 from .. import _compat
 
@@ -19,12 +21,14 @@ _FOR_THE_PROGRAM = tuple(
     f"torch._dynamo.variables.{name}" for name in ("builtin", "constant", "misc", "tensor", "torch")
 )
 
+# These print tensors, and decide which of the program's tests a GPU can run.
+_SPEAK_TO_THE_PROGRAM = ("torch._tensor_str", "torch.testing._internal", "torch.testing._comparison")
+
 
 @functools.cache
 def _is_internal(module: str | None) -> bool:
     package = str(module).partition(".")[0]
-    # PyTorch's helpers for tests decide for the program which tests a GPU can run.
-    is_programs = module in _FOR_THE_PROGRAM or str(module).startswith("torch.testing._internal")
+    is_programs = module in _FOR_THE_PROGRAM or str(module).startswith(_SPEAK_TO_THE_PROGRAM)
     return package in ("torch", "torch_pinion", "triton") and not is_programs
 
 
@@ -34,6 +38,22 @@ def asked_by_program() -> bool:
         return _traced_from_program()
     frame = sys._getframe(1).f_back
     return frame is None or not _is_internal(frame.f_globals.get("__name__"))
+
+
+def program_frame() -> FrameType:
+    """The innermost frame of the user's code, or else the outermost one."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_internal(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame
+
+
+def refuse(what: str) -> NoReturn:
+    raise RuntimeError(f"as_cuda() cannot stand in for {what}")
+
+
+def refusing(what: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: refuse(what)
 
 
 @_compat.run_while_tracing
@@ -53,10 +73,6 @@ def translate(value: Any) -> Any:
     if type(value) is torch.device and true_type(value) == "cuda":  # made before as_cuda()
         return torch.device(NAME, value.index)
     return value
-
-
-def translated(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return tuple(map(translate, args)), {name: translate(value) for name, value in kwargs.items()}
 
 
 def translating(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,6 +104,8 @@ def wrap(name: str, wrapper: Callable[[Any], Any], *owners: Any) -> None:
     """Wraps the first owner's attribute, if this PyTorch has it, and sets it on all owners."""
     if (original := getattr(owners[0], name, None)) is not None:
         wrapped = wrapper(original)
+        if scripted := _builtins._find_builtin(original):  # TorchScript knows them by identity
+            _builtins._register_builtin(wrapped, scripted)
         for owner in owners:
             setattr(owner, name, wrapped)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _C
+from .. import _C, _compat
 
 # It gets the operator, and its arguments as the schema has them, with the defaults filled in. It
 # raises, returns the results, or returns NotImplemented to let the call go on.
@@ -22,7 +22,9 @@ _H = TypeVar("_H", bound=Handler)
 
 @dataclass(frozen=True)
 class _Rule:
-    trigger: _C.Trigger
+    dtypes: tuple[torch.dtype, ...]
+    deterministic: bool
+    cpu_scalar: bool
     handler: Handler
 
 
@@ -42,12 +44,12 @@ def rule(
     call that has a device tensor of one of the `dtypes`, or is made in `deterministic` mode, or has
     a `cpu_scalar`: a CPU tensor without dimensions that does not stand for a Python number.
     """
-    trigger = _C.Trigger(list(dtypes), deterministic, cpu_scalar)
+    trigger = tuple(dtypes), deterministic, cpu_scalar
 
     def add(handler: _H) -> _H:
         for name in names:
             for overload in _overloads().get(name, ()):
-                _rules[overload].append(_Rule(trigger, handler))
+                _rules[overload].append(_Rule(*trigger, handler))
         return handler
 
     return add
@@ -70,11 +72,24 @@ def _operator(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, base), overload or "default")
 
 
+@_compat.never_traced
 def _apply(name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return _rules[name][position].handler(_operator(name), *args, **kwargs)
 
 
-def install() -> None:
-    _C.stand_in_for_cuda(
-        {name: [each.trigger for each in rules] for name, rules in _rules.items()}, _apply
+def may_apply(name: str, tensors: list[torch.Tensor]) -> bool:
+    """For a compiled graph. Inductor takes any CPU scalar, so those rules do not count."""
+    return any(
+        any(tensor.dtype in each.dtypes for tensor in tensors)
+        or (each.deterministic and torch.are_deterministic_algorithms_enabled())
+        or not (each.dtypes or each.deterministic or each.cpu_scalar)
+        for each in _rules.get(name, ())
     )
+
+
+def install() -> None:
+    triggers = {
+        name: [_C.Trigger(list(each.dtypes), each.deterministic, each.cpu_scalar) for each in rules]
+        for name, rules in _rules.items()
+    }
+    _C.stand_in_for_cuda(triggers, _apply)

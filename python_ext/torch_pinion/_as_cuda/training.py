@@ -1,4 +1,4 @@
-"""Autocast, `GradScaler`, saved tensors and forked random state."""
+"""Autocast, `GradScaler`, saved tensors, forked random state and the profiler."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,30 @@ def _for_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         is_named = "device_type" in kwargs or (args and isinstance(args[0], str))
         return inner(*args, **kwargs) if is_named else inner(NAME, *args, **kwargs)
+
+    return call
+
+
+def _with_cuda_by_default(init: Callable[..., None]) -> Callable[..., None]:
+    kinds = torch.profiler.ProfilerActivity
+
+    @functools.wraps(init)
+    def call(self: Any, *, activities: Any = None, **options: Any) -> None:
+        init(self, activities=activities or (kinds.CPU, kinds.CUDA), **options)
+
+    return call
+
+
+def _timing_operators(init: Callable[..., None]) -> Callable[..., None]:
+    """No tracer sees the CPU's kernels, so each operator's own time counts as the GPU's."""
+
+    @functools.wraps(init)
+    def call(self: Any, *args: Any, **options: Any) -> None:
+        is_cuda = options.pop("use_cuda", False) or options.get("use_device") == "cuda"
+        init(self, *args, **options | ({"use_device": NAME, "use_cpu": True} if is_cuda else {}))
+        if is_cuda:
+            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
 
     return call
 
@@ -42,3 +66,5 @@ def install() -> None:
     )
     wrap("__init__", translating_defaults, torch.autograd.graph.save_on_cpu)
     wrap("fork_rng", translating_defaults, torch.random)
+    wrap("__init__", _with_cuda_by_default, torch.profiler.profile)
+    wrap("__init__", _timing_operators, torch.autograd.profiler.profile)

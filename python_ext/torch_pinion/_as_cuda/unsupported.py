@@ -1,26 +1,18 @@
 """Errors for what needs a real GPU."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 
-from .. import _C, _compat
-from .names import wrap
-
-
-def _refusing(what: str) -> Callable[[Any], Callable[..., NoReturn]]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(f"as_cuda() cannot stand in for {what}, which need a real GPU")
-
-    return lambda _: refuse
+from .. import _compat
+from .names import program_frame, refuse, refusing, wrap
 
 
 def _refuse_extensions(extensions: ModuleType) -> None:
-    refusal = _refusing("CUDA extensions")
-
     def unless_for_cuda(build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
         def call(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,30 +20,29 @@ def _refuse_extensions(extensions: ModuleType) -> None:
             if kwargs.get("with_cuda") or any(
                 str(each).endswith((".cu", ".cuh")) for each in files
             ):
-                refusal(None)()
+                refuse(f"the CUDA extension {name}")
             return build(name, sources, *args, **kwargs)
 
         return call
 
-    wrap("CUDAExtension", refusal, extensions)
+    wrap("CUDAExtension", lambda _: refusing("CUDAExtension"), extensions)
     wrap("_jit_compile", unless_for_cuda, extensions)
 
 
+def _refuse_the_runtime() -> NoReturn:
+    """Names the function that the program has called, or its line if that is a built-in."""
+    frame, program = sys._getframe(1), program_frame()
+    if frame is program:
+        refuse(f"the call at {frame.f_code.co_filename}:{frame.f_lineno}")
+    while frame.f_back and frame.f_back is not program:
+        frame = frame.f_back
+    refuse(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
+
+
 def install() -> None:
-    graphs = _refusing("CUDA graphs")
-    for name in ("make_graphed_callables", "graph_pool_handle"):
-        wrap(name, graphs, torch.cuda.graphs, torch.cuda)
-    wrap("__new__", lambda _: staticmethod(graphs(None)), torch.cuda.CUDAGraph)
-    wrap("__init__", graphs, torch.cuda.graph)
     # Every untranslated use of CUDA reaches this, as may a function imported before as_cuda().
-    wrap(
-        "_lazy_init",
-        _refusing("calls to the CUDA runtime"),
-        torch.cuda,
-        torch.cuda.memory,
-        torch.cuda.random,
-    )
-    _C.set_type_attribute(
-        torch.Stream, "cuda_stream", property(_refusing("CUDA's stream handles")(None))
-    )
+    homes = torch.cuda, torch.cuda.memory, torch.cuda.random
+    wrap("_lazy_init", lambda _: _refuse_the_runtime, *homes)
+    for name in ("_create_jit_fn", "_create_multi_output_jit_fn"):
+        wrap(name, lambda _: refusing("torch.cuda.jiterator"), torch.cuda.jiterator)
     _compat.when_imported("torch.utils.cpp_extension", _refuse_extensions)

@@ -15,6 +15,9 @@ from .._compat import inductor
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
+# Tests for nodes that must not run on CPU aliases. as_cuda() adds one.
+needs_the_device: list[Callable[[fx.Node], bool]] = []
+
 
 def compile_graph(
     graph: fx.GraphModule,
@@ -49,7 +52,8 @@ def _compile_part(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     # Any other random operator would draw from the CPU's generator.
     draws = any(inductor.is_random(node) and node not in seeds for node in nodes)
     overlaps = any(_copies_with_host(node) and inductor.is_non_blocking(node) for node in nodes)
-    if len(devices) > 1 or draws or overlaps:
+    is_special = any(test(node) for test in needs_the_device for node in nodes)
+    if len(devices) > 1 or draws or overlaps or is_special:
         return inductor.boxed(lambda args: fx.Interpreter(module).boxed_run(args))
 
     (device,) = devices

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _C
@@ -13,6 +13,8 @@ _MODES = ("default", "warn", "error")
 _lock = threading.Lock()  # held to change the next two
 _checks = 0
 _mode = 0
+
+_watchers: list[Callable[[str], None]] = []
 
 _warned: dict[str, Any] = {}  # by file, as `warnings` keeps it for each module
 
@@ -24,6 +26,10 @@ class SyncError(RuntimeError):
 
 
 def _on_wait(line: str, stack: str, cause: str) -> None:
+    for watcher in _watchers:
+        watcher(cause)
+    if not (_checks or _mode):
+        return
     # It has PyTorch's own words, which tests that are written for a GPU look for.
     message = f"called a synchronizing CUDA operation: {cause} makes the host wait"
     if _checks > 0 or _MODES[_mode] == "error":
@@ -39,7 +45,7 @@ def _change(more_checks: int = 0, mode: int | None = None) -> None:
     global _checks, _mode
     with _lock:
         checks, mode = _checks + more_checks, _mode if mode is None else mode
-        _C.listen_for_waits(_on_wait if checks or mode else None)
+        _C.listen_for_waits(_on_wait if checks or mode or _watchers else None)
         _checks, _mode = checks, mode
 
 
@@ -54,6 +60,18 @@ def check_syncs() -> Iterator[None]:
         yield
     finally:
         _change(more_checks=-1)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[str], None]) -> Iterator[None]:
+    """Inside a `with` block, `watcher` gets the cause of each hidden wait, and may raise."""
+    _watchers.append(watcher)
+    _change()
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        _change()
 
 
 def set_sync_debug_mode(debug_mode: int | str) -> None:

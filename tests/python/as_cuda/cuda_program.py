@@ -9,6 +9,8 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.cuda import _memory_viz
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,7 +71,6 @@ def test_devices_and_memory():
     properties = torch.cuda.get_device_properties("cuda")
     assert properties.name == torch.cuda.get_device_name()
     assert (properties.major, properties.minor) == torch.cuda.get_device_capability()
-    torch.cuda.set_per_process_memory_fraction(0.9)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.empty(1 << 20, device="cuda")
@@ -220,24 +221,131 @@ def test_code_that_breaks_the_graph_still_sees_the_gpu():
     assert function(X.cuda()) == ([2, 2], True, "cuda", torch.cuda.device_count())
 
 
-def test_what_needs_a_real_gpu_says_so():
-    from torch.utils import cpp_extension
+def test_functions_keep_their_identities():
+    class Counted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return {torch.zeros_like: "known"}[function]
 
-    for call in [
-        torch.cuda.CUDAGraph,
-        lambda: torch.cuda.make_graphed_callables(None, ()),
-        lambda: torch.cuda.current_stream().cuda_stream,
-        torch.cuda.cudart,
-        lambda: cpp_extension.load("a", ["a.cu"]),
+    assert torch.zeros_like(X.as_subclass(Counted), device="cuda") == "known"
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(X.cuda(), X.cuda())
+        assert forward_ad.unpack_dual(x * 3).tangent.tolist() == [3, 3]
+
+
+def test_tensors_storages_and_errors_say_cuda():
+    x = X.cuda()
+    assert repr(nn.Parameter(x)).endswith("tensor([1., 1.], device='cuda:0', requires_grad=True)")
+    assert "device=cuda:0" in repr(x.untyped_storage())
+    for call, text in [
+        (lambda: x + X, "cuda:0"),
+        (x.numpy, "can't convert cuda:0 device type tensor"),
+        (lambda: assert_close(x, X), "cuda:0 != cpu"),
+        (lambda: torch.empty(1 << 50, device="cuda"), "CUDA out of memory. Tried to allocate"),
+        (lambda: x.normal_(generator=torch.Generator()), "Expected a 'cuda' device type"),
+        (lambda: torch.cuda.get_device_properties(99), "Invalid device id"),
+        (lambda: torch.cuda.set_device(99), "invalid device ordinal"),
     ]:
-        with pytest.raises(RuntimeError, match="cannot stand in"):
-            call()
+        pytest.raises((RuntimeError, TypeError, AssertionError), call).match(text)
 
 
-def test_a_triton_kernel_says_so():
-    @pytest.importorskip("triton").jit
-    def kernel(x):
-        pass
+def test_autocast_refuses_binary_cross_entropy():
+    x = X.cuda() / 2
+    with torch.autocast("cuda"):
+        pytest.raises(RuntimeError, nn.BCELoss(), x, x).match("unsafe to autocast")
+        assert nn.BCEWithLogitsLoss()(x.half(), x).dtype == torch.float32
 
-    with pytest.raises(RuntimeError, match="cannot stand in for Triton"):
-        kernel[(1,)](X.cuda())
+
+@pytest.mark.filterwarnings("ignore:.*set_default_tensor_type")
+def test_the_default_tensor_type():
+    torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+    try:
+        made = torch.ones(1)
+    finally:
+        torch.set_default_tensor_type("torch.FloatTensor")
+    assert (made.type(), torch.ones(1).type()) == ("torch.cuda.DoubleTensor", "torch.FloatTensor")
+
+
+def test_the_members_of_streams_and_events():
+    class Named(torch.cuda.Stream):
+        name = "copies"
+
+    urgent, default = Named(priority=-1), torch.cuda.default_stream()
+    assert (urgent.name, urgent.priority, default.priority) == ("copies", -1, 0)
+    assert urgent.cuda_stream != default.cuda_stream == 0
+    assert torch.cuda.ExternalStream(urgent.cuda_stream).cuda_stream == urgent.cuda_stream
+    assert repr(default) == "<torch.cuda.Stream device=cuda:0 cuda_stream=0x0>"
+    with torch.cuda.StreamContext(urgent):
+        assert torch.cuda.current_stream().priority == -1
+    event = torch.cuda.Event()
+    assert (event.device, event.cuda_event) == (None, 0)
+    assert urgent.record_event(event) is event
+    assert event.device == urgent.device
+    pytest.raises(ValueError, event.elapsed_time, event).match("enable_timing=True")
+
+
+def test_a_random_state_is_a_seed_and_an_offset():
+    generator = torch.Generator("cuda").manual_seed(42)
+
+    def draw():
+        return torch.rand(8, device="cuda", generator=generator).tolist()
+
+    first, offset, second = draw(), generator.get_offset(), draw()
+    assert first != second
+    assert first != torch.rand(8, generator=torch.Generator().manual_seed(42)).tolist()
+    generator.set_offset(offset)
+    assert generator.get_state().view(torch.long).tolist() == [42, offset]
+    assert copy.deepcopy(generator).get_offset() == offset
+    generator.set_state(torch.tensor([42, 0]).view(torch.uint8))
+    assert (draw(), draw()) == (first, second)
+    pytest.raises(RuntimeError, generator.set_offset, 3).match("multiple of 4")
+    pytest.raises(TypeError, torch.cuda.set_rng_state, generator.get_state().cuda())
+
+
+def test_a_memory_fraction_limits_allocations():
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (64 << 20)) / total)
+    try:
+        torch.empty(32 << 20, dtype=torch.uint8, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.get_device_properties().total_memory == total
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_snapshot_agrees_with_the_statistics_and_opens_in_the_viewer(tmp_path):
+    torch.cuda.empty_cache()
+    torch.cuda.memory._record_memory_history(max_entries=100)
+    try:
+        kept = torch.empty(1000, device="cuda")
+        gone = torch.empty(24 << 20, dtype=torch.uint8, device="cuda").data_ptr()
+        torch.cuda.empty_cache()
+        torch.cuda.memory._dump_snapshot(tmp_path / "snapshot")
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    snapshot, stats = pickle.loads((tmp_path / "snapshot").read_bytes()), torch.cuda.memory_stats()
+    for kind in ("small", "large"):
+        own = [s for s in snapshot["segments"] if (s["device"], s["segment_type"]) == (0, kind)]
+        for field, name in [("allocated_size", "allocated"), ("total_size", "reserved")]:
+            assert sum(s[field] for s in own) == stats[f"{name}_bytes.{kind}_pool.current"]
+    blocks = {block["address"]: block for each in snapshot["segments"] for block in each["blocks"]}
+    assert blocks[kept.data_ptr()]["requested_size"] == kept.nbytes
+    assert __file__ in [frame["filename"] for frame in blocks[kept.data_ptr()]["frames"]]
+    actions = [each["action"] for each in snapshot["device_traces"][0] if each.get("addr") == gone]
+    assert actions == ["segment_alloc", "alloc", "free_requested", "free_completed", "segment_free"]
+    assert "cudaMalloc" in _memory_viz.trace(snapshot)
+    assert "total_reserved" in _memory_viz.segsum(snapshot)
+    assert "<html>" in _memory_viz.trace_plot(snapshot)
+    assert "Allocated memory" in torch.cuda.memory_summary()
+
+
+def test_a_profile_has_times_on_the_gpu():
+    x, kinds = torch.ones(64, 64, device="cuda"), torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
+        x @ x
+        torch.cuda.synchronize()
+    averages = profile.key_averages()
+    assert next(each for each in averages if each.key == "aten::mm").device_time_total > 0
+    assert "aten::mm" in averages.table(sort_by="cuda_time_total")
