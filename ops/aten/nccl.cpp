@@ -7,6 +7,7 @@
 #include <array>
 #include <numeric>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "backend/torch/compat.h"
@@ -319,6 +320,34 @@ Work reduce(const Collective& c, c10d::Backend& gloo, Copies& copies) {
   return gloo.allreduce(buffer, options);
 }
 
+// Gloo's send or receive completes only within its wait(), has no future, and is lost if its work
+// is dropped. NCCL's goes on by itself, so a thread waits for it here.
+class Message final : public c10d::Work {
+ public:
+  using Work::Work;
+
+  static nccl::Work watch(nccl::Work inner) {
+    const auto message = c10::make_intrusive<Message>(-1, inner->retrieveOpType());
+    std::thread([message, inner = std::move(inner)]() mutable {
+      std::exception_ptr error;
+      try {
+        std::exchange(inner, {})->wait();
+      } catch (const std::exception&) {
+        error = std::current_exception();
+      }
+      message->finish(error);
+      error ? message->future_->setError(error) : message->future_->markCompleted();
+    }).detach();
+    return message;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+ private:
+  c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::NoneType::get());
+};
+
 }  // namespace
 
 bool runs(const NamedArguments& call) {
@@ -385,8 +414,8 @@ Work start(const NamedArguments& call, Copies& copies) {
     return gloo.broadcast(bytes, options);
   }
   // NCCL has no tags: messages arrive in the order in which they were sent.
-  return c.is("send") ? gloo.send(bytes, static_cast<int>(call["dst"].toInt()), 0)
-                      : gloo.recv(bytes, static_cast<int>(call["src"].toInt()), 0);
+  return Message::watch(c.is("send") ? gloo.send(bytes, static_cast<int>(call["dst"].toInt()), 0)
+                                     : gloo.recv(bytes, static_cast<int>(call["src"].toInt()), 0));
 }
 
 }  // namespace pinion::nccl

@@ -5,6 +5,7 @@ import datetime
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -185,6 +186,16 @@ def exchanges(rank, folder):
     for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in pair]):
         work.wait()
     assert x.item() == 1 - rank
+    work = dist.irecv(x, 0) if rank else dist.isend(cuda([9]), 1)
+    while not work.is_completed():
+        time.sleep(0.001)
+    work.wait()
+    assert x.item() == [1, 9][rank]
+    if rank:
+        dist.isend(cuda([4]), 0)  # nobody waits for it
+    else:
+        dist.irecv(x, 1).get_future().wait()
+    assert x.item() == [4, 9][rank]
 
 
 def subgroups(rank, folder):
