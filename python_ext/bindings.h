@@ -20,6 +20,9 @@ namespace pinion::python {
 using py::literals::operator""_a;
 using MaybeTensor = std::optional<at::Tensor>;
 
+// Lets a graph's capture refuse a call whose kernels pass by the dispatcher.
+void announce_own_call();
+
 // Releases the GIL for the call, and raises and warns as PyTorch's own functions do. It is not a
 // template, as PyTorch's handlers would take long to compile for each function.
 void run_blocking(c10::function_ref<void()> call);

@@ -43,6 +43,7 @@ void wait_without_gil(const std::function<void()>& wait) {
 }  // namespace
 
 void run_blocking(c10::function_ref<void()> call) {
+  announce_own_call();
   std::optional<SystemError> refused;
   torch::wrap_pybind_function_no_gil([&] {
     try {

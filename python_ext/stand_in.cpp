@@ -23,6 +23,7 @@ namespace {
 // The GIL guards them. They are kept for as long as operators may run.
 py::handle on_stream_call;
 py::handle reword;
+bool is_listening = false;
 
 // `apply(name, position, args, kwargs)` returns the results, or NotImplemented.
 void use_rules(const Triggers& triggers,
@@ -103,6 +104,12 @@ void set_type_attribute(const py::type& python_type, const char* name, const py:
 
 }  // namespace
 
+void announce_own_call() {
+  if (is_listening && compat::has_dispatch_mode()) {
+    on_stream_call("pinion", py::none(), 0);
+  }
+}
+
 void bind_stand_in(py::module_& module) {
   using memory_history::Entry;
   bind_argument(module, "Trigger", field("dtypes", &Trigger::dtypes),
@@ -128,6 +135,7 @@ void bind_stand_in(py::module_& module) {
             if (listener && !listener->is(on_stream_call)) {
               on_stream_call = listener->inc_ref();
             }
+            is_listening = listener.has_value();
             stand_in::listen_to_streams(listener ? tell_of_stream : nullptr);
           },
           "listener"_a);

@@ -26,7 +26,7 @@ sys.meta_path[:] = [each for each in sys.meta_path if "pinion" not in type(each)
 
 # The steps that report speeds have the GPU to themselves, and come first.
 ALONE = ["benchmark", "training"]
-TOGETHER = ["conformance", "sanitizer", "device", "tensors"]
+TOGETHER = ["conformance", "sanitizer", "device", "tensors", "programs"]
 
 # The others take long, and do not use the GPU.
 NEEDS_GPU = "not test_package and (not test_docs or cuda.md)"
@@ -152,8 +152,13 @@ def step_commands(args, driver):
     pytest = [python, "-m", "pytest", "tests/python", "-q", "--tb=short", "-p", "no:cacheprovider"]
     # Without a GPU the tests of `cuda` tensors would quietly use the CPU.
     needs_gpu = [[python, "-c", "import torch; print(torch.cuda.get_device_name())"]]
+    # These are written for a GPU, and `make test` runs them under as_cuda().
+    programs = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--noconftest"]
+    spoiling = ROOT / "tests/python/as_cuda/cuda_failed_captures.py"
+    others = sorted(set(spoiling.parent.glob("cuda_*.py")) - {spoiling})
     if args.rehearse:
         needs_gpu, sanitizer = [], []
+        programs.append("--pinion-as-cuda")
         benchmark += [libraries / "libtest_gpu_peers.so", "--device=pinion"]
         benchmark += ["--keys=100000", "--queries=20000", "--rows=20000", "--ids=1024", "--mib=4"]
     else:
@@ -165,6 +170,7 @@ def step_commands(args, driver):
         "sanitizer": [[*sanitizer, *conformance, KERNEL_TESTS]],
         "device": [[*pytest, "--setup=cuda"]],
         "tensors": [*needs_gpu, [*pytest, "--setup=unregistered", "-k", NEEDS_GPU]],
+        "programs": [*needs_gpu, [*programs, *others], [*programs, spoiling]],
     }
 
 

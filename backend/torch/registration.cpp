@@ -8,6 +8,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backend/torch/compat.h"
 #include "backend/torch/cpu_redirect.h"
 #include "backend/torch/device_allocator.h"
 #include "backend/torch/generator.h"

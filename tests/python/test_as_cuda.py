@@ -32,10 +32,12 @@ def outcome(*command):
     "driver", ["sim", *(pytest.param(each, marks=thorough) for each in ("host", "opencl"))]
 )
 def test_a_test_suite_for_cuda_passes(driver):
+    """Only check_*.py know of Pinion. `make gpu-check` runs the others on a real GPU."""
     if driver == "opencl" and not has_opencl():
         pytest.skip("needs OpenCL")
     options = ["--noconftest", "-p", "no:cacheprovider", "--pinion-as-cuda", "--pinion-check"]
-    run_script("-m", "pytest", "-q", *options, PROGRAMS / "cuda_program.py", PINION_DRIVER=driver)
+    options += ["-o", "python_files=cuda_*.py check_*.py", "--tb=short"]
+    run_script("-m", "pytest", "-q", *options, PROGRAMS, PINION_DRIVER=driver)
 
 
 def test_nothing_is_patched_until_it_is_asked_for_and_a_gpu_is_never_hidden():
@@ -52,7 +54,7 @@ def test_nothing_is_patched_until_it_is_asked_for_and_a_gpu_is_never_hidden():
         x = torch.ones(1).to(early)
         assert x.is_cuda and x.is_other and x.device == torch.device("other:1")
         assert x.device.type == "cuda" and x.device.type == "other"
-        pytest.raises(RuntimeError, zeros, 1, device="cuda").match("cannot stand in")
+        assert zeros(1, device="cuda").is_other and torch.zeros is zeros
         child = "import torch; assert torch.ones(1, device='cuda:1').is_other"
         assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", child]) == 0
     """)
@@ -108,7 +110,7 @@ def test_ranks_each_get_a_device_and_gloo_for_nccl(launcher, tmp_path):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    script, flags = PROGRAMS / "cuda_ranks.py", ["--as-cuda", "--check-races"]
+    script, flags = PROGRAMS / "ranks.py", ["--as-cuda", "--check-races"]
     command = {
         "spawn": [*RUN, *flags, "--devices=2", script, tmp_path / "store"],
         "torchrun outside": [sys.executable, *torchrun, *RUN[1:], *flags, script],

@@ -5,22 +5,29 @@ and its libraries: PyTorch itself must stay on its code paths for a PrivateUse1 
 `_compat`, this package uses PyTorch's private API.
 """
 
-import importlib
-import os
-
-from . import compiler, cuda_module, devices, distributed, messages, rules, training, unsupported
-
-_LATER = "refusals widened nondeterminism attention_choice attention_kernels recurrent sync_batch_norm triton_kernels custom_ops"
+from . import (  # noqa: F401 (some only declare rules, as they are imported)
+    attention_choice,
+    attention_kernels,
+    compiler,
+    cuda_module,
+    custom_ops,
+    devices,
+    distributed,
+    messages,
+    nondeterminism,
+    recurrent,
+    refusals,
+    rules,
+    sync_batch_norm,
+    training,
+    triton_kernels,
+    unsupported,
+    widened,
+)
 
 
 def install() -> None:
     for part in (devices, cuda_module, training, distributed, compiler, messages, unsupported):
         part.install()
-    for name in _LATER.split():
-        if os.path.exists(f"{__path__[0]}/{name}.py"):
-            try:
-                getattr(importlib.import_module(f".{name}", __name__), "install", int)()
-            except Exception:
-                import traceback
-                traceback.print_exc()
-    rules.install()
+    for part in (widened, attention_choice, recurrent, triton_kernels, custom_ops, rules):
+        part.install()

@@ -50,6 +50,10 @@ def _on_hidden_wait(cause: str) -> None:
 
 
 def _on_stream_call(call: str, stream: torch.Stream | None, event: int) -> None:
+    if call == "pinion":
+        if capture_on():
+            refuse("a capture of Pinion's own calls, other than lookups in tables")
+        return
     for capture in _captures:
         capture.hear(call, stream and _key(stream), event)
 

@@ -134,30 +134,25 @@ def test_a_replay_on_a_stream_that_has_not_waited_is_a_race():
         torch.cuda.synchronize()
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("kind", ["map", "tensor", "embedding", "bag", "eval", "step"])
-def test_pinions_own_calls_are_replayed_or_refused(kind):
+def test_lookups_in_tables_are_replayed():
     keys = torch.arange(4, device="cuda") * 7
-    module = (pinion.nn.HashEmbeddingBag if kind == "bag" else pinion.nn.HashEmbedding)
-    module = module(2, sparse=True, device="cuda")
-    ids = keys[:2].clone().view(1, 2) if kind == "bag" else keys[:2].clone()
-    module(keys.view(-1, *ids.shape[1:])).sum().backward()
-    optimizer = pinion.optim.SGD(module.parameters(), 0.5)
-    table, rows = pinion.HashMap(keys), pinion.HashTensor(keys, torch.randn(4, 2, device="cuda"))
-    module.train(kind != "eval")
-    work = {"map": lambda: table.find(ids), "tensor": lambda: rows[ids], "step": optimizer.step}
-    work = work.get(kind, lambda: module(ids))
-    before = module.weight.detach().cpu()
-    try:
-        graph, result = graph_of(work)
-    except RuntimeError as error:
-        assert "captur" in str(error)  # noqa: PT017
-        assert module.weight.detach().cpu().equal(before)
-    else:
-        assert module.weight.detach().cpu().equal(before)
-        ids.copy_(keys[2:].view_as(ids))
-        graph.replay()
-        assert result.equal(work())
+    table, rows, ids = pinion.HashMap(keys), pinion.HashTensor(keys, keys + 1), keys[:2].clone()
+    graph, results = graph_of(lambda: (table.find(ids), rows[ids]))
+    ids.copy_(keys[2:])
+    graph.replay()
+    assert [each.tolist() for each in results] == [[2, 3], [15, 22]]
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("code", ["table.erase(ids)", "module(ids)", "module.find(ids)", "step()"])
+def test_pinions_other_calls_are_refused_in_a_capture(code):
+    ids = torch.arange(4, device="cuda")
+    table, module = pinion.HashMap(ids), pinion.nn.HashEmbedding(2, sparse=True, device="cuda")
+    step = pinion.optim.SGD(module.parameters(), 0.5, fused=True).step
+    module(ids).sum().backward()
+    before, names = module.weight.detach().cpu(), locals()
+    pytest.raises(RuntimeError, graph_of, lambda: eval(code, names)).match("captur")
+    assert (len(table), module.weight.detach().cpu().equal(before)) == (4, True)
 
 
 def test_a_compiled_graph_refuses_what_eager_code_does():
