@@ -153,7 +153,16 @@ def step_commands(args, driver):
     # Without a GPU the tests of `cuda` tensors would quietly use the CPU.
     needs_gpu = [[python, "-c", "import torch; print(torch.cuda.get_device_name())"]]
     # These are written for a GPU, and `make test` runs them under as_cuda().
-    programs = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--noconftest"]
+    programs = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "--noconftest",
+    ]
     spoiling = ROOT / "tests/python/as_cuda/cuda_failed_captures.py"
     others = sorted(set(spoiling.parent.glob("cuda_*.py")) - {spoiling})
     if args.rehearse:

@@ -1,11 +1,18 @@
 #include "ops/aten/nccl.h"
 
+#include <c10/util/env.h>
+#include <unistd.h>
+
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include <algorithm>
 #include <array>
+#include <climits>
+#include <mutex>
 #include <numeric>
+#include <set>
+#include <string>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -200,6 +207,28 @@ void check_fit(const Collective& c, const at::Tensor& input, const at::Tensor& o
   }
 }
 
+// Each rank claims its device at the group's first collective. NCCL fails on all ranks. Here only
+// the later one does, so that no rank has to wait for another.
+void claim_device(const Collective& c, c10::DeviceIndex device) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, std::string>> seen;
+  if (const std::scoped_lock lock(mutex);
+      !seen.emplace(c.group.get(), c.group->getGroupName()).second) {
+    return;
+  }
+  // Launchers give each rank its own GPU 0, and tests run several of torchrun's nodes on one host.
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  const std::string key = c10::str("pinion/", host.data(), "/",
+                                   c10::utils::get_env("CUDA_VISIBLE_DEVICES").value_or(""), "/",
+                                   c10::utils::get_env("GROUP_RANK").value_or(""), "/", +device);
+  const std::string own = std::to_string(c.rank);
+  const std::string first = c.group->getStore()->compareSet(key, std::string(), own);
+  TORCH_CHECK_WITH(DistBackendError, first == own,
+                   "ncclInvalidUsage: Duplicate GPU detected : rank ", own, " and rank ", first,
+                   " both on CUDA device ", +device);
+}
+
 // NCCL sees memory and not indices, so a dense tensor's elements count in the order of that.
 at::Tensor flat(const at::Tensor& tensor) {
   const at::Tensor real = tensor.is_complex() ? at::view_as_real(tensor) : tensor;
@@ -392,6 +421,9 @@ void check(const NamedArguments& call) {
   }
   for (const at::Tensor& tensor : sends ? c.inputs : c.outputs) {
     check_dtype(tensor.scalar_type());
+  }
+  if (c.size > 1 && !c.is("send") && !c.is("recv_")) {
+    claim_device(c, (sends ? c.inputs : c.outputs).front().device().index());
   }
 }
 

@@ -31,10 +31,12 @@ def outcome(*command):
 @pytest.mark.parametrize(
     "driver", ["sim", *(pytest.param(each, marks=thorough) for each in ("host", "opencl"))]
 )
-def test_a_test_suite_for_cuda_passes(driver):
+def test_a_test_suite_for_cuda_passes(driver, monkeypatch):
     """Only check_*.py know of Pinion. `make gpu-check` runs the others on a real GPU."""
     if driver == "opencl" and not has_opencl():
         pytest.skip("needs OpenCL")
+    if driver == "host":
+        monkeypatch.setenv("PINION_FULL", "1")
     options = ["--noconftest", "-p", "no:cacheprovider", "--pinion-as-cuda", "--pinion-check"]
     options += ["-o", "python_files=cuda_*.py check_*.py", "--tb=short"]
     run_script("-m", "pytest", "-q", *options, PROGRAMS, PINION_DRIVER=driver)

@@ -373,7 +373,9 @@ def _any_fused(call: _Call) -> tuple[Any, ...]:
     attention = _Attention(call, None, 0 if call.is_causal else None, from_end=False)
     if call.grad_out is not None:
         *gradients, bias = attention.backward(call.logsumexp)
-        return *gradients, None if bias is None or call.bias is None else bias.sum_to_size(call.bias.shape)
+        return *gradients, None if bias is None or call.bias is None else bias.sum_to_size(
+            call.bias.shape
+        )
     seed = call.query.new_full((), attention.seed, dtype=torch.long)
     lengths = call.query.size(2), call.key.size(2)
     return *attention.forward(-math.inf), None, None, *lengths, seed, seed.clone(), None

@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from .. import _compat
+from .._compile import needs_the_device
 from . import cuda_module, custom_ops, devices, names, rules, training
 from .names import wrap
 
@@ -83,14 +84,12 @@ def _prepare(dynamo: ModuleType) -> None:
     def break_graph(*_: Any, **__: Any) -> NoReturn:
         raise dynamo.exc.Unsupported("as_cuda() cannot compile a torch.cuda.device block")
 
-    from .._compile import backend
-
-    backend.needs_the_device.append(_has_cuda_behaviour)
     _fold_facts(dynamo)
     _skip_stand_ins(dynamo)
     dynamo.variables.CUDADeviceVariable.create = staticmethod(break_graph)
 
 
 def install() -> None:
+    needs_the_device.append(_has_cuda_behaviour)
     wrap("compile", _with_our_backend, torch)
     _compat.when_imported("torch._dynamo", _prepare)

@@ -58,7 +58,7 @@ class Properties:
     xcc_count: int = 1
 
     @property
-    def gcnArchName(self) -> str:  # noqa: N802
+    def gcnArchName(self) -> str:
         return self.name
 
 
@@ -167,7 +167,9 @@ def install() -> None:
         if name in _QUESTIONS:
             wrap(name, for_the_program(value), cuda)
         elif owners := [home for home in homes if hasattr(home, name)]:
-            replacement: Callable[..., Any] = value if isinstance(value, type) else translating(value)
+            replacement: Callable[..., Any] = (
+                value if isinstance(value, type) else translating(value)
+            )
             wrap(name, lambda _: replacement, *owners)  # noqa: B023
     cuda.default_generators = tuple(map(_C.generator, range(module.device_count())))  # type: ignore[assignment]
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
@@ -178,7 +180,7 @@ def install() -> None:
         wrap(name, lambda _: _nothing, torch._C)
     others = (sys.modules.get(f"torch.cuda.{name}") for name in _REFUSED_MODULES)
     for home in (*homes, *filter(None, others)):
-        _refuse_the_rest(home, {*own, *_KEPT} if home in homes else {"profile"})
+        _refuse_the_rest(home, {*own, *_KEPT} if home in homes else {"profile", "version"})
     for name in filter(lambda name: name.endswith("Tensor"), dir(cuda.sparse)):
         setattr(cuda.sparse, name, refusing(f"torch.cuda.sparse.{name}"))
     streams.install()

@@ -97,7 +97,7 @@ class CUDAGraph:
         """A capture finds its generators by itself."""
 
 
-class graph(contextlib.ExitStack):  # noqa: N801
+class graph(contextlib.ExitStack):
     default_capture_stream: Stream | None = None
 
     def __init__(
@@ -125,5 +125,6 @@ class graph(contextlib.ExitStack):  # noqa: N801
 
 
 NAMES = {
-    each.__name__: each for each in (CUDAGraph, graph, graph_pool_handle, is_current_stream_capturing)
+    each.__name__: each
+    for each in (CUDAGraph, graph, graph_pool_handle, is_current_stream_capturing)
 }

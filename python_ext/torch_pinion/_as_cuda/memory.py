@@ -128,7 +128,9 @@ NAMES = {
     "memory_snapshot": _memory_snapshot,
     "mem_get_info": _mem_get_info,
     "set_per_process_memory_fraction": _set_fraction,
-    "get_per_process_memory_fraction": lambda device=None: _fractions.get(module._index(device), 1.0),
+    "get_per_process_memory_fraction": lambda device=None: _fractions.get(
+        module._index(device), 1.0
+    ),
     "get_allocator_backend": lambda: "native",
     "memory_stats_as_nested_dict": lambda device=None: torch._C._accelerator_getDeviceStats(
         module._index(device)

@@ -21,8 +21,13 @@ _FOR_THE_PROGRAM = tuple(
     f"torch._dynamo.variables.{name}" for name in ("builtin", "constant", "misc", "tensor", "torch")
 )
 
-# These print tensors, and decide which of the program's tests a GPU can run.
-_SPEAK_TO_THE_PROGRAM = ("torch._tensor_str", "torch.testing._internal", "torch.testing._comparison")
+# These print tensors, avoid CUDA's nondeterministic kernels, and decide which tests a GPU can run.
+_SPEAK_TO_THE_PROGRAM = (
+    "torch._tensor_str",
+    "torch.nn.functional",
+    "torch.testing._internal",
+    "torch.testing._comparison",
+)
 
 
 @functools.cache

@@ -12,8 +12,7 @@ from torch._prims_common import alert_not_deterministic
 from .refusals import Arguments, named, takes_largest
 from .rules import rule
 
-# For each operator, the name that its CUDA kernel gives. The backward of replication padding is
-# left out: on CUDA, F.pad avoids it in this mode, and it does not know to do so for the device.
+# For each operator, the name that its CUDA kernel gives.
 ALWAYS = {
     "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
     "_adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_cuda",
@@ -27,6 +26,7 @@ ALWAYS = {
     "grid_sampler_3d_backward": "grid_sampler_3d_backward_cuda",
     "reflection_pad1d_backward": "reflection_pad1d_backward_out_cuda",
     "reflection_pad3d_backward": "reflection_pad3d_backward_out_cuda",
+    **{f"replication_pad{n}d_backward": f"replication_pad{n}d_backward_cuda" for n in (1, 2, 3)},
     "upsample_linear1d_backward": "upsample_linear1d_backward_out_cuda",
     "upsample_bicubic2d_backward": "upsample_bicubic2d_backward_out_cuda",
     "upsample_trilinear3d_backward": "upsample_trilinear3d_backward_out_cuda",

@@ -43,5 +43,7 @@ def install() -> None:
     # Every untranslated use of CUDA reaches this, as may a function imported before as_cuda().
     homes = torch.cuda, torch.cuda.memory, torch.cuda.random
     wrap("_lazy_init", lambda _: _refuse_the_runtime, *homes)
-    wrap("__call__", lambda _: refusing("a jiterator's kernel"), torch.cuda.jiterator._JittedFunction)
+    wrap(
+        "__call__", lambda _: refusing("a jiterator's kernel"), torch.cuda.jiterator._JittedFunction
+    )
     _compat.when_imported("torch.utils.cpp_extension", _refuse_extensions)

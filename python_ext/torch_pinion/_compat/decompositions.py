@@ -79,6 +79,8 @@ def decompose(name: str, args: list[Any], kwargs: dict[str, Any]) -> Sequence[Te
     with torch._C.DisableTorchFunction():
         try:
             rule = decomposition_table[_operators()[name]]
+            if name == "aten::native_group_norm_backward":  # PyTorch 2.11's rule views its inputs
+                args = [each.contiguous() if isinstance(each, Tensor) else each for each in args]
             results = rule(*args, **kwargs) if _suits(name, args) else ()
         except Exception:
             return ()

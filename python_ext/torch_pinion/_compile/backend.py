@@ -12,11 +12,9 @@ from torch import Tensor, fx
 
 from .. import _C, _compat
 from .._compat import inductor
+from . import needs_the_device
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
-
-# Tests for nodes that must not run on CPU aliases. as_cuda() adds one.
-needs_the_device: list[Callable[[fx.Node], bool]] = []
 
 
 def compile_graph(

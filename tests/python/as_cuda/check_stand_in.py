@@ -86,7 +86,8 @@ def test_what_needs_a_real_gpu_is_named():
         (torch.Generator("cuda").graphsafe_get_state, "Generator.graphsafe_get_state"),
         (lambda: torch._cslt_compress(torch.ones(2, 2).cuda()), "aten::_cslt_compress"),
     ]:
-        pytest.raises(RuntimeError, call).match(rf"as_cuda\(\) cannot stand in for {name}")
+        with pytest.raises(RuntimeError, match=rf"as_cuda\(\) cannot stand in for {name}"):
+            call()
 
 
 def test_a_random_state_of_a_release_goes_on_with_its_numbers():
@@ -151,7 +152,8 @@ def test_pinions_other_calls_are_refused_in_a_capture(code):
     step = pinion.optim.SGD(module.parameters(), 0.5, fused=True).step
     module(ids).sum().backward()
     before, names = module.weight.detach().cpu(), locals()
-    pytest.raises(RuntimeError, graph_of, lambda: eval(code, names)).match("captur")
+    with pytest.raises(RuntimeError, match="captur"):
+        graph_of(lambda: eval(code, names))
     assert (len(table), module.weight.detach().cpu().equal(before)) == (4, True)
 
 

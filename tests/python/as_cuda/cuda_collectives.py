@@ -299,16 +299,37 @@ def main(rank, folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks(tmp_path):
+def without_set_device(rank, folder):
+    dist.init_process_group(
+        "nccl", f"file://{folder}/store", datetime.timedelta(seconds=60), 2, rank
+    )
+    dist.all_reduce(cuda([1]))
+
+
+def on_two_ranks(function, folder):
+    """Their exit statuses, and their errors."""
+
     def run(rank):
-        command, environment = [sys.executable, __file__, rank, tmp_path], os.environ | ON_LOOPBACK
+        command = [sys.executable, __file__, function.__name__, rank, folder]
+        environment = os.environ | ON_LOOPBACK
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
 
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(run, "01"))
-    assert [each.returncode for each in ranks] == [0, 0], "\n".join(each.stderr for each in ranks)
+    return [each.returncode for each in ranks], "\n".join(each.stderr for each in ranks)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_ranks(tmp_path):
+    statuses, errors = on_two_ranks(main, tmp_path)
+    assert statuses == [0, 0], errors
+
+
+def test_two_ranks_cannot_share_a_gpu(tmp_path):
+    statuses, errors = on_two_ranks(without_set_device, tmp_path)
+    assert 0 not in statuses
+    assert "Duplicate GPU detected" in errors
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    globals()[sys.argv[1]](int(sys.argv[2]), sys.argv[3])

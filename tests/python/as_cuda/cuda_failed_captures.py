@@ -1,4 +1,4 @@
-"""What a capture refuses. On a GPU, a failed capture can spoil later calls, so these stand apart."""
+"""What a capture refuses. These stand apart, as a failed capture can spoil a GPU's later calls."""
 
 import pytest
 import torch
@@ -31,7 +31,9 @@ def test_a_capture_refuses(code):
     x = torch.ones(1, device="cuda")
     with pytest.raises(RuntimeError) as caught, torch.cuda.graph(torch.cuda.CUDAGraph()):
         eval(code, globals() | {"x": x.add_(1)})
-    assert any(each in f"{caught.value} {caught.value.__context__}" for each in REFUSED[code].split("|"))
+    assert any(
+        each in f"{caught.value} {caught.value.__context__}" for each in REFUSED[code].split("|")
+    )
     torch.cuda.set_stream(torch.cuda.default_stream())
     assert x.item() == 1
 

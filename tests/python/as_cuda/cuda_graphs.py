@@ -168,7 +168,9 @@ def test_a_compiled_function_is_captured():
 
 def test_calls_in_the_wrong_order():
     graph, x = torch.cuda.CUDAGraph(), torch.ones(1, device="cuda")
-    pytest.raises(RuntimeError, graph.replay).match("without a preceding successful capture")
-    pytest.raises(RuntimeError, graph.capture_begin).match("non-default stream")
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
+    with pytest.raises(RuntimeError, match="non-default stream"):
+        graph.capture_begin()
     with pytest.warns(UserWarning, match="Graph is empty"), torch.cuda.graph(graph):
         x.view(1, 1)

@@ -163,6 +163,10 @@ def index(*shape):
         (lambda: index(2).bincount(ones(2)), "_bincount_cuda"),
         (lambda: ones(2).histc(2, 0, 2), "_histc_cuda with floating point input"),
         (lambda: ones(2).scatter_reduce(0, index(1), ones(1), "prod"), "scatter_reduce_cuda_prod_"),
+        (
+            lambda: gradient(lambda x: torch.ops.aten.replication_pad1d(x, (1, 1)), 1, 1, 3),
+            "replication_pad1d_backward_cuda",
+        ),
     ],
 )
 def test_deterministic_mode_refuses_a_kernel_or_warns_of_it(call, kernel):

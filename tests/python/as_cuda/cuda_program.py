@@ -246,13 +246,15 @@ def test_tensors_storages_and_errors_say_cuda():
         (lambda: torch.cuda.get_device_properties(99), "Invalid device id"),
         (lambda: torch.cuda.set_device(99), "invalid device ordinal"),
     ]:
-        pytest.raises((RuntimeError, TypeError, AssertionError), call).match(text)
+        with pytest.raises((RuntimeError, TypeError, AssertionError), match=text):
+            call()
 
 
 def test_autocast_refuses_binary_cross_entropy():
     x = X.cuda() / 2
     with torch.autocast("cuda"):
-        pytest.raises(RuntimeError, nn.BCELoss(), x, x).match("unsafe to autocast")
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            nn.BCELoss()(x, x)
         assert nn.BCEWithLogitsLoss()(x.half(), x).dtype == torch.float32
 
 
@@ -281,7 +283,8 @@ def test_the_members_of_streams_and_events():
     assert (event.device, event.cuda_event) == (None, 0)
     assert urgent.record_event(event) is event
     assert event.device == urgent.device
-    pytest.raises(ValueError, event.elapsed_time, event).match("enable_timing=True")
+    with pytest.raises(ValueError, match="enable_timing=True"):
+        event.elapsed_time(event)
 
 
 def test_a_random_state_is_a_seed_and_an_offset():
@@ -298,8 +301,10 @@ def test_a_random_state_is_a_seed_and_an_offset():
     assert copy.deepcopy(generator).get_offset() == offset
     generator.set_state(torch.tensor([42, 0]).view(torch.uint8))
     assert (draw(), draw()) == (first, second)
-    pytest.raises(RuntimeError, generator.set_offset, 3).match("multiple of 4")
-    pytest.raises(TypeError, torch.cuda.set_rng_state, generator.get_state().cuda())
+    with pytest.raises(RuntimeError, match="multiple of 4"):
+        generator.set_offset(3)
+    with pytest.raises(TypeError):
+        torch.cuda.set_rng_state(generator.get_state().cuda())
 
 
 def test_a_memory_fraction_limits_allocations():
