@@ -26,8 +26,7 @@ py::handle reword;
 bool is_listening = false;
 
 // `apply(name, position, args, kwargs)` returns the results, or NotImplemented.
-void use_rules(const Triggers& triggers,
-               const py::function& apply) {
+void use_rules(const Triggers& triggers, const py::function& apply) {
   stand_in_for_cuda(triggers, [kept = apply.inc_ref()](const c10::OperatorHandle& op,
                                                        size_t position, torch::jit::Stack& stack) {
     if (Py_IsInitialized() == 0) {
@@ -84,10 +83,9 @@ void parse_device(c10::Device* place, const std::string& name) {
 // PyTorch's Python functions all parse a device's name with that constructor. Wrapping each of them
 // would change their identities, by which TorchScript and tensor subclasses know them.
 void read_cuda_as_the_device() {
-  races::redirect_import(
-      reinterpret_cast<const void*>(&torch::translate_exception_to_python),
-      "_ZN3c106DeviceC1ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
-      reinterpret_cast<void*>(&parse_device));
+  races::redirect_import(reinterpret_cast<const void*>(&torch::translate_exception_to_python),
+                         "_ZN3c106DeviceC1ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+                         reinterpret_cast<void*>(&parse_device));
 }
 
 // For torch.device and its like, which are written in C and so cannot be changed from Python.
@@ -123,7 +121,8 @@ void bind_stand_in(py::module_& module) {
       .def("read_cuda_as_the_device", &read_cuda_as_the_device)
       .def("set_type_attribute", &set_type_attribute)
       .def("reword_errors", &reword_errors, "function"_a)
-      .def("run_as_kernel", blocking(&run_as_kernel), "name"_a, "tensors"_a, "writes"_a, "function"_a)
+      .def("run_as_kernel", blocking(&run_as_kernel), "name"_a, "tensors"_a, "writes"_a,
+           "function"_a)
       .def("record_memory_history", &memory_history::configure, "is_on"_a, "stacks"_a,
            "most_events"_a, "clear"_a)
       .def("memory_events", &memory_history::events, "device"_a)

@@ -1,5 +1,6 @@
-// Redirects the calls that loaded libraries make of others' functions. A library that is loaded late
-// cannot override a symbol, so this replaces its address in each library's global offset table.
+// Redirects the calls that loaded libraries make of others' functions. A library that is loaded
+// late cannot override a symbol, so this replaces its address in each library's global offset
+// table.
 #pragma once
 
 #include <map>

@@ -23,8 +23,8 @@ namespace {
 using SeedAndOffset = std::array<uint64_t, 2>;
 constexpr uint64_t kOffsetStep = 4;
 
-// Seeding takes only 32 bits, so two calls of a long run would draw the same numbers. This fills the
-// engine's whole state.
+// Seeding takes only 32 bits, so two calls of a long run would draw the same numbers. This fills
+// the engine's whole state.
 at::Generator engine_at(uint64_t seed, uint64_t offset) {
   at::Generator result = at::detail::createCPUGenerator(seed);
   auto& impl = *result.get<at::CPUGeneratorImpl>();
@@ -78,8 +78,8 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     const std::scoped_lock lock(engine().mutex_);
     at::detail::check_rng_state(state);
     // CUDA also takes a seed alone.
-    if (SeedAndOffset words{};
-        stand_in::active() && (state.numel() == sizeof(words) || state.numel() == sizeof(words[0]))) {
+    if (SeedAndOffset words{}; stand_in::active() && (state.numel() == sizeof(words) ||
+                                                      state.numel() == sizeof(words[0]))) {
       std::memcpy(words.data(), state.data(), state.numel());
       offset_ = checked(words[1]);
       engine().set_current_seed(words[0]);

@@ -11,10 +11,11 @@ namespace {
 // CUDA's autocast refuses it, and the CPU's computes it in float32.
 Tensor cast_binary_cross_entropy(const Tensor& self, const Tensor& target,
                                  const std::optional<Tensor>& weight, int64_t reduction) {
-  TORCH_CHECK(!pinion::stand_in::active(),
-              "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
-              "autocast.\nGive the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, "
-              "which are safe to autocast.");
+  TORCH_CHECK(
+      !pinion::stand_in::active(),
+      "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
+      "autocast.\nGive the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, "
+      "which are safe to autocast.");
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(DispatchKey::AutocastPrivateUse1);
   const auto widen = [](const auto& value) {
     return cached_cast(kFloat, value, pinion::kDeviceType);

@@ -32,7 +32,8 @@ void set_cuda_rules(const Triggers& triggers, RuleRunner run);
 // Whether a rule sees each of the operator's calls, and so may be its only kernel.
 bool is_always_ruled(const c10::OperatorHandle& op);
 
-// Lives for one call of a kernel. The operators that it calls are not CUDA's, so they have no rules.
+// Lives for one call of a kernel. The operators that it calls are not CUDA's, so they have no
+// rules.
 class CudaRules {
  public:
   CudaRules() : is_outermost_(stand_in::active() && !std::exchange(in_kernel_, true)) {}

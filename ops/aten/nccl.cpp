@@ -1,10 +1,9 @@
 #include "ops/aten/nccl.h"
 
 #include <c10/util/env.h>
-#include <unistd.h>
-
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>

@@ -276,6 +276,22 @@ TEST_F(PoolTest, RandomUseMatchesAModel) {
     ASSERT_EQ(limited.stats().requested_bytes.current, requested);
     ASSERT_EQ(limited.stats().reserved_bytes.current, source.held);
     ASSERT_LE(source.held, kLimit);
+    const auto [all, small, large] = limited.stats_by_size();
+    ASSERT_EQ(small.requested_bytes.current + large.requested_bytes.current, requested);
+    ASSERT_EQ(small.reserved_bytes.current + large.reserved_bytes.current, source.held);
+    ASSERT_EQ(small.segments.current + large.segments.current, all.segments.current);
+    if (step % 100 == 0) {
+      std::map<char*, size_t> listed;
+      size_t total = 0;
+      for (const Block& block : limited.blocks()) {
+        total += block.size;
+        if (block.state == Block::State::kLive) {
+          listed[reinterpret_cast<char*>(block.address)] = block.requested;
+        }
+      }
+      ASSERT_EQ(listed, live);
+      ASSERT_EQ(total, source.held);
+    }
   }
   for (const auto& [address, bytes] : live) {
     limited.deallocate(address);
