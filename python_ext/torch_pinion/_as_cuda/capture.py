@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import _C
 from .._device import syncs
 from .names import NAME, refuse
-from .recording import Call, Memory, Recording, View, bytes_of
+from .recording import Call, Memory, Recording, View, address_of, bytes_of
 
 _aten = torch.ops.aten
 _NOT_PERMITTED = "operation not permitted when stream is capturing"
@@ -55,7 +55,7 @@ def _on_stream_call(call: str, stream: torch.Stream | None, event: int) -> None:
             refuse("a capture of Pinion's own calls, other than lookups in tables")
         return
     for capture in _captures:
-        capture.hear(call, stream and _key(stream), event)
+        capture.hear(call, _key(stream) if stream else None, event)
 
 
 def _unobserved(action: Callable[[], None]) -> None:
@@ -181,9 +181,9 @@ class Capture(TorchDispatchMode):
             device := kwargs.get("device", args[0].device)
         ):
             is_async = kwargs.get("non_blocking", False)
-            options = {"dtype": kwargs.get("dtype"), "pin_memory": is_async and _is_ours(args[0])}
+            dtype, pinned = kwargs.get("dtype"), is_async and _is_ours(args[0])
             with self:
-                target = torch.empty_like(args[0], device=device, **options)
+                target = torch.empty_like(args[0], device=device, dtype=dtype, pin_memory=pinned)
                 return _aten.copy_.default(target, args[0], is_async)
         elif torch.Tag.nondeterministic_seeded in op.tags:
             generator = named.get("generator") or _C.generator(self.origin[0])
@@ -203,12 +203,12 @@ class Capture(TorchDispatchMode):
         if any(each.layout != torch.strided or each.is_nested for each in inputs):
             refuse(f"{name} on sparse or nested tensors in a CUDA graph")
         _unobserved(lambda: self._prepare(name, inputs, written))
-        draws = generator and (generator, self._offset_in(generator))
+        draws = (generator, self._offset_in(generator)) if generator else None
         result = _run(function, args, kwargs)
         if generator:
-            _, count = self.recording.draws.get(generator._cdata, (generator, 0))
+            _, count = self.recording.draws.get(address_of(generator), (generator, 0))
             count = max(count, self._offset_in(generator))
-            self.recording.draws[generator._cdata] = generator, count
+            self.recording.draws[address_of(generator)] = generator, count
         made = {
             position: View(each, self._allocated(each))
             for position, each in enumerate(tree_leaves(result))
@@ -258,7 +258,8 @@ class Capture(TorchDispatchMode):
 
     def _offset_in(self, generator: torch.Generator) -> int:
         start = generator, generator.get_state(), generator.get_offset()
-        return generator.get_offset() - self._generators.setdefault(generator._cdata, start)[2]
+        *_, first = self._generators.setdefault(address_of(generator), start)
+        return generator.get_offset() - first
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -155,7 +155,7 @@ def _refuse_the_rest(home: Any, known: set[str]) -> None:
         elif isinstance(value, type) and not (
             issubclass(value, enum.Enum | BaseException) or name.endswith(("Storage", "Tensor"))
         ):
-            value.__new__ = staticmethod(refusing(f"torch.cuda.{name}"))  # type: ignore[assignment]
+            value.__new__ = staticmethod(refusing(f"torch.cuda.{name}"))  # type: ignore[method-assign]
 
 
 def install() -> None:

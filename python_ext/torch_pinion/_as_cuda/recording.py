@@ -13,6 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .names import program_frame
 
 
+def address_of(generator: Any) -> int:
+    """The same for all of Python's objects for one generator."""
+    return int(generator._cdata)
+
+
 def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -113,7 +118,7 @@ class Recording:
             for call in self.calls:
                 if call.draws:
                     generator, offset = call.draws
-                    generator.set_offset(starts[generator._cdata] + offset)
+                    generator.set_offset(starts[address_of(generator)] + offset)
                 self._repeat(call, storages)
         for key, (generator, count) in self.draws.items():
             generator.set_offset(starts[key] + count)

@@ -58,7 +58,7 @@ class Event(torch.Event):
         refuse("torch.cuda.Event.ipc_handle")
 
     @classmethod
-    def from_ipc_handle(cls, device: Any, handle: Any) -> "Event":  # type: ignore[override]
+    def from_ipc_handle(cls, device: Any, handle: Any) -> "Event":
         refuse("torch.cuda.Event.from_ipc_handle")
 
     def __repr__(self) -> str:
@@ -84,7 +84,7 @@ class Stream(torch.Stream):
     @property
     def cuda_stream(self) -> int:
         """It tells streams apart, but no CUDA library can use it."""
-        handle = self.stream_id and (self.native_handle or self.stream_id)
+        handle = self.stream_id and (getattr(self, "native_handle", 0) or self.stream_id)
         _by_handle[handle] = self
         return handle
 

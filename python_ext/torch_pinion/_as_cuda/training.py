@@ -40,7 +40,7 @@ def _timing_operators(init: Callable[..., None]) -> Callable[..., None]:
         is_cuda = options.pop("use_cuda", False) or options.get("use_device") == "cuda"
         init(self, *args, **options | ({"use_device": NAME, "use_cpu": True} if is_cuda else {}))
         if is_cuda:
-            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.profiler_kind = torch._C._profiler.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
             self.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
 
     return call
