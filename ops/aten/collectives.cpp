@@ -78,6 +78,7 @@ void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const auto call = std::make_shared<CollectiveCall>(op.schema(), arguments);
   // An operator returns its work, and some their first argument before that.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the stack is overwritten
   const c10::IValue outputs = arguments[0];
   if (is_nccl) {
     const OwnOperators own;

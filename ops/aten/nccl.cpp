@@ -344,7 +344,7 @@ Work reduce(const Collective& c, c10d::Backend& gloo, Copies& copies) {
     reduction = ReduceOp::MAX;
   }
   auto options = c.options<c10d::AllreduceOptions>();
-  options.reduceOp = reduction;
+  options.reduceOp = std::move(reduction);
   return gloo.allreduce(buffer, options);
 }
 
