@@ -242,6 +242,10 @@ void stand_in::listen_to_streams(StreamListener listener) {
   stream_listener = listener;
 }
 
+bool stand_in::is_capturing() noexcept {
+  return stream_listener != nullptr;
+}
+
 void install_guard() {
   c10::impl::registerDeviceGuard(kDeviceType, new Guard);
 }

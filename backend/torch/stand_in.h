@@ -24,5 +24,7 @@ using StreamListener = void (*)(std::string_view call, std::optional<c10::Stream
                                 const void* event);
 // Null ends the listening.
 PINION_INTERNAL void listen_to_streams(StreamListener listener);
+// Whether there is a listener, as there is during any capture.
+bool is_capturing() noexcept;
 
 }  // namespace pinion::stand_in

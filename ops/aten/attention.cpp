@@ -30,9 +30,10 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale,
                                              grouped);
   };
-  // CUDA's choice shows in a refusal, and in that only its math has a second derivative.
+  // CUDA's choice shows in a refusal, and in that only its math has a second derivative. A
+  // checkpoint's two passes, of which only one trains, must also draw the same dropout.
   if (const bool has_math = at::globalContext().userEnabledMathSDP();
-      stand_in::active() && (trains || !has_math)) {
+      stand_in::active() && (trains || dropout > 0 || !has_math)) {
     const auto math = static_cast<int64_t>(at::SDPBackend::math);
     if (at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped) == math) {
       return math;

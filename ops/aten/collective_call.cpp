@@ -11,6 +11,7 @@
 #include "backend/torch/compat_sparse.h"
 #include "backend/torch/guard.h"
 #include "backend/torch/race_check.h"
+#include "backend/torch/stand_in.h"
 #include "ops/aten/boxed_tensors.h"
 
 namespace pinion {
@@ -248,10 +249,11 @@ bool CollectiveCall::is_completed() {
 }
 
 // A future that names the device makes those who wait for it, and its callbacks, wait for the
-// stream that has completed it. Only the race checker needs that.
+// stream that has completed it. Only the race checker needs that. A capture has already waited for
+// the call, and must see the callbacks on its own stream.
 c10::intrusive_ptr<Future> CollectiveCall::future() {
   const auto inner = work_->getFuture();
-  const bool is_checked = stream_ != kHostStream;
+  const bool is_checked = stream_ != kHostStream && !stand_in::is_capturing();
   auto outer =
       c10::make_intrusive<Future>(results_ ? c10::ListType::ofTensors() : inner->elementType(),
                                   is_checked ? std::vector{device_} : std::vector<c10::Device>());
@@ -278,7 +280,7 @@ std::vector<at::Tensor> CollectiveCall::result() {
 void CollectiveCall::complete(Future& future, c10::IValue value) {
   std::vector<Future::WeakStorage> storages;
   c10::OptionalStreamGuard guard;
-  if (stream_ != kHostStream && race_check::active()) {
+  if (!future.devices().empty() && race_check::active()) {
     guard.reset_stream(c10::impl::VirtualGuardImpl(kDeviceType).getStreamFromGlobalPool(device_));
     race_check::event_awaited(&current_stream(device_), this);
     for (const Lent& lent : lent_) {

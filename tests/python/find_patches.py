@@ -101,7 +101,8 @@ def items_of(value):
         return gc.get_referents(*value.__closure__ or ())
     if not issubclass(type(value), CONTAINERS):
         return ()
-    return [*value, *value.values()] if isinstance(value, dict) else [*value]
+    # A subclass's own methods may import modules, as those of transformers' mappings do.
+    return [*dict.keys(value), *dict.values(value)] if isinstance(value, dict) else [*value]
 
 
 def is_pinions(value):

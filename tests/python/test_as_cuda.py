@@ -55,7 +55,7 @@ def test_nothing_is_patched_until_it_is_asked_for_and_a_gpu_is_never_hidden():
         pinion.as_cuda(), pinion.as_cuda()
         x = torch.ones(1).to(early)
         assert x.is_cuda and x.is_other and x.device == torch.device("other:1")
-        assert x.device.type == "cuda" and x.device.type == "other"
+        assert x.device.type == "cuda" and type(x.device.type) is str
         assert zeros(1, device="cuda").is_other and torch.zeros is zeros
         child = "import torch; assert torch.ones(1, device='cuda:1').is_other"
         assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", child]) == 0

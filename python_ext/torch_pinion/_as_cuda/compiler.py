@@ -7,7 +7,7 @@ from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 
 from .. import _compat
 from .._compile import needs_the_device
@@ -29,6 +29,9 @@ _CUDA_FACTS = (
 
 # Dynamo guards the state of autocast by itself.
 _AUTOCAST_FACTS = ("get_autocast_dtype", "get_autocast_gpu_dtype", "is_autocast_enabled")
+
+# An `nccl` group refuses the CPU tensors that Inductor's code would give it.
+_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor::")
 
 
 def _with_our_backend(compile_model: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,12 +75,19 @@ def _skip_stand_ins(dynamo: ModuleType) -> None:
 
 
 def _has_cuda_behaviour(node: torch.fx.Node) -> bool:
-    """Whether the node may meet a rule, or has a kernel of the user's for `cuda`."""
+    """Whether the node may meet a rule, is a collective, or has the user's kernel for `cuda`."""
+    if isinstance(node.target, HigherOrderOperator) and "flex_attention" in node.target.name():
+        return True  # Inductor's kernel for the CPU is only for some kinds of inference
     values = _compat.leaves([each.meta.get("val") for each in node.all_input_nodes])
     tensors = [each for each in values if isinstance(each, torch.Tensor)]
     # An operator that changes its arguments is itself the first argument of a node.
     names = [op.name() for op in (node.target, *node.args[:1]) if isinstance(op, OpOverload)]
-    return any(rules.may_apply(name, tensors) or custom_ops.is_mirrored(name) for name in names)
+    return any(
+        name.startswith(_COLLECTIVES)
+        or rules.may_apply(name, tensors)
+        or custom_ops.is_mirrored(name)
+        for name in names
+    )
 
 
 def _prepare(dynamo: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 import sys
 import uuid
@@ -25,6 +26,15 @@ _QUESTIONS = ("is_available", "is_initialized", "device_count")
 
 # PyTorch's own work as they are, through the names that are replaced.
 _KEPT = ("cudaStatus", "execute_on_streams", "make_graphed_callables", "memory_summary")
+
+# In a forked worker, where CUDA cannot start, these do nothing. The values make their results.
+_IDLE_IN_A_FORK: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys(("manual_seed", "manual_seed_all", "seed", "seed_all"), type(None)),
+    **dict.fromkeys(("set_rng_state", "set_rng_state_all", "empty_cache"), type(None)),
+    **dict.fromkeys(("memory_allocated", "max_memory_allocated"), int),
+    **dict.fromkeys(("memory_reserved", "max_memory_reserved"), int),
+    **dict.fromkeys(("memory_stats", "memory_stats_as_nested_dict"), dict),
+}
 
 _REFUSED_MODULES = ("gds", "green_contexts", "graph_annotations", "nccl", "profiler", "tunable")
 
@@ -117,6 +127,14 @@ def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 
+def _unless_forked(function: Callable[..., Any], result: Callable[[], Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if module.is_initialized() else result()
+
+    return call
+
+
 def _replacements() -> dict[str, Any]:
     own: dict[str, Any] = {name: getattr(module, name) for name in module.__all__}
     del own["get_amp_supported_dtype"]
@@ -135,7 +153,8 @@ def _replacements() -> dict[str, Any]:
         "_sleep": module._sleep,
         "ipc_collect": _nothing,
     }
-    return own | streams.NAMES | graphs.NAMES | memory.NAMES
+    own |= streams.NAMES | graphs.NAMES | memory.NAMES
+    return own | {name: _unless_forked(own[name], make) for name, make in _IDLE_IN_A_FORK.items()}
 
 
 def _refuse_missing_members(ours: type, original: type) -> None:

@@ -10,26 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._device import dlpack
 from .names import NAME, asked_by_program, translate, translating, true_type, wrap
-
-
-class _Cuda(str):
-    """The `device.type` "cuda". It also equals the real name, for code that knows Pinion."""
-
-    __slots__ = ()
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in ("cuda", NAME)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, ("cuda",)
-
-
-_CUDA = _Cuda("cuda")
 
 
 def install() -> None:
@@ -38,6 +20,7 @@ def install() -> None:
     wrap("get_device_module", translating, torch)
     _patch_device_objects()
     _patch_tensors()
+    dlpack.shares_with_the_cpu = False
     # Files name the device `cuda`, as they would on a GPU. A lower number goes first.
     torch.serialization.register_package(15, _location_of, _restore)
 
@@ -45,9 +28,7 @@ def install() -> None:
 def _patch_device_objects() -> None:
     def type_of(device: torch.device) -> str:
         name = true_type(device)
-        if name != NAME or not asked_by_program():
-            return name
-        return "cuda" if torch.compiler.is_dynamo_compiling() else _CUDA
+        return "cuda" if name == NAME and asked_by_program() else name
 
     def as_text(original: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
         return lambda device: original(device).replace(NAME, "cuda" if asked_by_program() else NAME)

@@ -97,7 +97,7 @@ class CUDAGraph:
         """A capture finds its generators by itself."""
 
 
-class graph(contextlib.ExitStack):
+class graph:
     default_capture_stream: Stream | None = None
 
     def __init__(
@@ -108,20 +108,26 @@ class graph(contextlib.ExitStack):
         capture_error_mode: str = "global",
         **options: Any,
     ) -> None:
-        super().__init__()
         _refuse_options("torch.cuda.graph", options)
         if stream is None and graph.default_capture_stream is None:
             graph.default_capture_stream = Stream()
         self.capture_stream = stream or graph.default_capture_stream
         self.cuda_graph, self.pool, self.capture_error_mode = cuda_graph, pool, capture_error_mode
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> None:
         torch.cuda.synchronize()
         with contextlib.ExitStack() as entered:
             entered.enter_context(torch.cuda.stream(self.capture_stream))  # type: ignore[arg-type]
             self.cuda_graph.capture_begin(self.pool, self.capture_error_mode)
-            self.push(entered.pop_all())
-        self.callback(self.cuda_graph.capture_end)
+            self._entered = entered.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        # An ExitStack would put the errors in a cycle. Their frames may hold PyTorch's guards of
+        # thread-local state, which the collector would then release at any later time.
+        try:
+            self.cuda_graph.capture_end()
+        finally:
+            self._entered.close()
 
 
 NAMES = {

@@ -21,10 +21,12 @@ _FOR_THE_PROGRAM = tuple(
     f"torch._dynamo.variables.{name}" for name in ("builtin", "constant", "misc", "tensor", "torch")
 )
 
-# These print tensors, avoid CUDA's nondeterministic kernels, and decide which tests a GPU can run.
+# These print tensors, avoid CUDA's nondeterministic kernels, refuse to capture some optimizers, and
+# decide which tests a GPU can run.
 _SPEAK_TO_THE_PROGRAM = (
     "torch._tensor_str",
     "torch.nn.functional",
+    "torch.optim.optimizer",
     "torch.testing._internal",
     "torch.testing._comparison",
 )

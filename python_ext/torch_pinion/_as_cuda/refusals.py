@@ -129,6 +129,17 @@ def _refuse_integer_convolution(_: Any, input: Tensor, *__: Any, **___: Any) -> 
     raise RuntimeError("GET was unable to find an engine to execute this computation")
 
 
+@rule("native_layer_norm", "native_group_norm", dtypes=_HALVES)
+def _refuse_wider_parameters(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Of CUDA's norms, only batch norm takes float32 parameters with a narrower input."""
+    input, *parameters = _tensors(list(named(op, args, kwargs).values()))
+    for each in parameters:
+        if each.dtype != input.dtype and input.numel():
+            expected, found = _type_name(input.dtype), _type_name(each.dtype)
+            raise RuntimeError(f"expected scalar type {expected} but found {found}")
+    return NotImplemented
+
+
 # Operators
 
 CPU_ONLY = """
@@ -155,6 +166,19 @@ def _refuse_float8_products(*_: Any, **__: Any) -> None:
         "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or 8.9, "
         "or ROCm MI300+"
     )
+
+
+@rule("_int_mm")
+def _refuse_small_integer_products(_: Any, self: Tensor, mat2: Tensor, **__: Any) -> Any:
+    if self.dim() == mat2.dim() == 2:
+        if (rows := self.size(0)) <= 16:
+            raise RuntimeError(f"self.size(0) needs to be greater than 16, but got {rows}")
+        for name, size in (("self", self.size(1)), ("mat2", mat2.size(1))):
+            if size == 0 or size % 8:
+                raise RuntimeError(
+                    f"{name}.size(1) needs to be greater than 0 and a multiple of 8, but got {size}"
+                )
+    return NotImplemented
 
 
 @rule("linalg_lstsq")

@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch.sparse.semi_structured import SparseSemiStructuredTensor
 
 from .. import _compat
-from .names import program_frame, refuse, refusing, wrap
+from .names import NAME, program_frame, refuse, refusing, true_type, wrap
 
 
 def _refuse_extensions(extensions: ModuleType) -> None:
@@ -39,7 +40,19 @@ def _refuse_the_runtime() -> NoReturn:
     refuse(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
 
 
+def _without_cuda_arrays(original: property) -> property:
+    def describe(tensor: torch.Tensor) -> Any:
+        if true_type(tensor.device) == NAME:  # libraries ask with hasattr()
+            raise AttributeError("as_cuda() cannot stand in for __cuda_array_interface__")
+        return original.__get__(tensor)
+
+    return property(describe)
+
+
 def install() -> None:
+    wrap("__cuda_array_interface__", _without_cuda_arrays, torch.Tensor)
+    sparse = refusing("semi-structured sparse tensors")
+    wrap("_validate_device_dim_dtype_shape", lambda _: sparse, SparseSemiStructuredTensor)
     # Every untranslated use of CUDA reaches this, as may a function imported before as_cuda().
     homes = torch.cuda, torch.cuda.memory, torch.cuda.random
     wrap("_lazy_init", lambda _: _refuse_the_runtime, *homes)

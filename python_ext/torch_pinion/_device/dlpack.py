@@ -8,6 +8,12 @@ from torch.utils.dlpack import DLDeviceType
 
 from .. import _C, _compat
 
+shares_with_the_cpu = True  # as_cuda() turns it off, as a GPU's memory is not the CPU's
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    return shares_with_the_cpu and _C.cpu_addressable(tensor.device.index)
+
 
 def _is_ours(tensor: Tensor) -> bool:
     return tensor.device.type == _compat.device_type() and _compat.has_own_memory(tensor)
@@ -21,13 +27,13 @@ def install() -> None:
     def locate_any(self: Tensor) -> Any:
         if not _is_ours(self):
             return locate(self)
-        if _C.cpu_addressable(self.device.index):
+        if _is_shared(self):
             return DLDeviceType.kDLCPU, 0
         return DLDeviceType.kDLExtDev, self.device.index
 
     @functools.wraps(export)
     def export_any(self: Tensor, **options: Any) -> Any:
-        if _is_ours(self) and not self.requires_grad and _C.cpu_addressable(self.device.index):
+        if _is_ours(self) and not self.requires_grad and _is_shared(self):
             wanted = options.get("dl_device")
             if wanted is None or wanted[0] == DLDeviceType.kDLCPU:
                 self = _C.cpu_alias(self)

@@ -36,6 +36,11 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+def _entries(gradients: list[Tensor]) -> list[Tensor]:
+    """An older PyTorch has no norm of a sparse tensor."""
+    return [each.coalesce().values() if each.is_sparse else each for each in gradients]
+
+
 @_compat.never_traced
 def _total_norm(
     usual: Callable[..., Tensor],
@@ -54,8 +59,9 @@ def _total_norm(
     for tensor in tensors:
         shard = owners.get(id(tensor))
         (replicated if shard is None else sharded.setdefault(shard._channel, [])).append(tensor)
+    replicated = _entries(replicated)  # a group's only shard is among them
     if not sharded:
-        return usual(tensors, norm_type, error_if_nonfinite, *others, **options)
+        return usual(replicated, norm_type, error_if_nonfinite, *others, **options)
 
     norms = [norm for each in sharded.items() for norm in _norms_of_ranks(*each, order)]
     if replicated:
@@ -73,10 +79,9 @@ def _total_norm(
 
 def _norms_of_ranks(channel: Channel, gradients: list[Tensor], order: float) -> list[float]:
     """Leaves out the ranks that have no element. Every rank gets the same bits."""
-    own = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     norms = [
         torch.linalg.vector_norm(each, order, dtype=torch.promote_types(each.dtype, torch.float32))
-        for each in own
+        for each in _entries(gradients)
         if each.numel() > 0
     ]
     norms = [each.to(norms[0].device) for each in norms]

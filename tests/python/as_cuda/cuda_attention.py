@@ -1,5 +1,6 @@
 """Attention on a GPU of capability 8.0 or 9.0. These tests know nothing of Pinion."""
 
+import functools
 import itertools
 import math
 
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
 FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
@@ -222,6 +224,33 @@ def test_the_backward_repeats_the_dropout(run):
     assert_close(grad, weights.mT, atol=5e-3, rtol=1e-2)
     torch.manual_seed(1)
     assert torch.equal(run(query, key, identity)[0], weights)
+
+
+@pytest.mark.parametrize("backends", [[FLASH, MATH], [EFFICIENT, MATH], [MATH]])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_repeats_the_dropout(backends, reentrant):
+    def gradients(run):
+        torch.manual_seed(1)
+        tensors = [each.requires_grad_() for each in inputs()]
+        with sdpa_kernel(backends):
+            (out := run(*tensors, None, 0.25)).square().sum().backward()
+        return out, [each.grad for each in tensors]
+
+    saved = functools.partial(checkpoint, attend, use_reentrant=reentrant)
+    assert_close(gradients(saved), gradients(attend))
+
+
+def test_compiled_flex_attention_trains():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    tensors = [make(1, 2, 128, 16, dtype=torch.float).requires_grad_() for _ in range(3)]
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 128, 128, device="cuda")
+    outs = (
+        torch.compile(flex_attention)(*tensors, block_mask=mask),
+        attend(*tensors, is_causal=True),
+    )
+    got, expected = ((out, torch.autograd.grad(out.square().sum(), tensors)) for out in outs)
+    assert_close(got, expected, atol=1e-2, rtol=1e-2)
 
 
 def test_the_operators_refuse_what_their_kernels_lack():

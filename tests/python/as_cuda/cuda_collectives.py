@@ -117,6 +117,34 @@ def test_an_output_must_fit_its_input(nccl):
         dist.reduce_scatter_tensor(cuda([0]), cuda([1, 2]))
 
 
+def test_a_compiled_collective_stays_on_the_gpu(nccl):
+    from torch.distributed._functional_collectives import all_reduce
+
+    total = torch.compile(lambda x: all_reduce(x * 2, "sum", dist.group.WORLD) + 1, fullgraph=True)
+    assert total(cuda([1, 2])).tolist() == [3, 5]
+
+
+def test_a_graph_holds_a_step_of_ddp_with_its_hook(nccl):
+    def doubled(_, bucket):
+        work = dist.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0].mul_(2))
+
+    x, side, graph = cuda([[1]]), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[0])
+        model.register_comm_hook(None, doubled)
+        for _ in range(11):
+            model(x).sum().backward()
+            model.zero_grad()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        model(x).sum().backward()
+    x.fill_(3)
+    graph.replay()
+    assert model.module.weight.grad.item() == 6
+
+
 def test_a_receive_must_name_its_source(nccl):
     with pytest.raises(RuntimeError, match="does not support recvAnysource"):
         dist.irecv(cuda([0]))

@@ -146,9 +146,13 @@ def test_a_factory_chooses_its_kernel_by_the_device_argument(space, make):
     def f(device: torch.device) -> Tensor:
         return torch.full((1,), 2, device=device)
 
-    f.register_kernel("cpu", lambda device: torch.ones(1))
     assert f(make("cuda")).is_cuda
-    assert (f(make("cuda")).item(), f(make("cpu")).item()) == (2, 1)
+    assert f(make("cuda")).item() == 2
+    with pytest.raises(RuntimeError, match="kernel registered for cpu"):
+        f(make("cpu"))
+    if torch.__version__ >= "2.16":  # 2.11 takes only one kernel for such an operator
+        f.register_kernel("cpu", lambda device: torch.ones(1))
+        assert (f(make("cuda")).item(), f(make("cpu")).item()) == (2, 1)
 
 
 @pytest.mark.parametrize("is_custom_op", [False, True])

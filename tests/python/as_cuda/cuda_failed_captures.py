@@ -1,5 +1,9 @@
 """What a capture refuses. These stand apart, as a failed capture can spoil a GPU's later calls."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -42,5 +46,27 @@ def test_a_capture_refuses(code):
 def test_an_optimizer_must_be_capturable():
     (weight := torch.ones(1, device="cuda", requires_grad=True)).grad = torch.ones(1, device="cuda")
     optimizer = torch.optim.Adam([weight])
-    with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with (
+        pytest.raises(RuntimeError, match="CUDA.*capturable"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
         optimizer.step()
+
+
+def test_a_failed_capture_keeps_no_frame_alive():
+    """Printing holds a guard of thread-local state, whose late release would break `vmap`."""
+
+    def capture():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            local = torch.ones(1, device="cuda")
+            alive.append(weakref.ref(local))
+            print(local)
+
+    alive = []
+    gc.disable()
+    try:
+        with contextlib.suppress(RuntimeError):
+            capture()
+        assert alive[0]() is None
+    finally:
+        gc.enable()

@@ -84,6 +84,29 @@ def test_a_backward_pass_can_lack_a_dtype():
         bags.sum().backward()
 
 
+@pytest.mark.parametrize(("dtype", "name"), [(torch.half, "Half"), (torch.bfloat16, "BFloat16")])
+def test_only_batch_norm_takes_wider_parameters(dtype, name):
+    x = ones(2, 4, dtype=dtype)
+    assert torch.nn.BatchNorm1d(4).cuda()(x).dtype == dtype
+    for norm in (torch.nn.LayerNorm(4).cuda(), torch.nn.GroupNorm(2, 4).cuda()):
+        with raises(f"expected scalar type {name} but found Float"):
+            norm(x)
+        with torch.autocast("cuda", dtype):
+            assert norm(x).dtype == torch.float32
+        assert norm.to(dtype)(x).dtype == dtype
+
+
+def test_a_product_of_bytes_needs_large_aligned_sizes():
+    def product(rows, inner, columns):
+        left, right = (ones(size, inner, dtype=torch.int8) for size in (rows, columns))
+        return torch._int_mm(left, right.T)
+
+    assert product(32, 16, 8).unique().tolist() == [16]
+    for sizes in ((16, 8, 8), (32, 4, 8), (32, 8, 4)):
+        with raises("needs to be greater than"):
+            product(*sizes)
+
+
 def test_an_operator_without_a_cuda_kernel_is_refused():
     with raises("Could not run 'aten::histogram.bin_ct' with arguments from the 'CUDA' backend"):
         torch.histogram(ones(3))

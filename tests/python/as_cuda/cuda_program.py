@@ -6,6 +6,7 @@ import io
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -175,9 +176,47 @@ def test_layers_with_cuda_kernels_of_their_own():
         )
 
 
+def test_a_devices_type_is_plain_text(tmp_path):
+    torch.save({"device": X.cuda().device.type}, tmp_path / "file")
+    assert torch.load(tmp_path / "file") == {"device": "cuda"}
+    assert type(X.cuda().device.type) is str
+
+
+def test_dlpack_leaves_a_tensor_on_the_gpu():
+    there = X.cuda()
+    shared = torch.from_dlpack(there)
+    assert (shared.device, shared.data_ptr()) == (there.device, there.data_ptr())
+    with pytest.raises((BufferError, RuntimeError), match="device"):
+        np.from_dlpack(there)
+
+
+def test_time_is_known_only_between_completed_events():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(), torch.cuda._sleep(500_000_000), end.record()
+    with pytest.raises(RuntimeError, match=r"must be completed|not ready"):
+        start.elapsed_time(end)
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+
+
 def test_a_loader_with_workers_pins():
     (batch,) = torch.utils.data.DataLoader([X], num_workers=1, pin_memory=True)
     assert batch.is_pinned()
+
+
+def test_a_forked_worker_may_seed_cuda_but_not_use_it():
+    state = torch.cuda.get_rng_state()
+
+    def in_worker(_):
+        torch.cuda.manual_seed(1), torch.cuda.manual_seed_all(1), torch.cuda.seed_all()
+        torch.cuda.set_rng_state(state), torch.cuda.empty_cache()
+        with pytest.raises(RuntimeError, match="forked"):
+            X.cuda()
+        return torch.cuda.is_initialized(), torch.cuda.memory_allocated()
+
+    X.cuda()
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": in_worker}
+    assert list(torch.utils.data.DataLoader([0], **options)) == [(False, 0)]
 
 
 def test_compile_takes_the_branches_of_eager_code():

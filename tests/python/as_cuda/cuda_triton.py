@@ -80,6 +80,40 @@ def test_what_the_compiler_refuses_is_refused():
         softmax(x)
 
 
+PLAIN = 2.0
+
+
+@triton.jit
+def reads_a_global(x):
+    return x * PLAIN
+
+
+@triton.jit
+def calls_python(x):
+    return random(x)
+
+
+@triton.jit
+def breaks(x):
+    for _ in range(2):
+        break
+    return x
+
+
+@triton.jit
+def changes_a_shape(x):
+    total = 0.0
+    for _ in range(2):
+        total += x
+    return total
+
+
+@pytest.mark.parametrize("function", [reads_a_global, calls_python, breaks, changes_a_shape])
+def test_python_that_is_not_triton_is_refused(function):
+    with pytest.raises((triton.CompilationError, RuntimeError), match=r"at \d+:\d+|Unsupported"):
+        mapped(function, random(16))
+
+
 @triton.jit
 def softmax(x):
     e = (x - tl.max(x, 0)).to(tl.float32).exp()

@@ -33,10 +33,11 @@ def _function_classes(triton: ModuleType) -> tuple[Any, Any]:
 
 def _patch(triton: ModuleType) -> None:
     from .functions import bind, call_function
-    from .launching import Driver, run_kernel
+    from .launching import Driver, check_source, run_kernel
 
     for cls in _function_classes(triton):
         cls.run, cls.__call__, cls.__get__ = run_kernel, call_function, bind
+    triton.JITFunction._do_compile = check_source
     wrap("_create_driver", lambda _: Driver, import_module("triton.runtime.driver"))
     # With equal timings the first configuration wins. They must not reach a GPU's cache on disk.
     tuner = triton.runtime.Autotuner

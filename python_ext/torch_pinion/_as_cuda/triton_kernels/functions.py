@@ -45,7 +45,7 @@ def call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def bind(function: Any, instance: Any, owner: type | None = None) -> Any:
     """Triton's compiler binds methods such as `x.sum` by itself."""
-    is_value = isinstance(instance, tl.core.base_value)
+    is_value = running.functions is not None and isinstance(instance, tl.core.base_value)
     return functools.partial(function, instance) if is_value else function
 
 

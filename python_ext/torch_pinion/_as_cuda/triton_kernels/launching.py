@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
 from ..._device import module
@@ -25,6 +26,8 @@ from .functions import as_jit, mend_language, running
 
 # The interpreter patches `triton.language` for all threads, so one kernel runs at a time.
 _lock = threading.RLock()
+
+_prepare = triton.JITFunction.run  # Triton's own launch, which stops short of the GPU in a warm-up
 
 
 class Driver:
@@ -55,6 +58,9 @@ class Driver:
     def get_current_target(self) -> Any:
         major, minor = self.get_device_capability()
         return triton.backends.compiler.GPUTarget("cuda", major * 10 + minor, 32)
+
+    def get_current_stream(self, device: int) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device(NAME, module.current_device())
@@ -95,12 +101,36 @@ def _backend() -> Any:
     return triton.compiler.make_backend(Driver().get_current_target())
 
 
+def check_source(
+    kernel: Any, key: Any, signature: Any, device: int, constants: Any, options: Any, *rest: Any
+) -> _Compiled:
+    """Replaces compiling by its first stage, which takes milliseconds and finds most mistakes."""
+    known, _, target, backend, _ = kernel.device_caches[device]
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    source = kernel.ASTSource(kernel, signature, constants, rest[0])
+    functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    source.make_ir(target, options, functions, modules, context)
+    known[key] = compiled = _Compiled()
+    return compiled
+
+
 def run_kernel(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
-    for hook in kernel.pre_run_hooks:
-        hook(*args, **kwargs)
-    kernel = as_jit(kernel)
-    if kernel.is_gluon():
+    if (jit := as_jit(kernel)).is_gluon():
         refuse(f"the Gluon kernel {kernel.__name__}")
+    is_traced = any(
+        isinstance(each, Tensor) and is_fake(each) for each in (*args, *kwargs.values())
+    )
+    if kernel is jit and not is_traced:
+        with _lock:
+            _prepare(kernel, *args, grid=grid, warmup=True, **kwargs)
+    else:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+    if warmup or is_traced:
+        return _Compiled()
+    kernel = jit
     given = {name: kwargs.pop(name) for name in kernel.arg_names if name in kwargs}
     bound = kernel.signature.bind(*args, **given)
     bound.apply_defaults()
@@ -108,8 +138,6 @@ def run_kernel(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: An
     options = _backend().parse_options({"sanitize_overflow": debug, **kwargs, "debug": debug})
     for name in kwargs.keys() - vars(options).keys():
         raise KeyError(f"Keyword argument {name} was specified but unrecognised")
-    if warmup or any(isinstance(each, Tensor) and is_fake(each) for each in bound.args):
-        return _Compiled()
     sizes = [int(size) for size in (grid(dict(bound.arguments)) if callable(grid) else grid)]
     sizes = [*sizes, 1, 1][:3]
     if max(sizes[1:]) > 65535:
