@@ -47,7 +47,7 @@ def test_an_optimizer_must_be_capturable():
     (weight := torch.ones(1, device="cuda", requires_grad=True)).grad = torch.ones(1, device="cuda")
     optimizer = torch.optim.Adam([weight])
     with (
-        pytest.raises(RuntimeError, match="CUDA.*capturable"),
+        pytest.raises(RuntimeError, match=r"CUDA.*capturable"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         optimizer.step()
