@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, has_opencl, run_command, run_python, run_script
+from support import ROOT, has_opencl, run_command, run_python
 
 pytestmark = pytest.mark.setups("unregistered")
 
 PROGRAMS = ROOT / "tests/python/as_cuda"
 RUN = [sys.executable, "-m", "torch_pinion", "run"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
+PYTEST += ["-o", "python_files=cuda_*.py check_*.py", "--tb=short"]
+PYTEST += ["--pinion-as-cuda", "--pinion-check"]
 thorough = pytest.mark.skipif("not config.option.libraries", reason="make test-as-cuda runs it")
 
 
@@ -24,22 +27,26 @@ def _without_a_gpu(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def outcome(*command):
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+def outcome(*command, timeout=300):
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
 
 
 @pytest.mark.parametrize(
     "driver", ["sim", *(pytest.param(each, marks=thorough) for each in ("host", "opencl"))]
 )
-def test_a_test_suite_for_cuda_passes(driver, monkeypatch):
+def test_a_test_suite_for_cuda_passes(driver):
     """Only check_*.py know of Pinion. `make gpu-check` runs the others on a real GPU."""
     if driver == "opencl" and not has_opencl():
         pytest.skip("needs OpenCL")
-    if driver == "host":
-        monkeypatch.setenv("PINION_FULL", "1")
-    options = ["--noconftest", "-p", "no:cacheprovider", "--pinion-as-cuda", "--pinion-check"]
-    options += ["-o", "python_files=cuda_*.py check_*.py", "--tb=short"]
-    run_script("-m", "pytest", "-q", *options, PROGRAMS, PINION_DRIVER=driver)
+    run_command(*PYTEST, PROGRAMS, PINION_DRIVER=driver)
+
+
+@thorough
+def test_all_of_op_db_runs_or_is_refused_as_on_cuda(monkeypatch):
+    monkeypatch.setenv("PINION_FULL", "1")
+    monkeypatch.setenv("PINION_DRIVER", "host")
+    result = outcome(*PYTEST, PROGRAMS / "cuda_op_db.py", timeout=1200)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_nothing_is_patched_until_it_is_asked_for_and_a_gpu_is_never_hidden():

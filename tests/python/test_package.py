@@ -188,7 +188,7 @@ def test_only_the_internal_functions_that_the_extension_calls_are_exported(prefi
         lines = run_command("nm", "-DC", which, library).stdout
         return set(re.findall(r"pinion::\S*\[abi:internal\]", lines))
 
-    called = functions(next(prefix.glob("_C.*.so")), "--undefined-only")
+    called = functions(pinion._C.__file__, "--undefined-only")  # the prefix may have no extension
     assert "pinion::hash::Map::create[abi:internal]" in called
     libraries = [prefix / "lib" / f"libpinion_{name}.so" for name in ("torch", "serving")]
     upper, lower = (functions(library, "--defined-only") for library in libraries)
