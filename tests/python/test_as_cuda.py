@@ -79,6 +79,20 @@ def test_a_compiler_that_was_imported_first_learns_of_the_stand_ins():
     """)
 
 
+def test_a_kernel_for_cuda_is_found_although_the_program_has_frozen_its_objects():
+    run_python("""
+        import gc
+        library = torch.library.Library("frozen", "DEF")
+        library.define("which(Tensor x) -> Tensor")
+        library.impl("which", lambda x: x + 1, "CPU")
+        library.impl("which", lambda x: x + 2, "CUDA")
+        gc.freeze()
+        pinion.as_cuda()
+        assert torch.ops.frozen.which(torch.zeros(1, device="cuda")).item() == 2
+        assert not any(each is library for each in gc.get_objects())
+    """)
+
+
 def test_run_fails_a_program_that_races_and_names_its_lines(tmp_path):
     (script := tmp_path / "racy.py").write_text(
         "import sys, torch\n"

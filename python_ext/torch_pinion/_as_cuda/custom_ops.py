@@ -156,9 +156,23 @@ def _call_registered(op: str, key: str, /, *args: Any, **kwargs: Any) -> Any:
     return kernel.call_boxed(*args, **kwargs)
 
 
+def _libraries() -> list[Library]:
+    """PyTorch keeps no list of them, and the collector does not list what `gc.freeze()` took."""
+
+    def listed() -> list[Library]:
+        return [each for each in gc.get_objects() if issubclass(type(each), Library)]
+
+    found = listed()
+    if gc.get_freeze_count() and torch.library._impls.difference(*(x._op_impls for x in found)):
+        gc.unfreeze()
+        found = listed()
+        gc.freeze()
+    return found
+
+
 def _mirror_earlier_kernels() -> None:
-    """PyTorch keeps no list of its libraries, and they keep only the names of their kernels."""
-    for library in [each for each in gc.get_objects() if issubclass(type(each), Library)]:
+    """A library keeps only the names of its kernels."""
+    for library in _libraries():
         for entry in list(library._op_impls) if getattr(library, "m", None) else ():
             namespace, name, key = entry.split("/")
             op = f"{namespace}::{name}"
