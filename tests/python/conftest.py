@@ -1,4 +1,6 @@
+import atexit
 import functools
+import gc
 import inspect
 import os
 import re
@@ -55,7 +57,9 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that these run alike on every machine
     os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its workers would import PyTorch
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # it would compile a probe for each ISA
     start_warm_pythons(with_compiler=config.option.setup in ("host", "unregistered"))
+    atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
     torch.backends.cudnn.enabled = False  # it would use TF32
     if config.option.setup == "opencl" and not has_opencl():
         status = int(config.option.require_all)
@@ -132,6 +136,13 @@ def pytest_runtest_call(item):
         if item.config.option.setup == "cuda" and "1 device(s) are registered" in str(error):
             pytest.skip("needs a second GPU")
         raise
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """A `gc.collect()` then walks only what this file's tests have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

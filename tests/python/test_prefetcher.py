@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+import traceback
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -162,9 +163,10 @@ class FailsAtTwo:
 def test_an_exception_arrives_after_the_batches_before_it(device, workers):
     batches = iter(Prefetcher(DataLoader(FailsAtTwo(), num_workers=workers), device, depth=4))
     assert [next(batches).item() for _ in range(2)] == [5, 10]
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) as error:
         next(batches)
     assert prefetch_threads() == []
+    traceback.clear_frames(error.tb)  # a loader that ends in a cycle waits 5 s for its worker
 
 
 @pytest.mark.registered

@@ -5,11 +5,16 @@ PYTHONPATH, so it also covers what `spawn`, torchrun and shell scripts start. Th
 started stays, passes signals on, and ends as the fork does.
 """
 
+import gc
 import os
 import sys
 
 # The folder of a server's socket. Without it, a program runs in its own new Python.
 VARIABLE = "WARM_PYTHON"
+
+# In pytest, which imports this file, and in all that it starts. By default, Python walks PyTorch's
+# objects again and again while it imports and compiles, and finds no garbage among them.
+gc.set_threshold(100_000)
 
 
 def socket_path(folder):
