@@ -47,7 +47,8 @@ EXTRAS := $(if $(TESTING),test) $(if $(LINTING),lint) $(BENCHING) \
 
 # Checks run side by side, and each prints when it ends. Lines that start with + print as they go.
 ifeq ($(filter-out $(TESTING) $(LINTING) sanitize,$(GOALS)),)
-  MAKEFLAGS += --jobs=$(JOBS) --output-sync=target
+  # clang-tidy gives way to the others, so it is not counted.
+  MAKEFLAGS += --jobs=$(shell expr $(JOBS) + $(words $(filter lint,$(GOALS)))) --output-sync=target
 else
   .NOTPARALLEL:
 endif

@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    os.nice(10)  # tests beside it have deadlines
+    os.nice(19)  # it takes the time that the tests beside it leave idle
     units = units_in(args.build)
     (folder := args.build.resolve() / "tidy").mkdir(exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
