@@ -1,6 +1,6 @@
 """Checks the last commit as users will meet it. Each step has a new environment of its own.
 
-It needs the network, git, and about 20 GB in the temporary folder. With ccache, most builds are
+It needs the network, git, and about 30 GB in the temporary folder. With ccache, most builds are
 shared between the steps.
 """
 
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -127,6 +128,8 @@ def newest(step):
 
 
 STEPS = {each.__name__: each for each in (newest, sdist, cmake, oldest, gpu_host, wheel, git)}
+# These have no deadlines, so they take the time that the others leave idle, such as pip's.
+IN_BACKGROUND = {"sdist", "wheel", "git"}
 
 
 def run_step(name):
@@ -149,7 +152,10 @@ def main():
     if unknown := set(names) - set(STEPS):
         parser.error(f"there is no step {', '.join(unknown)}")
     (ROOT / "build").mkdir(exist_ok=True)
-    sys.exit(False in [run_step(name) for name in names])
+    with ThreadPoolExecutor(1, initializer=os.nice, initargs=[19]) as background:  # only its thread
+        others = background.map(run_step, [name for name in names if name in IN_BACKGROUND])
+        passed = [run_step(name) for name in names if name not in IN_BACKGROUND]
+    sys.exit(not all([*passed, *others]))
 
 
 if __name__ == "__main__":
