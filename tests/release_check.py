@@ -152,10 +152,13 @@ def main():
     if unknown := set(names) - set(STEPS):
         parser.error(f"there is no step {', '.join(unknown)}")
     (ROOT / "build").mkdir(exist_ok=True)
-    with ThreadPoolExecutor(1, initializer=os.nice, initargs=[19]) as background:  # only its thread
+    background = ThreadPoolExecutor(1, initializer=os.nice, initargs=[19])  # only its thread
+    try:
         others = background.map(run_step, [name for name in names if name in IN_BACKGROUND])
         passed = [run_step(name) for name in names if name not in IN_BACKGROUND]
-    sys.exit(not all([*passed, *others]))
+        sys.exit(not all([*passed, *others]))
+    finally:
+        background.shutdown(cancel_futures=True)  # after Ctrl-C, no further step starts
 
 
 if __name__ == "__main__":
